@@ -1,0 +1,1 @@
+"""Avro schemas and SQL migrations, installed as `streams.schemas`."""
