@@ -1,0 +1,68 @@
+"""What passes between the poller and a source."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+
+from streams.core.errors import PollFailed
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a source is asked for: one poll of one scope."""
+
+    scope: str
+    deadline: float
+    """By `time.monotonic()`."""
+    cursor: str | None = None
+    """Where a cursor feed goes on from; None is from the start."""
+    validators: dict[str, str] = field(default_factory=dict)
+    """As an earlier poll's `Validators` gave them; empty when all rows are needed."""
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        """Fail the poll if its time is up, or its process is stopping."""
+        if self.stop.is_set():
+            raise PollFailed("the poller was stopped")
+        if time.monotonic() > self.deadline:
+            raise PollFailed("the poll ran out of time: raise `poll_time` under [limits]")
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A row that could not be decoded or parsed."""
+
+    raw: bytes
+    reason: str
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class PageEnd:
+    """The end of a page. A cursor feed may store its cursor once the rows so far are safe."""
+
+    cursor: str | None = None
+    """The source's own token to go on from. Without one, the poller uses the `order` values."""
+
+
+@dataclass(frozen=True)
+class Contradiction:
+    """The source disagrees with itself, so this snapshot is no evidence of a delete."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Validators:
+    """What to hand back in `Reading.validators`, if this poll finishes with nothing pending."""
+
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class NotModified:
+    """Nothing changed since `Reading.validators`. It is the poll's only item."""
+
+
+Item = bytes | Unreadable | PageEnd | Contradiction | Validators | NotModified
+"""A row is `bytes`: the UTF-8 JSON text of one object, with no line break in it."""
