@@ -1,0 +1,22 @@
+# Build from the repository's root: docker build -f ops/Dockerfile .
+
+FROM python:3.13-slim-bookworm AS build
+RUN python -m venv /opt/streams
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY schemas schemas
+COPY streams streams
+RUN /opt/streams/bin/pip install --no-cache-dir .
+
+FROM python:3.13-slim-bookworm
+# HTTPS sources are verified against the system's certificates.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home streams
+COPY --from=build /opt/streams /opt/streams
+ENV PATH=/opt/streams/bin:$PATH PYTHONUNBUFFERED=1
+USER 10001
+WORKDIR /home/streams
+ENTRYPOINT ["streams"]
+CMD ["--help"]
