@@ -1,0 +1,94 @@
+"""What the poller says to the differ, through the snapshots topic or a function call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import msgspec
+
+Ending = Literal["finished", "not_modified", "failed"]
+
+
+class Begin(msgspec.Struct, frozen=True, kw_only=True):
+    """Opens a poll. It holds every setting that can reach a delta."""
+
+    feed: str
+    epoch: int
+    key_fields: list[str]
+    poll_id: str
+    scope: str
+    polled_at: str
+    time_allowed_ms: int
+    policy: str
+    row_bytes: int
+    cursor: bool = False
+    held: list[bytes] = []
+    partitions: int = 1
+    """How many partitions the poll is spread over, and so how many reports it gets."""
+
+
+class End(msgspec.Struct, frozen=True, kw_only=True):
+    """Closes a poll. It is written only once all the poll's rows are acknowledged."""
+
+    poll_id: str
+    rows: int
+    outcome: Ending = "finished"
+    deletes_allowed: bool = False
+    reason: str | None = None
+    """Why the poll failed, or why it may not delete."""
+
+
+class Document(msgspec.Struct, frozen=True, kw_only=True):
+    """The payload that a row points at."""
+
+    payload_sha256: str
+    size: int
+    place: str
+    idempotency_key: str
+
+
+class Stamp(msgspec.Struct, frozen=True, kw_only=True):
+    """What the poller learned about a row from the outside world. Most rows have none."""
+
+    kind: Literal["sound", "invalid", "held", "deleted"] = "sound"
+    reason: str | None = None
+    line: int | None = None
+    order: str | None = None
+    document: Document | None = None
+
+
+class Contents(Protocol):
+    def __getitem__(self, index: int, /) -> bytes: ...
+
+
+@dataclass(slots=True)
+class Rows:
+    """A run of one poll's rows, by column: an unchanged row costs no object of its own."""
+
+    poll_id: str
+    keys: list[bytes]
+    digests: list[bytes]
+    contents: Contents
+    stamps: dict[int, Stamp] = field(default_factory=dict)
+    """By index."""
+    offsets: Sequence[int] = ()
+    """Empty until the rows have their place in a partition."""
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    message: Begin | End
+    offset: int
+    timestamp_ms: int
+    """When the broker appended it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Undecodable:
+    """A message on one of our topics that is none of ours."""
+
+    raw: bytes
+    offset: int
+
+
+Input = Rows | Marker | Undecodable

@@ -1,0 +1,54 @@
+"""What a differ remembers of a poll between its two markers."""
+
+from streams.core.checkpoint import Tally
+from streams.core.keys import KEYLESS, decode_key
+from streams.core.messages import Begin
+from streams.core.policy import comparer_for
+from streams.core.records import Counts
+
+# A poller stores its cursor only within the time allowed, by its own clock. The grace keeps a
+# poll open until that is surely over, by the broker's.
+CURSOR_GRACE_MS = 600_000
+
+
+class OpenPoll:
+    def __init__(self, begin: Begin, offset: int, timestamp_ms: int, tally: Tally) -> None:
+        self.begin = begin
+        self.offset = offset
+        self.deadline_ms = timestamp_ms + begin.time_allowed_ms + begin.cursor * CURSOR_GRACE_MS
+        self.comparer = comparer_for(begin.policy)
+        self.policy_id = self.comparer.id.hex()
+        self.received = 0
+        self.seen: set[bytes] = set()
+        self.set_aside: dict[bytes, bytes] = {}
+        """The hash of each key's first row, where that row was not admitted."""
+        # When a poll is read again, its rows that gave deltas look like any other known row.
+        self.counts = Counts(new=tally.new, changed=tally.changed, deleted=tally.deleted)
+        if begin.cursor:
+            self.counts.duplicates = -(tally.new + tally.changed + tally.deleted)
+        else:
+            self.counts.unchanged = -(tally.new + tally.changed)
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.counts.new, self.counts.changed, self.counts.deleted)
+
+    def named(self, key: bytes) -> dict[str, str]:
+        return dict(zip(self.begin.key_fields, decode_key(key)[1], strict=True))
+
+    def see(self, keys: list[bytes]) -> set[int]:
+        """Take note of some keys, and give the indexes of those that were seen before."""
+        seen = self.seen
+        if seen.isdisjoint(keys):
+            expected = len(seen) + len(keys)
+            seen.update(keys)
+            if len(seen) == expected and KEYLESS not in seen:
+                return set()
+            seen.difference_update(keys)
+        repeats = set()
+        for index, key in enumerate(keys):
+            if key in seen:
+                repeats.add(index)
+            elif key != KEYLESS:
+                seen.add(key)
+        return repeats
