@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Generator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from streams.core.errors import PollFailed
 
@@ -26,6 +28,10 @@ class Reading:
             raise PollFailed("the poller was stopped")
         if time.monotonic() > self.deadline:
             raise PollFailed("the poll ran out of time: raise `poll_time` under [limits]")
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0.001)
 
 
 @dataclass(frozen=True)
@@ -66,3 +72,15 @@ class NotModified:
 
 Item = bytes | Unreadable | PageEnd | Contradiction | Validators | NotModified
 """A row is `bytes`: the UTF-8 JSON text of one object, with no line break in it."""
+
+Items = Generator[Item, None, None]
+
+
+class Source(Protocol):
+    def read(self, reading: Reading) -> Items:
+        """One poll of one scope; safe to call from several threads.
+
+        Throw `BadRow` into the generator at a row, and it answers with that row's `Unreadable`.
+        """
+
+    def close(self) -> None: ...

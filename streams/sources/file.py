@@ -1,0 +1,60 @@
+"""A source that is one file for each scope."""
+
+import os
+import stat
+from pathlib import Path
+from typing import IO
+
+from streams.core.errors import PollFailed, SettingsError
+from streams.feed import Feed
+from streams.source_settings import FileSource
+from streams.sources.content import Allowance
+from streams.sources.formats import RowReader, format_of
+from streams.sources.items import Contradiction, Items, PageEnd, Reading
+from streams.sources.places import failing_poll, filesystem, is_remote, path_step
+from streams.sources.secrets import Secrets, shown
+
+
+class FileReader:
+    def __init__(self, feed: Feed, settings: FileSource) -> None:
+        self._feed = feed
+        self._settings = settings
+        self._secrets = Secrets(feed.folder)
+        self._reader = RowReader(feed, settings)
+        kind = format_of(settings, self._secrets.fill(settings.path))
+        if kind is None:
+            raise SettingsError(
+                f"{shown(settings.path)}: the name does not tell the format: under [source], "
+                'set format = "csv", "tsv", "json", "jsonl" or "xlsx"'
+            )
+        self._format = kind
+
+    def read(self, reading: Reading) -> Items:
+        template, secrets = self._settings.path, self._secrets
+        with secrets.naming(shown(template, reading.scope)), failing_poll(secrets, "cannot read"):
+            place = secrets.fill(template, {"scope": path_step(reading.scope)})
+            if is_remote(place):
+                system, path = filesystem(place, self._settings.options, secrets)
+                with system.open(path, "rb") as file:
+                    yield from self._rows(file, reading)
+            else:
+                yield from self._local_rows(self._feed.folder / Path(place).expanduser(), reading)
+        # Only now, since a file's rows may be in any order.
+        yield PageEnd()
+
+    def close(self) -> None:
+        """Nothing stays open between polls."""
+
+    def _local_rows(self, path: Path, reading: Reading) -> Items:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise PollFailed("it is not a regular file")
+        with path.open("rb") as file:
+            before = os.fstat(file.fileno())
+            yield from self._rows(file, reading)
+            after = os.fstat(file.fileno())
+        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            yield Contradiction("the file was written to while it was read")
+
+    def _rows(self, file: IO[bytes], reading: Reading) -> Items:
+        allowance = Allowance(reading, self._feed.limits.source_bytes)
+        return self._reader.rows(file, self._format, allowance, {})

@@ -1,0 +1,193 @@
+"""A source that is an HTTP address, read page by page."""
+
+from collections.abc import Iterator
+from functools import partial
+from hashlib import sha256
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
+
+import httpx2
+import msgspec
+
+from streams.core.canonical import parse
+from streams.core.errors import BadRow, PollFailed, SettingsError
+from streams.core.keys import key_of
+from streams.feed import Feed
+from streams.source_settings import HttpSource
+from streams.sources.content import Allowance
+from streams.sources.formats import RowReader, format_of
+from streams.sources.http_addresses import Call, form, with_params
+from streams.sources.http_client import Client
+from streams.sources.http_paging import Count, Page, Pager, Position
+from streams.sources.http_waits import http_date
+from streams.sources.items import Contradiction, Items, NotModified, PageEnd, Reading, Validators
+from streams.sources.places import failing_poll
+from streams.sources.secrets import shown
+
+_IN_MEMORY_BYTES = 4 << 20
+_CONDITIONS = {"etag": "If-None-Match", "last-modified": "If-Modified-Since"}
+_MEDIA_TYPES = {"json": "application/json", "form": "application/x-www-form-urlencoded"}
+
+
+class HttpReader:
+    def __init__(self, feed: Feed, settings: HttpSource) -> None:
+        self._feed = feed
+        self._settings = settings
+        paging, cursor = settings.paging, feed.cursor
+        self._total_at = (paging and paging.total_at) or settings.total_at
+        wanted = [self._total_at, paging and paging.next_at, paging and paging.more_at]
+        self._reader = RowReader(feed, settings, [path for path in wanted if path])
+        templated = b"{cursor}" in msgspec.json.encode(
+            [settings.url, settings.params, settings.body, settings.headers]
+        )
+        if templated and not (cursor and cursor.start):
+            raise SettingsError(f"{feed.path}: {{cursor}} needs a first value: `start` in [cursor]")
+        if cursor and cursor.send_in == "body" and settings.method == "GET":
+            raise SettingsError(f'{feed.path}: a cursor in the body needs method = "POST"')
+        by_token = paging is not None and paging.type == "cursor"
+        self._resumes_by_token = bool(cursor and by_token and not cursor.param and not templated)
+        # A 304 speaks for one reply's body, so that body must itself say that no page follows.
+        next_at = (paging and paging.next_at) or "header:"
+        ends_in_body = paging is None or not next_at.startswith("header:")
+        self._conditional = ends_in_body and cursor is None and settings.method == "GET"
+        self.client = Client(feed, settings)
+
+    def read(self, reading: Reading) -> Items:
+        secrets = self.client.secrets
+        with (
+            secrets.naming(shown(self._settings.url, reading.scope)),
+            failing_poll(secrets, "cannot read"),
+        ):
+            yield from self._pages(reading)
+
+    def close(self) -> None:
+        self.client.close()
+
+    def _pages(self, reading: Reading) -> Items:
+        limits, is_cursor_feed = self._feed.limits, self._feed.cursor is not None
+        allowance = Allowance(reading, limits.source_bytes)
+        token = reading.cursor if self._resumes_by_token else None
+        pager = Pager(self._settings.paging, token, self._resumes_by_token)
+        count = Count(self._total_at)
+        for number in range(1, limits.pages + 1):
+            call = self._call(pager.position, reading)
+            also: tuple[int, ...] = (204,) if is_cursor_feed else ()
+            if number == 1 and (conditions := self._conditions(call, reading)):
+                call, also = Call(call.url, headers=conditions), (304,)
+            # The whole page first: it can then be asked for again, and never waits on the broker.
+            with SpooledTemporaryFile(_IN_MEMORY_BYTES) as body:
+                page = self.client.fetch(call, reading, partial(_keep, body, allowance), also)
+                if page.response.status_code == 304:
+                    yield NotModified()
+                    return
+                if page.response.status_code == 204:
+                    return
+                yield from self._rows(body, page, allowance)
+            count.add(page)
+            more = pager.advance(page, count)
+            yield PageEnd(_token(pager.position) if self._resumes_by_token else None)
+            if not more:
+                break
+        else:
+            raise PollFailed(
+                f"there are more than {limits.pages:,} pages: raise `pages` in [limits]"
+            )
+        if not is_cursor_feed and (reason := count.contradiction()):
+            yield Contradiction(reason)
+        elif self._conditional and number == 1 and (values := _validators(page.response.headers)):
+            yield Validators(values | {"request": self._identity(call)})
+
+    def _rows(self, body: IO[bytes], page: Page, allowance: Allowance) -> Items:
+        media_type = page.response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        kind = (
+            format_of(self._settings, self._settings.url.partition("?")[0], media_type)
+            or format_of(self._settings, page.response.url.path)
+            or "json"
+        )
+        items = self._reader.rows(body, kind, allowance, page.found)
+        first = item = None
+        for item in items:
+            page.rows += 1
+            first = first or item
+            try:
+                yield item
+            except BadRow as error:
+                yield items.throw(error)
+        page.edges = self._key(first), self._key(item)
+
+    def _key(self, item: object) -> bytes:
+        try:
+            if isinstance(item, bytes):
+                return key_of(parse(item), "", self._feed.key)
+        except BadRow:
+            pass
+        return sha256(repr(item).encode()).digest()
+
+    def _call(self, position: Position, reading: Reading) -> Call:
+        settings, paging, cursor = self._settings, self._settings.paging, self._feed.cursor
+        values = {"scope": reading.scope, "cursor": reading.cursor or ""}
+        params, body = self.client.secrets.fill_all([settings.params, settings.body or {}], values)
+        moves: list[tuple[str, str, object]] = []
+        if cursor and cursor.param and reading.cursor:
+            moves.append((cursor.send_in, cursor.param, reading.cursor))
+        if paging and isinstance(position, str | int):
+            moves.append((paging.send_in, paging.param or paging.type, position))
+        for place, name, value in moves:
+            if place == "body" and settings.body_format == "json":
+                _put(body, name, value)
+            else:
+                (body if place == "body" else params)[name] = value
+        url = position
+        if not isinstance(url, httpx2.URL):
+            url = with_params(self.client.home(reading), params)
+        if not body and settings.body is None:
+            return Call(url, settings.method)
+        as_json = settings.body_format == "json"
+        content = msgspec.json.encode(body) if as_json else form(body).encode()
+        return Call(url, "POST", content, {"Content-Type": _MEDIA_TYPES[settings.body_format]})
+
+    def _conditions(self, call: Call, reading: Reading) -> dict[str, str]:
+        known = reading.validators
+        if not self._conditional or known.get("request") != self._identity(call):
+            return {}
+        return {header: known[name] for name, header in _CONDITIONS.items() if name in known}
+
+    def _identity(self, call: Call) -> str:
+        """Validators hold only for the address and the settings that they came from."""
+        address = self.client.secrets.scrub(str(call.url.params)), call.url.host, call.url.path
+        return sha256(repr((address, self._settings)).encode()).hexdigest()
+
+
+def _keep(
+    body: IO[bytes], allowance: Allowance, response: httpx2.Response, chunks: Iterator[bytes]
+) -> Page:
+    body.seek(0)
+    body.truncate()
+    for chunk in chunks:
+        allowance.check(body.tell() + len(chunk))
+        body.write(chunk)
+    body.seek(0)
+    return Page(response)
+
+
+def _token(position: Position) -> str:
+    """Empty while there is only a first page: None would turn the cursor into an `order` value."""
+    return "" if position is None else str(position)
+
+
+def _put(body: dict[str, Any], path: str, value: object) -> None:
+    *parents, name = path.split(".")
+    for parent in parents:
+        body = body.setdefault(parent, {})
+        if not isinstance(body, dict):
+            raise SettingsError(f"`{path}` cannot be set: `{parent}` in `body` is not a table")
+    body[name] = value
+
+
+def _validators(headers: httpx2.Headers) -> dict[str, str]:
+    values = {name: headers[name] for name in _CONDITIONS if headers.get(name, "\0").isprintable()}
+    modified, now = http_date(values.get("last-modified")), http_date(headers.get("date"))
+    # It counts whole seconds, so a second edit within this one would look like none.
+    if modified is None or (now is not None and modified >= now):
+        values.pop("last-modified", None)
+    return values

@@ -1,0 +1,70 @@
+"""The scopes of a feed: from a list, a file or a query."""
+
+import re
+
+import msgspec
+
+from streams.core.errors import SettingsError
+from streams.feed import Feed
+from streams.source_settings import PythonSource, SqlSource
+
+SCOPES_MAX = 100_000
+SCOPE_CHARS_MAX = 512
+_FILE_CHARS_MAX = 16 << 20
+
+
+def check_scoped(feed: Feed) -> None:
+    """Refuse a source that would give every scope the same rows, or has none to fill in."""
+    source = feed.source
+    if isinstance(source, PythonSource):
+        return
+    if isinstance(source, SqlSource):
+        mark, used = ":scope", bool(re.search(r"(?<![:\w\\]):scope\b", source.query))
+    else:
+        mark, used = "{scope}", bool(re.search(rb"(?<!\$)\{scope\}", msgspec.json.encode(source)))
+    if used and feed.scopes is None:
+        raise SettingsError(f"{feed.path}: [source] uses {mark}, so add a [scopes] table")
+    if feed.scopes and not used:
+        raise SettingsError(f"{feed.path}: with [scopes], put {mark} where [source] needs it")
+
+
+def list_scopes(feed: Feed) -> list[str]:
+    """Each scope once, in the order given. A file or a query is read anew each time."""
+    settings = feed.scopes
+    if settings is None:
+        return [""]
+    if settings.file is not None:
+        names = _in_file(feed, settings.file)
+    elif settings.query is not None:
+        url = settings.url or (feed.source.url if isinstance(feed.source, SqlSource) else None)
+        if url is None:
+            raise SettingsError(f"{feed.path}: under [scopes], `query` needs its database's `url`")
+        from streams.sources.sql import first_column
+
+        names = first_column(feed, url, settings.query, SCOPES_MAX + 1)
+    else:
+        names = [str(name) for name in settings.list or ()]
+    if not 0 < len(names) <= SCOPES_MAX:
+        raise SettingsError(f"{feed.path}: [scopes] must name from 1 to {SCOPES_MAX:,} scopes")
+    for name in names:
+        if not 0 < len(name) <= SCOPE_CHARS_MAX or re.search(r"[\x00-\x1f\x7f]", name):
+            raise SettingsError(
+                f"{feed.path}: {name[:60]!r} cannot be a scope: "
+                f"it takes from 1 to {SCOPE_CHARS_MAX} characters, and no control character"
+            )
+    return list(dict.fromkeys(names))
+
+
+def _in_file(feed: Feed, name: str) -> list[str]:
+    path = feed.folder / name
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_FILE_CHARS_MAX + 1)
+    except OSError as error:
+        raise SettingsError(f"{path}: cannot read the scopes: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path}: save the scopes as UTF-8, one on each line") from None
+    if len(text) > _FILE_CHARS_MAX:
+        raise SettingsError(f"{path}: a file of scopes holds at most {_FILE_CHARS_MAX >> 20} MiB")
+    lines = map(str.strip, text.split("\n"))
+    return [line for line in lines if line and not line.startswith("#")]

@@ -1,0 +1,101 @@
+"""Settings filled in with secrets and a scope, and messages with the secrets taken out again."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+from streams.core.errors import PollFailed, SettingsError
+
+_FILE_CHARS_MAX = 1 << 16
+# Shorter values are taken out only where they stand alone, or no message could be read.
+_DISTINCT_CHARS = 6
+_PLACEHOLDER = re.compile(r"\$\{(?P<secret>[^}]*)\}|\{(?P<name>scope|cursor|document)\}")
+_PASSWORD = re.compile(r"://[^/:@]*:([^/]+)@")
+
+
+class Secrets:
+    """Expands `${ENV_VAR}` and `${file:PATH}`, anew each time, and remembers what it gave out."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._spellings: set[str] = set()
+
+    def fill(self, template: str, values: Mapping[str, str] | None = None) -> str:
+        """One pass over `template`, so that nothing filled in is itself expanded."""
+
+        def replace(match: re.Match[str]) -> str:
+            if match["name"]:
+                return (values or {}).get(match["name"], match[0])
+            return self.remember(self._read(match["secret"]))
+
+        text = _PLACEHOLDER.sub(replace, template)
+        if password := _PASSWORD.search(text):
+            self.remember(unquote(self.remember(password[1])))
+        return text
+
+    def fill_all(self, setting: Any, values: Mapping[str, str] | None = None) -> Any:
+        """A copy of a table or list of settings, with each text in it filled in."""
+        if isinstance(setting, dict):
+            return {name: self.fill_all(item, values) for name, item in setting.items()}
+        if isinstance(setting, list):
+            return [self.fill_all(item, values) for item in setting]
+        return self.fill(setting, values) if isinstance(setting, str) else setting
+
+    def remember(self, secret: str) -> str:
+        if secret and secret not in self._spellings:
+            spellings = quote(secret), quote(secret, safe=""), quote_plus(secret)
+            self._spellings.update((secret, repr(secret)[1:-1], *spellings))
+        return secret
+
+    def occur_in(self, text: str) -> bool:
+        known = self._spellings.copy()
+        return any(len(secret) >= _DISTINCT_CHARS and secret in text for secret in known)
+
+    def scrub(self, message: str) -> str:
+        for secret in sorted(self._spellings.copy(), key=len, reverse=True):
+            if len(secret) >= _DISTINCT_CHARS:
+                message = message.replace(secret, "***")
+            else:
+                message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
+        return message
+
+    def describe(self, error: BaseException) -> str:
+        """Another library's error, on one line and without secrets."""
+        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return " ".join(self.scrub(text).split())[:500]
+
+    @contextmanager
+    def naming(self, place: str) -> Iterator[None]:
+        """Put `place` before the message of a poll that fails."""
+        try:
+            yield
+        except PollFailed as error:
+            raise PollFailed(f"{place}: {self.scrub(str(error))}") from None
+
+    def _read(self, name: str) -> str:
+        if not name.startswith("file:"):
+            if not os.environ.get(name):
+                raise SettingsError(f"set the environment variable {name}: the feed file uses it")
+            return os.environ[name].rstrip("\r\n")
+        path = self._folder / name.removeprefix("file:")
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                secret = file.read(_FILE_CHARS_MAX + 1).strip()
+        except OSError as error:
+            raise SettingsError(f"{path}: cannot read the secret: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise SettingsError(f"{path}: save the secret as UTF-8") from None
+        if not 0 < len(secret) <= _FILE_CHARS_MAX:
+            raise SettingsError(f"{path}: a secret has from 1 to {_FILE_CHARS_MAX} characters")
+        return secret
+
+
+def shown(address: str, scope: str = "") -> str:
+    """An address as the feed file spells it, without the parts that may hold a credential."""
+    if "://" in address:
+        address = re.sub(r"(?<=://)[^/]*@|[?#].*", "", address)
+    return address.replace("{scope}", scope)

@@ -1,0 +1,148 @@
+"""A source that is one SQL query: one statement, so one consistent read, streamed."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from streams.core.canonical import decode_exact
+from streams.core.errors import PollFailed, SettingsError
+from streams.feed import Feed
+from streams.source_settings import SqlSource
+from streams.sources.columns import Columns
+from streams.sources.content import Allowance
+from streams.sources.extras import needing_extra
+from streams.sources.items import Items, Reading
+from streams.sources.places import failing_poll
+from streams.sources.secrets import Secrets, shown
+from streams.sources.values import PAGE_ROWS, as_items
+
+with needing_extra("sql"):
+    import sqlalchemy
+
+_CONNECT_SECONDS = 10
+_TIMEOUT_MS_MAX = 2**31 - 1
+_SQLITE_STEPS = 100_000
+
+
+class Database:
+    """Runs queries in a transaction that is never committed, and read-only where we know how."""
+
+    def __init__(self, feed: Feed, template: str, secrets: Secrets) -> None:
+        self._feed = feed
+        self._template = template
+        self._secrets = secrets
+        self._known: tuple[str, sqlalchemy.Engine] | None = None
+        self._current_engine()
+
+    def _current_engine(self) -> sqlalchemy.Engine:
+        """A new one when a secret in the address has changed. It holds no idle connection."""
+        text = self._secrets.fill(self._template)
+        known = self._known
+        if known is None or known[0] != text:
+            known = self._known = text, self._make_engine(text)
+        return known[1]
+
+    def _make_engine(self, text: str) -> sqlalchemy.Engine:
+        options: dict[str, Any] = {}
+        try:
+            url = sqlalchemy.make_url(text)
+            if url.drivername in ("postgres", "postgresql"):
+                url = url.set(drivername="postgresql+psycopg")
+            if url.drivername == "postgresql+psycopg":
+                url = url.set(query={"connect_timeout": str(_CONNECT_SECONDS), **url.query})
+                options["json_deserializer"] = decode_exact
+            if url.get_backend_name() == "sqlite" and url.database and "uri" not in url.query:
+                path = (self._feed.folder / url.database).as_uri()
+                url = url.set(database=path, query={**url.query, "uri": "true", "mode": "ro"})
+            return sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options)
+        except ImportError as error:
+            raise SettingsError(f"install {error.name}, the driver for this database") from None
+        except (sqlalchemy.exc.ArgumentError, ValueError):
+            raise SettingsError(
+                f"{self._feed.path}: `url` is no database address that SQLAlchemy knows: "
+                "write it as postgresql://user:${PASSWORD}@host/name or sqlite:///file.db"
+            ) from None
+
+    @contextmanager
+    def run(
+        self, query: str, values: dict[str, Any], reading: Reading
+    ) -> Iterator[sqlalchemy.CursorResult[Any]]:
+        with (
+            self._secrets.naming(shown(self._template)),
+            failing_poll(self._secrets, "cannot read"),
+        ):
+            try:
+                with self._current_engine().connect() as connection:
+                    _restrain(connection, reading)
+                    streaming = connection.execution_options(yield_per=PAGE_ROWS)
+                    with closing(streaming.execute(sqlalchemy.text(query), values)) as result:
+                        yield result
+            except sqlalchemy.exc.StatementError as error:
+                reading.check()
+                cause = self._secrets.describe(error.orig or error)
+                raise PollFailed(f"the query failed: {cause}") from None
+
+
+def _restrain(connection: sqlalchemy.Connection, reading: Reading) -> None:
+    if connection.dialect.name == "postgresql":
+        milliseconds = min(int(reading.seconds_left * 1000) + 1, _TIMEOUT_MS_MAX)
+        connection.exec_driver_sql("SET TRANSACTION READ ONLY")
+        connection.exec_driver_sql(f"SET LOCAL statement_timeout = {milliseconds}")
+        # Or the server's own zone would show in every time, and a change of it in every row.
+        connection.exec_driver_sql("SET LOCAL TIME ZONE 'UTC'")
+    elif connection.dialect.name == "sqlite":
+        driver: Any = connection.connection.driver_connection
+        driver.set_progress_handler(
+            lambda: reading.stop.is_set() or time.monotonic() > reading.deadline, _SQLITE_STEPS
+        )
+
+
+class SqlReader:
+    def __init__(self, feed: Feed, settings: SqlSource) -> None:
+        self._feed = feed
+        self._settings = settings
+        self._secrets = Secrets(feed.folder)
+        self._columns = Columns(feed)
+        self._secrets.fill_all(settings.params)
+        names = sqlalchemy.text(settings.query).compile().params.keys()
+        if "cursor" in names and not (feed.cursor and feed.cursor.start is not None):
+            raise SettingsError(f"{feed.path}: :cursor needs a first value: `start` in [cursor]")
+        for name in names - {"scope", "cursor", *settings.params}:
+            raise SettingsError(
+                f"{feed.path}: the query uses :{name}: set it in `params`, "
+                "or write \\: for a plain colon"
+            )
+        self._paged = feed.cursor is not None and _is_sorted_by(settings.query, feed.cursor.order)
+        self._database = Database(feed, settings.url, self._secrets)
+
+    def read(self, reading: Reading) -> Items:
+        start = self._feed.cursor and self._feed.cursor.start
+        values = self._secrets.fill_all(self._settings.params, {"scope": reading.scope})
+        values |= {"scope": reading.scope, "cursor": reading.cursor or start}
+        allowance = Allowance(reading, self._feed.limits.source_bytes)
+        with self._database.run(self._settings.query, values, reading) as result:
+            labels = list(result.keys())
+            if self._columns.missing(labels, nested=True):
+                raise self._columns.lack(labels, nested=True)
+            names = self._columns.names(labels)
+            rows = (dict(zip(names, row, strict=True)) for row in result)
+            yield from as_items(rows, allowance, self._paged)
+
+    def close(self) -> None:
+        """No connection stays open between polls."""
+
+
+def _is_sorted_by(query: str, column: str) -> bool:
+    """Whether the query plainly ends by sorting on `column`, lowest first."""
+    name = rf'(?:\w+\.)?"?{re.escape(column)}"?'
+    ending = rf"\border\s+by\s+{name}(?:\s+asc)?\s*(?:,[^()]*)?;?\s*$"
+    return re.search(ending, query, re.IGNORECASE) is not None
+
+
+def first_column(feed: Feed, url: str, query: str, limit: int) -> list[str]:
+    """The values that a query gives, as text, without its nulls."""
+    reading = Reading("", time.monotonic() + feed.limits.poll_time)
+    with Database(feed, url, Secrets(feed.folder)).run(query, {}, reading) as result:
+        return [str(value) for value in result.scalars().fetchmany(limit) if value is not None]

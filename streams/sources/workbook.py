@@ -1,0 +1,82 @@
+"""One sheet of an xlsx workbook. Cells become the text that a CSV export would hold."""
+
+import datetime
+import io
+import itertools
+import zipfile
+from collections.abc import Iterator
+
+from streams.core.canonical import number_text
+from streams.core.errors import BadRow, PollFailed
+from streams.sources.columns import HEADER_SEARCH_ROWS, Columns, Header
+from streams.sources.content import Content
+from streams.sources.extras import needing_extra
+from streams.sources.items import Items, Unreadable
+
+# A sheet is held in memory whole, so `source_bytes` alone would be no bound.
+UNPACKED_BYTES_MAX = 1 << 30
+_TOO_LARGE = f"the workbook unpacks to more than {UNPACKED_BYTES_MAX >> 30} GiB: export it as CSV"
+
+
+def read_workbook(content: Content, columns: Columns, sheet: str | None) -> Items:
+    rows = _rows(_unpackable(content), sheet)
+    first = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
+    try:
+        index, _ = columns.find_header([cells] for cells in first)
+    except PollFailed as error:
+        raise PollFailed(f"{error}; `sheet` under [source] chooses the sheet") from None
+    header = Header(columns, first[index])
+    for number, cells in enumerate(itertools.chain(first[index + 1 :], rows), index + 2):
+        if number % 4096 == 0:
+            content.allowance.check(0)
+        if row := header.row(cells):
+            try:
+                yield row
+            except BadRow as error:
+                yield Unreadable(row, str(error), number)
+
+
+def _unpackable(content: Content) -> io.BytesIO:
+    file = io.BytesIO()
+    for chunk in content.chunks():
+        if file.write(chunk) and file.tell() > UNPACKED_BYTES_MAX:
+            raise PollFailed(_TOO_LARGE)
+    try:
+        size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+    except zipfile.BadZipFile:
+        raise PollFailed(
+            "it is cut short, has a password, or is no xlsx workbook: save it as xlsx or CSV"
+        ) from None
+    if size > UNPACKED_BYTES_MAX:
+        raise PollFailed(_TOO_LARGE)
+    content.allowance.check(size - file.getbuffer().nbytes)
+    file.seek(0)
+    return file
+
+
+def _rows(file: io.BytesIO, name: str | None) -> Iterator[list[str]]:
+    with needing_extra("xlsx"):
+        import python_calamine as calamine
+
+    try:
+        book = calamine.CalamineWorkbook.from_filelike(file)
+        visible = calamine.SheetVisibleEnum.Visible
+        name = name or next((s.name for s in book.sheets_metadata if s.visible == visible), "")
+        if name not in book.sheet_names:
+            raise PollFailed(f"there is no sheet {name!r}; found {', '.join(book.sheet_names)}")
+        sheet = book.get_sheet_by_name(name)
+    except calamine.CalamineError as error:
+        raise PollFailed(f"the workbook cannot be read: {error}") from None
+    if sheet.height:
+        for cells in sheet.iter_rows():
+            yield [cell if type(cell) is str else _text(cell) for cell in cells]
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, bool):
+        return "TRUE" if cell else "FALSE"
+    if isinstance(cell, float):
+        return number_text(repr(cell)) if cell - cell == 0 else repr(cell)
+    if isinstance(cell, datetime.date | datetime.time):
+        return cell.isoformat()
+    return str(cell)
