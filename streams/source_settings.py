@@ -12,7 +12,7 @@ Text = Annotated[str, msgspec.Meta(min_length=1)]
 Parameter = str | int | float | bool
 
 
-class Formatted(Table, kw_only=True):
+class Formatted(Table, frozen=True, kw_only=True):
     """A source whose rows arrive as the bytes of a file."""
 
     format: Format | None = None
@@ -34,12 +34,12 @@ class Formatted(Table, kw_only=True):
             raise ValueError(f"`rows_at` is for JSON documents, not for {self.format}")
 
 
-class FileSource(Formatted, tag="file", kw_only=True):
+class FileSource(Formatted, tag="file", frozen=True, kw_only=True):
     path: Text
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-class Paging(Table, kw_only=True):
+class Paging(Table, frozen=True, kw_only=True):
     type: Literal["cursor", "link", "page", "offset"]
     param: Text | None = None
     send_in: Literal["query", "body"] = "query"
@@ -55,16 +55,16 @@ class Paging(Table, kw_only=True):
             raise ValueError(f'{self.type} paging counts by itself: `next_at` needs type = "link"')
 
 
-class BearerAuth(Table, tag="bearer", kw_only=True):
+class BearerAuth(Table, tag="bearer", frozen=True, kw_only=True):
     token: Text
 
 
-class BasicAuth(Table, tag="basic", kw_only=True):
+class BasicAuth(Table, tag="basic", frozen=True, kw_only=True):
     username: str
     password: str = ""
 
 
-class ApiKeyAuth(Table, tag="api-key", kw_only=True):
+class ApiKeyAuth(Table, tag="api-key", frozen=True, kw_only=True):
     key: Text
     header: Text | None = None
     param: Text | None = None
@@ -74,7 +74,7 @@ class ApiKeyAuth(Table, tag="api-key", kw_only=True):
             raise ValueError("set one of `header` and `param`, to say where the key is sent")
 
 
-class OAuth2(Table, tag="oauth2", kw_only=True):
+class OAuth2(Table, tag="oauth2", frozen=True, kw_only=True):
     token_url: Text
     client_id: Text
     client_secret: Text
@@ -86,7 +86,7 @@ class OAuth2(Table, tag="oauth2", kw_only=True):
 Auth = BearerAuth | BasicAuth | ApiKeyAuth | OAuth2
 
 
-class Tls(Table, kw_only=True):
+class Tls(Table, frozen=True, kw_only=True):
     ca: Text | None = None
     cert: Text | None = None
     key: Text | None = None
@@ -97,11 +97,11 @@ class Tls(Table, kw_only=True):
             raise ValueError("`key` needs its certificate: set `cert`")
 
 
-class HttpSource(Formatted, tag="http", kw_only=True):
+class HttpSource(Formatted, tag="http", frozen=True, kw_only=True):
     url: Text
     method: Literal["GET", "POST"] = "GET"
-    headers: dict[str, str] = {}
-    params: dict[str, Parameter | list[Parameter]] = {}
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
+    params: dict[str, Parameter | list[Parameter]] = msgspec.field(default_factory=dict)
     body: dict[str, Any] | None = None
     body_format: Literal["json", "form"] = "json"
     paging: Paging | None = None
@@ -119,15 +119,15 @@ class HttpSource(Formatted, tag="http", kw_only=True):
             raise ValueError('a request with a body needs method = "POST"')
 
 
-class SqlSource(Table, tag="sql", kw_only=True):
+class SqlSource(Table, tag="sql", frozen=True, kw_only=True):
     url: Text
     query: Text
-    params: dict[str, Parameter] = {}
+    params: dict[str, Parameter] = msgspec.field(default_factory=dict)
 
 
-class PythonSource(Table, tag="python", kw_only=True):
+class PythonSource(Table, tag="python", frozen=True, kw_only=True):
     function: str
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w+(\.\w+)*:\w+", self.function):
@@ -137,7 +137,7 @@ class PythonSource(Table, tag="python", kw_only=True):
 Source = FileSource | HttpSource | SqlSource | PythonSource
 
 
-class Scopes(Table, kw_only=True):
+class Scopes(Table, frozen=True, kw_only=True):
     list: tuple[Text | int, ...] | None = None
     file: Text | None = None
     query: Text | None = None
@@ -149,7 +149,7 @@ class Scopes(Table, kw_only=True):
             raise ValueError("set one of `list`, `file` and `query`, to name the scopes")
 
 
-class Cursor(Table, kw_only=True):
+class Cursor(Table, frozen=True, kw_only=True):
     order: Text
     deleted: Text | None = None
     start: str | None = None
@@ -157,14 +157,14 @@ class Cursor(Table, kw_only=True):
     send_in: Literal["query", "body"] = "query"
 
 
-class Documents(Table, kw_only=True):
+class Documents(Table, frozen=True, kw_only=True):
     field: Text
     store: Text
     url: Text | None = None
     folder: Text | None = None
     origins: tuple[str, ...] = ()
     sha256_at: Text | None = None
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.url and self.folder:

@@ -26,7 +26,7 @@ class Columns:
         policy, documents = feed.policy, feed.documents
         optional = [
             *(*policy.ignore, *policy.only, *policy.timestamps, *policy.numbers, *policy.unordered),
-            feed.cursor and feed.cursor.deleted,
+            feed.cursor.deleted if feed.cursor else None,
             *((documents.field, documents.sha256_at) if documents else ()),
         ]
         self._declared = list(dict.fromkeys([*self._required, *filter(None, optional)]))

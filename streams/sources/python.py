@@ -70,7 +70,7 @@ class PythonReader:
 def _load(folder: Path, name: str) -> ModuleType:
     """A module beside the feed file, or else an installed one.
 
-    The former is loaded under a name of its folder's own, since two feeds may each have a `rows.py`.
+    The former is loaded under a name of its folder's own, as two feeds may each have a rows.py.
     """
     with _importing:
         importlib.invalidate_caches()

@@ -2,8 +2,6 @@
 
 import re
 
-import msgspec
-
 from streams.core.errors import SettingsError
 from streams.feed import Feed
 from streams.source_settings import PythonSource, SqlSource
@@ -21,7 +19,7 @@ def check_scoped(feed: Feed) -> None:
     if isinstance(source, SqlSource):
         mark, used = ":scope", bool(re.search(r"(?<![:\w\\]):scope\b", source.query))
     else:
-        mark, used = "{scope}", bool(re.search(rb"(?<!\$)\{scope\}", msgspec.json.encode(source)))
+        mark, used = "{scope}", bool(re.search(r"(?<!\$)\{scope\}", repr(source)))
     if used and feed.scopes is None:
         raise SettingsError(f"{feed.path}: [source] uses {mark}, so add a [scopes] table")
     if feed.scopes and not used:

@@ -81,7 +81,7 @@ class Store:
                 )
 
     def put(self, chunks: Iterable[bytes], expected: str | None) -> Stored:
-        """Nothing appears under a hash until all of it is there. What is there is never replaced."""
+        """Nothing appears under a hash until all of it is there."""
         digest, size = sha256(), 0
         with failing_poll(self._secrets, self._failure):
             partial = self._made(f"partial/{uuid.uuid4().hex}")

@@ -1,5 +1,6 @@
 """A feed's JSON Schema, applied to rows."""
 
+import re
 from decimal import Decimal
 from hashlib import sha256
 from pathlib import Path
@@ -72,8 +73,8 @@ def _is_integer(_checker: object, value: object) -> bool:
 
 def _explain(error: Any) -> str:
     place = ".".join(map(str, error.absolute_path))
-    message = error.message
+    message = re.sub(r"Decimal\('([^']*)'\)", r"\1", error.message)
     if len(message) > _MESSAGE_CHARS_MAX:
         half = _MESSAGE_CHARS_MAX // 2
         message = f"{message[:half]} … {message[-half:]}"
-    return f"{place}: {message}" if place else str(message)
+    return f"{place}: {message}" if place else message

@@ -1,0 +1,101 @@
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from sources.rig import make_feed, read
+
+from streams.core.errors import PollFailed, SettingsError
+from streams.feed import Feed
+from streams.sources import list_scopes
+from streams.sources.items import PageEnd, Unreadable
+
+SQLITE = "sqlite:///shop.db"
+POSTGRESQL = "${STREAMS_DATABASE_URL}"
+CURSOR = '[cursor]\norder = "id"\nstart = "0"'
+ENDLESS = "with recursive n(id) as (select 1 union all select id from n) select max(id) id from n"
+
+
+def sql_feed(folder: Path, url: str, query: str, more: str = "") -> Feed:
+    if url == POSTGRESQL:
+        assert "STREAMS_DATABASE_URL" in os.environ, 'run: eval "$(ops/stack env)"'
+    return make_feed(
+        folder, f'[source]\ntype = "sql"\nurl = "{url}"\nquery = """{query} """\n{more}'
+    )
+
+
+@pytest.fixture(autouse=True)
+def _shop(tmp_path: Path) -> None:
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database, database:
+        database.execute("create table stock (ID integer, shop text)")
+        rows = [(number, "o'neil" if number < 2 else "b") for number in range(2500)]
+        database.executemany("insert into stock values (?, ?)", rows)
+
+
+def test_scopes_are_bound_as_text(tmp_path: Path) -> None:
+    scopes = '[scopes]\nquery = "select distinct shop from stock"'
+    feed = sql_feed(tmp_path, SQLITE, "select * from stock where shop = :scope", scopes)
+    assert list_scopes(feed) == ["o'neil", "b"]
+    assert read(feed, scope="o'neil").ids == [0, 1]
+
+
+@pytest.mark.parametrize(("order", "pages"), [("order by id", 3), ("order by id desc", 1), ("", 1)])
+def test_only_a_sorted_query_moves_the_cursor_early(tmp_path: Path, order: str, pages: int) -> None:
+    feed = sql_feed(tmp_path, SQLITE, f"select * from stock where id >= :cursor {order}", CURSOR)
+    poll = read(feed, cursor="100")
+    assert (len(poll.rows), len(poll.of(PageEnd))) == (2400, pages)
+
+
+def test_postgresql_values_are_exact(tmp_path: Path) -> None:
+    query = """select 1 as id, 0.10000000000000000001 as n,
+        '{"n": 1.000000000000000000001}'::jsonb j,
+        '2026-03-01 07:00:00.000001-05'::timestamptz t, '2026-03-01'::date d, 'a'::bytea b"""
+    assert read(sql_feed(tmp_path, POSTGRESQL, query)).of(bytes) == [
+        b'{"b":"YQ==","d":"2026-03-01","id":1,"j":{"n":1.000000000000000000001},'
+        b'"n":0.10000000000000000001,"t":"2026-03-01T12:00:00.000001Z"}'
+    ]
+
+
+def test_postgresql_takes_a_cursor_and_sets_nan_aside(tmp_path: Path) -> None:
+    query = """select * from (values (1, 1.5::float), (2, 'NaN'), (3, 2)) t(id, v)
+        where id >= :cursor order by id"""
+    poll = read(sql_feed(tmp_path, POSTGRESQL, query, CURSOR), cursor="2")
+    assert (poll.ids, len(poll.of(Unreadable))) == ([3], 1)
+
+
+@pytest.mark.parametrize(
+    ("url", "query", "says"),
+    [
+        (SQLITE, "select shop from stock", "no column `id`"),
+        (SQLITE, "select id, shop, shop from stock", "2 columns"),
+        (SQLITE, "select * from none", "no such table"),
+        (SQLITE, "delete from stock returning id", "readonly"),
+        ("sqlite:///none.db", "select 1", "none.db.*unable to open"),
+        (POSTGRESQL, "select 1 / (2000 - n) id from generate_series(1, 3000) n", "by zero"),
+    ],
+)
+def test_a_query_that_fails(tmp_path: Path, url: str, query: str, says: str) -> None:
+    with pytest.raises(PollFailed, match=says):
+        read(sql_feed(tmp_path, url, query))
+
+
+@pytest.mark.parametrize(
+    ("url", "query"), [(SQLITE, ENDLESS), (POSTGRESQL, "select 1 id from pg_sleep(60)")]
+)
+def test_a_query_ends_with_its_poll(tmp_path: Path, url: str, query: str) -> None:
+    with pytest.raises(PollFailed, match="poll_time"):
+        read(sql_feed(tmp_path, url, query), seconds=0.2)
+
+
+@pytest.mark.parametrize(
+    ("url", "query", "says"),
+    [
+        ("what", "select 1", "no database address"),
+        (SQLITE, "select :a", ":a"),
+        (SQLITE, "select :cursor", "`start`"),
+    ],
+)
+def test_wrong_settings(tmp_path: Path, url: str, query: str, says: str) -> None:
+    with pytest.raises(SettingsError, match=says):
+        read(sql_feed(tmp_path, url, query))
