@@ -20,8 +20,9 @@ _MONTHS = {
 }
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _TIME = (
-    r"(?:(?:t|,? )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
-    r" ?(?P<half>am|pm)? ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?"
+    r"(?:(?:t|,? | at )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r" ?(?:(?P<half>[ap])\.?m\.?)? ?(?:z|utc|gmt)?"
+    r"(?:(?P<sign>[+-])(?P<hours>2[0-3]|[01]?\d)(?::?(?P<minutes>[0-5]\d))?)?)?"
 )
 _YEAR = r"(?P<year>\d{4}|\d\d)"
 _SHAPES = [
@@ -29,10 +30,11 @@ _SHAPES = [
     for date in (
         r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
         r"(?P<first>\d\d?)(?P<mark>[-/.])(?P<next>\d\d?)(?P=mark)" + _YEAR,
-        r"(?P<day>\d\d?)\.?[- ](?P<month>[a-z]+)\.?[- ]" + _YEAR,
-        r"(?P<month>[a-z]+)\.? (?P<day>\d\d?),? " + _YEAR,
+        r"(?P<day>\d\d?)(?:\.|st|nd|rd|th)?[-/ ](?P<month>[a-z]+)[.,]?[-/ ]" + _YEAR,
+        r"(?P<month>[a-z]+)\.?[- ](?P<day>\d\d?)(?:st|nd|rd|th)?,?[- ]" + _YEAR,
     )
 ]
+_COMPACT = re.compile(r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)", re.ASCII)
 _CENTURY_TURN = 30  # as spreadsheets do: 29 is 2029, and 30 is 1930
 
 
@@ -51,7 +53,7 @@ def read_instant(text: str, date_order: str | None = None) -> str | None:
 
 @lru_cache(maxsize=8192)
 def _read(text: str, date_order: str | None) -> str | None:
-    plain = " ".join(text.lower().split())
+    plain = _COMPACT.sub(r"\1-\2-\3t\4:\5:\6", " ".join(text.lower().split()))
     match = next(filter(None, (shape.fullmatch(plain) for shape in _SHAPES)), None)
     if match is None:
         return None
@@ -63,7 +65,7 @@ def _read(text: str, date_order: str | None) -> str | None:
     if part["half"]:
         if not 1 <= hour <= 12:
             return None
-        hour = hour % 12 + (12 if part["half"] == "pm" else 0)
+        hour = hour % 12 + (12 if part["half"] == "p" else 0)
     ahead = timedelta(hours=int(part["hours"] or 0), minutes=int(part["minutes"] or 0))
     try:
         month, day = _month_and_day(part, date_order)

@@ -38,7 +38,7 @@ _DELIMITERS = {"csv": ",;\t", "tsv": "\t,;"}
 def format_of(settings: Formatted, path: str, media_type: str = "") -> Format | None:
     if settings.format or settings.rows_at:
         return settings.format or "json"
-    extension = path.lower().removesuffix(".gz").rpartition(".")[2]
+    extension = path.partition("::")[0].lower().removesuffix(".gz").rpartition(".")[2]
     return _EXTENSIONS.get(extension) or _MEDIA_TYPES.get(media_type)
 
 
