@@ -13,7 +13,8 @@ _SHAPE = re.compile(
     rf"\s*(?P<after>%|{_CURRENCY})?(?P<late_sign>-?)"
 )
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’ ])(?:\d{2,3}\1)*\d{3}")
-_PLAIN = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "})
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_PLAIN = {**_FULL_WIDTH, ord("\u2212"): ord("-")}
 
 
 def read_amount(text: str, decimal: str | None) -> tuple[str, str] | None:

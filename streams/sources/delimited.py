@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator
+from typing import Any
 
 from streams.core.errors import BadRow, PollFailed
 from streams.sources.columns import HEADER_SEARCH_ROWS, Columns, Header
@@ -26,7 +27,7 @@ class Delimited:
         self._lines_dropped = 0
 
     def rows(self) -> Items:
-        header, delimiter, start = self._find_header()
+        header, dialect, start = self._find_header()
         make_row, width = header.row, header.width
         # After a broken quote, a short line may be the rest of that cell rather than a row.
         astray = False
@@ -36,7 +37,7 @@ class Delimited:
                     return
                 start = 0
             lines, base = self._lines, start
-            reader = csv.reader(_from(lines, base), delimiter=delimiter, strict=True)
+            reader = csv.reader(_from(lines, base), strict=True, **dialect)
             try:
                 for cells in reader:
                     end = base + reader.line_num
@@ -58,7 +59,7 @@ class Delimited:
                 yield self._unreadable(start, start + 1, _BAD_QUOTE)
                 start, astray = start + 1, True
 
-    def _find_header(self) -> tuple[Header, str, int]:
+    def _find_header(self) -> tuple[Header, dict[str, Any], int]:
         lines = self._lines
         while len(lines) < HEADER_SEARCH_ROWS and sum(map(len, lines)) < _HEADER_SEARCH_BYTES:
             if not self._read_more(0):
@@ -81,7 +82,12 @@ class Delimited:
         end = index + reader.line_num
         if "".join(lines[index:end]).count('"') % 2 and reader.line_num > 1:
             raise PollFailed(f"in the header, {_BAD_QUOTE}")
-        return Header(self._columns, cells), self._delimiters[way], end
+        dialect: dict[str, Any] = {"delimiter": self._delimiters[way]}
+        # Typed as "a, b, c", in the header and below it: those spaces belong to the delimiter.
+        if _is_spaced(cells) and _is_spaced(next(filter(None, reader), [])):
+            dialect["skipinitialspace"] = True
+            cells = next(csv.reader(_from(lines, index), **dialect))
+        return Header(self._columns, cells), dialect, end
 
     def _read_more(self, start: int) -> bool:
         """Add a block of lines, and drop those before `start`; False at the end of the file."""
@@ -100,6 +106,10 @@ class Delimited:
 
 def _from(lines: list[str], start: int) -> Iterator[str]:
     return map(lines.__getitem__, range(start, len(lines)))
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    return {cell[0] for cell in cells[1:] if cell} == {" "}
 
 
 def _is_text(text: str) -> bool:

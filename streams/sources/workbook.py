@@ -1,9 +1,12 @@
 """One sheet of an xlsx workbook. Cells become the text that a CSV export would hold."""
 
 import datetime
+import fnmatch
 import io
 import itertools
+import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 
 from streams.core.canonical import number_text
@@ -15,6 +18,9 @@ from streams.sources.items import Items, Unreadable
 
 # A sheet is held in memory whole, so `source_bytes` alone would be no bound.
 UNPACKED_BYTES_MAX = 1 << 30
+CELLS_MAX = 50_000_000
+_EXTENT = re.compile(rb'<(?:\w+:)?dimension ref="\w+:([A-Z]{1,3})([0-9]{1,9})"')
+_EXTENT_WITHIN_BYTES = 4096
 _TOO_LARGE = f"the workbook unpacks to more than {UNPACKED_BYTES_MAX >> 30} GiB: export it as CSV"
 
 
@@ -42,8 +48,12 @@ def _unpackable(content: Content) -> io.BytesIO:
         if file.write(chunk) and file.tell() > UNPACKED_BYTES_MAX:
             raise PollFailed(_TOO_LARGE)
     try:
-        size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-    except zipfile.BadZipFile:
+        archive = zipfile.ZipFile(file)
+        size = sum(member.file_size for member in archive.infolist())
+        for name in fnmatch.filter(archive.namelist(), "xl/worksheets/*.xml"):
+            with archive.open(name) as sheet:
+                _check_extent(sheet.read(_EXTENT_WITHIN_BYTES))
+    except (zipfile.BadZipFile, zlib.error, EOFError):
         raise PollFailed(
             "it is cut short, has a password, or is no xlsx workbook: save it as xlsx or CSV"
         ) from None
@@ -52,6 +62,17 @@ def _unpackable(content: Content) -> io.BytesIO:
     content.allowance.check(size - file.getbuffer().nbytes)
     file.seek(0)
     return file
+
+
+def _check_extent(sheet_start: bytes) -> None:
+    """Empty cells take memory too, so one stray cell in a far corner would use it all up."""
+    if match := _EXTENT.search(sheet_start):
+        columns = sum((letter - 64) * 26**place for place, letter in enumerate(match[1][::-1]))
+        if columns * int(match[2]) > CELLS_MAX:
+            raise PollFailed(
+                f"a sheet reaches to {(match[1] + match[2]).decode()}, over {CELLS_MAX:,} cells: "
+                "delete its unused rows and columns, or export it as CSV"
+            )
 
 
 def _rows(file: io.BytesIO, name: str | None) -> Iterator[list[str]]:

@@ -8,6 +8,7 @@ from streams.core.errors import BadRow
     "text",
     [
         "1234.5",
+        "１２３４．５",
         " +1234.500 ",
         "1,234.50",
         "1.234,50",

@@ -29,6 +29,7 @@ def _chunk_size(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch)
         '\ufeff"id";"note"\r\n007;"a, b;\r\nc"\r\n2;\r\n',
         'note\tid\r"a, b;\rc"\t007\r\t2\r',
         'Stock, "as of" March\n\n ID ,note \n\n007,"a, b;\nc"\n,\n  \n2\n',
+        'id, note\n007, "a, b;\nc"\n2, \n',
         'sep=;\nid;note;;\n007;"a, b;\nc";;\n2;;;\n',
         'ID,\nid,note\n007,"a, b;\nc",\nid,note\n2,\n',
     ],
@@ -143,3 +144,11 @@ def test_a_workbook_gives_text(tmp_path: Path) -> None:
 def test_a_workbook_that_cannot_be_read(tmp_path: Path, data: bytes, more: str, says: str) -> None:
     with pytest.raises(PollFailed, match=says):
         read_file(tmp_path, "a.xlsx", data, more)
+
+
+def test_a_stray_cell_in_a_far_corner(tmp_path: Path) -> None:
+    book = openpyxl.Workbook()
+    book["Sheet"]["A1"], book["Sheet"]["XFD4000"] = "id", "x"
+    book.save(file := io.BytesIO())
+    with pytest.raises(PollFailed, match="XFD4000"):
+        read_file(tmp_path, "a.xlsx", file.getvalue())
