@@ -35,6 +35,9 @@ _SHAPES = [
     )
 ]
 _COMPACT = re.compile(r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)", re.ASCII)
+# A date cell that lost its format shows its days since this one. Five digits span 1927 to 2173.
+_DAY_ZERO = datetime(1899, 12, 30, tzinfo=UTC)
+_DAY_NUMBER = re.compile(r"[1-9]\d{4}(?:[.,]\d+)?", re.ASCII)
 _CENTURY_TURN = 30  # as spreadsheets do: 29 is 2029, and 30 is 1930
 
 
@@ -54,6 +57,9 @@ def read_instant(text: str, date_order: str | None = None) -> str | None:
 @lru_cache(maxsize=8192)
 def _read(text: str, date_order: str | None) -> str | None:
     plain = _COMPACT.sub(r"\1-\2-\3t\4:\5:\6", " ".join(text.lower().split()))
+    if _DAY_NUMBER.fullmatch(plain):
+        milliseconds = round(float(plain.replace(",", ".")) * 86_400_000)
+        plain = (_DAY_ZERO + timedelta(milliseconds=milliseconds)).isoformat().lower()
     match = next(filter(None, (shape.fullmatch(plain) for shape in _SHAPES)), None)
     if match is None:
         return None
