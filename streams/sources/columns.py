@@ -11,6 +11,8 @@ from streams.feed import Feed
 
 HEADER_SEARCH_ROWS = 100
 _RIVAL_ROWS = 10
+_Candidate = tuple[int, int, list[str]]
+"""A row's index, the way it was read, and its cells."""
 _encode = msgspec.json.Encoder().encode
 
 
@@ -52,7 +54,7 @@ class Columns:
 
         It is the first that names the key, unless that is a title above a wider header.
         """
-        best: tuple[int, int, list[str]] | None = None
+        best: _Candidate | None = None
         nearest: list[str] = []
         for index, ways in enumerate(readings):
             if best and index > best[0] + _RIVAL_ROWS:
@@ -60,9 +62,7 @@ class Columns:
             for way, cells in enumerate(ways):
                 if self.missing(cells):
                     nearest = max(nearest, cells, key=self._likeness)
-                elif (
-                    not best or len(cells) > len(best[2]) or _filled(cells) > 1 == _filled(best[2])
-                ):
+                elif best is None or _outranks((index, way, cells), best):
                     best = index, way, cells
         if best is None:
             raise self.lack(nearest)
@@ -86,6 +86,14 @@ class Columns:
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
+
+
+def _outranks(rival: _Candidate, best: _Candidate) -> bool:
+    if _filled(best[2]) == 1 and _filled(rival[2]) > 1:
+        return True
+    # A later row split by another delimiter is only a cell that happens to hold the key's name.
+    comparable = rival[0] == best[0] or rival[1] == best[1]
+    return comparable and len(rival[2]) > len(best[2])
 
 
 class Header:

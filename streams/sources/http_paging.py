@@ -99,7 +99,7 @@ class Pager:
         if more is False or caught_up:
             self.position = following
             return False
-        if following in self._seen or following == page.response.url:
+        if following in self._seen or str(following) == str(page.response.url):
             raise PollFailed(f"the pages go round in a loop: the next {paging.type} came before")
         self._seen.add(following)
         self.position = following

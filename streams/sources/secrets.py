@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from urllib.parse import quote, quote_plus, unquote
 from streams.core.errors import PollFailed, SettingsError
 
 _FILE_CHARS_MAX = 1 << 16
+# Tokens are renewed for ever. A secret that is still in use is remembered again.
+_SPELLINGS_MAX = 4096
 # Shorter values are taken out only where they stand alone, or no message could be read.
 _DISTINCT_CHARS = 6
 _PLACEHOLDER = re.compile(r"\$\{(?P<secret>[^}]*)\}|\{(?P<name>scope|cursor|document)\}")
@@ -22,15 +25,27 @@ class Secrets:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._spellings: set[str] = set()
+        self._spellings: dict[str, None] = {}
+        self._lock = threading.Lock()
 
-    def fill(self, template: str, values: Mapping[str, str] | None = None) -> str:
-        """One pass over `template`, so that nothing filled in is itself expanded."""
+    def fill(
+        self, template: str, values: Mapping[str, str] | None = None, is_address: bool = False
+    ) -> str:
+        """One pass over `template`, so that nothing filled in is itself expanded.
+
+        In an address, a secret that stands for the password or for a parameter is escaped.
+        """
 
         def replace(match: re.Match[str]) -> str:
             if match["name"]:
                 return (values or {}).get(match["name"], match[0])
-            return self.remember(self._read(match["secret"]))
+            secret = self.remember(self._read(match["secret"]))
+            before, after = template[: match.start()], template[match.end() :]
+            is_password = before.endswith(":") and after.startswith("@")
+            is_parameter = before.endswith("=") and "?" in before
+            return (
+                quote(secret, safe="") if is_address and (is_password or is_parameter) else secret
+            )
 
         text = _PLACEHOLDER.sub(replace, template)
         if password := _PASSWORD.search(text):
@@ -48,15 +63,16 @@ class Secrets:
     def remember(self, secret: str) -> str:
         if secret and secret not in self._spellings:
             spellings = quote(secret), quote(secret, safe=""), quote_plus(secret)
-            self._spellings.update((secret, repr(secret)[1:-1], *spellings))
+            with self._lock:
+                kept = list(self._spellings)[-_SPELLINGS_MAX:]
+                self._spellings = dict.fromkeys([*kept, *spellings, repr(secret)[1:-1], secret])
         return secret
 
     def occur_in(self, text: str) -> bool:
-        known = self._spellings.copy()
-        return any(len(secret) >= _DISTINCT_CHARS and secret in text for secret in known)
+        return any(len(secret) >= _DISTINCT_CHARS and secret in text for secret in self._spellings)
 
     def scrub(self, message: str) -> str:
-        for secret in sorted(self._spellings.copy(), key=len, reverse=True):
+        for secret in sorted(self._spellings, key=len, reverse=True):
             if len(secret) >= _DISTINCT_CHARS:
                 message = message.replace(secret, "***")
             else:

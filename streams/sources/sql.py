@@ -38,7 +38,7 @@ class Database:
 
     def _current_engine(self) -> sqlalchemy.Engine:
         """A new one when a secret in the address has changed. It holds no idle connection."""
-        text = self._secrets.fill(self._template)
+        text = self._secrets.fill(self._template, is_address=True)
         known = self._known
         if known is None or known[0] != text:
             known = self._known = text, self._make_engine(text)
@@ -94,6 +94,8 @@ def _restrain(connection: sqlalchemy.Connection, reading: Reading) -> None:
         connection.exec_driver_sql("SET LOCAL TIME ZONE 'UTC'")
     elif connection.dialect.name == "sqlite":
         driver: Any = connection.connection.driver_connection
+        # So that text which is not UTF-8 fails in its own row.
+        driver.text_factory = lambda text: text.decode("utf-8", "surrogateescape")
         driver.set_progress_handler(
             lambda: reading.stop.is_set() or time.monotonic() > reading.deadline, _SQLITE_STEPS
         )

@@ -152,3 +152,7 @@ def test_a_stray_cell_in_a_far_corner(tmp_path: Path) -> None:
     book.save(file := io.BytesIO())
     with pytest.raises(PollFailed, match="XFD4000"):
         read_file(tmp_path, "a.xlsx", file.getvalue())
+
+
+def test_a_cell_that_holds_the_name_of_the_key_is_no_header(tmp_path: Path) -> None:
+    assert read_file(tmp_path, "a.csv", "id;v\n1;x,id,y\n2;id\n").ids == ["1", "2"]

@@ -195,3 +195,10 @@ def test_wrong_settings(tmp_path: Path, server: Server, settings: str, says: str
     with pytest.raises(SettingsError, match=says):
         read(http_feed(tmp_path, server, settings))
     assert server.requests == []
+
+
+def test_a_secret_in_the_address_is_escaped(tmp_path: Path, server: Server) -> None:
+    server.on("/rows?k=very%2Fsecret%2B1", ROWS)
+    server.url = server.url.replace("//", "//me:${KEY}@")
+    assert read(http_feed(tmp_path, server, path="/rows?k=${KEY}")).ids == [1]
+    assert server.requests[0].headers["Authorization"] == "Basic bWU6dmVyeS9zZWNyZXQrMQ=="

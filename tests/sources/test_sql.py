@@ -99,3 +99,8 @@ def test_a_query_ends_with_its_poll(tmp_path: Path, url: str, query: str) -> Non
 def test_wrong_settings(tmp_path: Path, url: str, query: str, says: str) -> None:
     with pytest.raises(SettingsError, match=says):
         read(sql_feed(tmp_path, url, query))
+
+
+def test_text_that_is_not_utf8_fails_in_its_own_row(tmp_path: Path) -> None:
+    poll = read(sql_feed(tmp_path, SQLITE, "select cast(x'e9' as text) id union all select 'a'"))
+    assert (poll.ids, len(poll.of(Unreadable))) == (["a"], 1)
