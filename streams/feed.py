@@ -20,7 +20,7 @@ FILE_BYTES_MAX = 4 << 20
 _DAY = 86_400
 
 
-class Limits(Table, kw_only=True):
+class Limits(Table, frozen=True, kw_only=True):
     row_bytes: Annotated[int, msgspec.Meta(ge=1, le=16 << 20)] = 2 << 20
     poll_time: Duration = Duration(3600)
     pages: Positive = 100_000
@@ -28,7 +28,7 @@ class Limits(Table, kw_only=True):
     document_bytes: Positive = 16 << 30
 
 
-class Topics(Table, kw_only=True):
+class Topics(Table, frozen=True, kw_only=True):
     partitions: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     replication: Positive | None = None
     min_in_sync: Positive | None = None
@@ -38,7 +38,7 @@ class Topics(Table, kw_only=True):
     quarantine_retention: Duration = Duration(30 * _DAY)
 
 
-class Settings(Table, kw_only=True):
+class Settings(Table, frozen=True, kw_only=True):
     """All that a feed file can say."""
 
     format_version: Literal[1] = 1
@@ -67,7 +67,7 @@ class Settings(Table, kw_only=True):
             raise ValueError("`key` cannot hold `*`: a key part is one value")
 
 
-class Feed(Settings, kw_only=True):
+class Feed(Settings, frozen=True, kw_only=True):
     """A feed file's settings, and its place."""
 
     path: Path
@@ -125,7 +125,11 @@ def _explain(message: str, table: dict[str, Any]) -> str:
     if re.match(r"Invalid (enum )?value", problem):
         choices = ", ".join(f'"{choice}"' for choice in _choices(place))
         problem = f"{problem.replace('enum ', '')}; choose from {choices}"
-    for theirs, ours in (("`array`", 'a list, as in ["a"]'), ("`object", "`table"), (" | null", "")):
+    for theirs, ours in (
+        ("`array`", 'a list, as in ["a"]'),
+        ("`object", "`table"),
+        (" | null", ""),
+    ):
         problem = problem.replace(theirs, ours)
     return f"{place}: {problem[0].lower()}{problem[1:]}" if place else problem
 

@@ -73,6 +73,10 @@ class Census:
         self._missing = set(known.hashes) if known else set()
         self._empty = True
 
+    @property
+    def lacks_known_keys(self) -> bool:
+        return bool(self._missing)
+
     def admit(self, keys: list[bytes]) -> None:
         self._empty = self._empty and not keys
         bound = self.known.bound if self.known and self._missing else 0

@@ -47,7 +47,7 @@ class Comparer:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.text = msgspec.json.encode(policy, order="sorted").decode()
-        self.id = sha256(self.text.encode()).digest()[:POLICY_ID_BYTES]
+        self.id = policy_id(self.text)
         self._ignored_names = [path for path in policy.ignore if "." not in path]
         self._ignored_paths = [path for path in policy.ignore if "." in path]
         inner_first = sorted(policy.unordered, key=lambda path: -path.count("."))
@@ -103,6 +103,10 @@ class Comparer:
 @lru_cache(maxsize=64)
 def comparer_for(policy_text: str) -> Comparer:
     return Comparer(msgspec.json.decode(policy_text, type=Policy))
+
+
+def policy_id(policy_text: str) -> bytes:
+    return sha256(policy_text.encode()).digest()[:POLICY_ID_BYTES]
 
 
 def fingerprint_in(digest: bytes) -> str:

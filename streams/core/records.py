@@ -157,6 +157,10 @@ class Place(msgspec.Struct, frozen=True):
     epoch: int
     partition: int
 
+    @property
+    def columns(self) -> tuple[str, int, int]:
+        return self.feed, self.epoch, self.partition
+
     def quarantined(
         self, topic: str, offset: int, reason: str, raw: bytes, **known: Any
     ) -> Quarantined:

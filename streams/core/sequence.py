@@ -1,8 +1,11 @@
 """The rule by which every reader takes each delta once, in order."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from streams.core.records import DeltaRecord
+
+LedgerAfter = Callable[[int], Iterable[list[DeltaRecord]]]
+"""Pages of the partition's ledger entries beyond some `seq`."""
 
 
 class Sequencer:
@@ -28,3 +31,12 @@ class Sequencer:
             if delta.seq > self.highest:
                 self.highest = delta.seq
         return taken
+
+    def follow(
+        self, deltas: Sequence[DeltaRecord], ledger_after: LedgerAfter
+    ) -> Iterator[list[DeltaRecord]]:
+        """As `take`, in batches, closing a gap from the ledger where it can."""
+        yield self.take(deltas)
+        if self.has_gap:
+            yield from map(self.take, ledger_after(self.seq))
+            yield self.take(deltas)

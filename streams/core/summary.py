@@ -7,6 +7,8 @@ import msgspec
 
 from streams.core.records import COMPLETE, Counts, Outcome, Report
 
+_WORST_FIRST: tuple[Outcome, ...] = ("failed", "expired", "incomplete", "superseded", "lost")
+
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
     feed: str
@@ -16,6 +18,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     counts: Counts
     reasons: list[str]
     """Why polls did not finish, or deletes were withheld."""
+    cause: str | None = None
+    """The reason of the first poll with that outcome, unless it is a good one."""
 
     @classmethod
     def of(cls, feed: str, reports: Sequence[Report]) -> "Summary":
@@ -23,17 +27,20 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
         totals = dict(zip(Counts.__struct_fields__, map(sum, columns), strict=False))
         outcomes = {report.outcome for report in reports}
         usual: Outcome = "not_modified" if outcomes == {"not_modified"} else "finished"
-        reasons = (
-            f"{report.scope}: {report.reason}" if report.scope else report.reason
+        outcome = next((outcome for outcome in _WORST_FIRST if outcome in outcomes), usual)
+        reasons = {
+            f"{report.scope}: {report.reason}" if report.scope else report.reason: report.outcome
             for report in reports
             if report.reason
-        )
+        }
+        causes = (reason for reason, its in reasons.items() if its == outcome != usual)
         return cls(
             feed=feed,
             polls=len({report.poll_id for report in reports if report.outcome != "lost"}),
-            outcome=min(outcomes.difference(COMPLETE), default=usual),
+            outcome=outcome,
             counts=Counts(**totals),
-            reasons=list(dict.fromkeys(reasons)),
+            reasons=list(reasons),
+            cause=next(causes, None),
         )
 
     @property

@@ -1,0 +1,1 @@
+"""Where a differ keeps its state: Redis, or in embedded mode SQLite."""

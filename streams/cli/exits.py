@@ -1,0 +1,43 @@
+"""How commands end: by a signal, with an error, and with which status."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+from typing import NoReturn
+
+import typer
+
+from streams.core.errors import SettingsError, StreamsError
+
+DONE, FAILED, WRONG_USAGE, LOOK = 0, 1, 2, 3
+_WORST_FIRST = (WRONG_USAGE, FAILED, LOOK, DONE)
+
+
+def complain(error: StreamsError) -> int:
+    """Say in one line what went wrong. Gives the exit status."""
+    from streams.log import log, printable
+
+    if sys.stderr.isatty():
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+    else:
+        log.error("command.failed", reason=str(error))
+    return WRONG_USAGE if isinstance(error, SettingsError) else FAILED
+
+
+def exit_with_worst(statuses: Iterable[int]) -> NoReturn:
+    raise typer.Exit(min(statuses, key=_WORST_FIRST.index, default=DONE))
+
+
+def stop_on_signal() -> threading.Event:
+    """Set by the first SIGTERM or SIGINT. A second one ends the process at once."""
+    stop = threading.Event()
+
+    def handle(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        # In a thread, because the interrupted code may be holding the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    signal.signal(signal.SIGTERM, handle)
+    signal.signal(signal.SIGINT, handle)
+    return stop

@@ -1,0 +1,20 @@
+"""A key as it is typed on the command line."""
+
+from streams.core.errors import SettingsError
+from streams.feed import Feed
+
+
+def named_key(feed: Feed, scope: str, parts: list[str]) -> dict[str, str]:
+    if bool(scope) != (feed.scopes is not None):
+        need = "has scopes: name one with --scope" if feed.scopes else "has no scopes"
+        raise SettingsError(f"{feed.name} {need}")
+    return named_parts(feed.key, parts)
+
+
+def named_parts(fields: tuple[str, ...], parts: list[str]) -> dict[str, str]:
+    if len(parts) != len(fields):
+        raise SettingsError(f"give one value for each key field: {', '.join(fields)}")
+    given = {name: text for name, equals, text in (p.partition("=") for p in parts) if equals}
+    if given.keys() == set(fields):
+        return {name: given[name] for name in fields}
+    return dict(zip(fields, parts, strict=True))

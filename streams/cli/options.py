@@ -1,0 +1,20 @@
+"""The arguments and flags that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+FeedFile = Annotated[Path, typer.Argument(metavar="FEED", help="A feed file.")]
+FeedFiles = Annotated[
+    list[Path], typer.Argument(metavar="FEED...", help="Feed files, or folders of them.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+EpochNumber = Annotated[
+    int | None, typer.Option("--epoch", help="An earlier epoch, instead of the latest.")
+]
+KeyParts = Annotated[
+    list[str],
+    typer.Argument(metavar="KEY...", help="Each key field's value, in order, or as name=value."),
+]
+Scope = Annotated[str, typer.Option("--scope", help="The key's scope, if the feed has scopes.")]

@@ -1,0 +1,43 @@
+"""Results on standard output: JSON lines for programs, and safe text for people."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from streams.log import printable
+
+
+@cache
+def console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def say(*parts: str | tuple[str, str]) -> None:
+    """One line. A part is text, or text and its style. No control character gets through."""
+    pairs = ((part, "") if isinstance(part, str) else part for part in parts)
+    console().print(Text.assemble(*((printable(text), style) for text, style in pairs)))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console().print(table, soft_wrap=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def key_label(scope: str, key: dict[str, str] | None) -> str:
+    parts = [f"[{scope}]"] if scope else []
+    return " ".join(parts + [f"{name}={text}" for name, text in (key or {}).items()])
+
+
+def brief(time: str) -> str:
+    """One of our own times, to the second."""
+    return re.sub(r"\.\d+Z$", "Z", time)

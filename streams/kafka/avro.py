@@ -1,0 +1,51 @@
+"""Avro's single-object encoding, for the schemas in schemas/."""
+
+from importlib.resources import files
+from io import BytesIO
+from typing import Any
+
+import fastavro
+import orjson
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+HEADER_BYTES = 10
+
+
+class NotOurs(Exception):
+    """A message is not one whole record of the expected schema."""
+
+
+class Schema:
+    def __init__(self, name: str) -> None:
+        self.text = files("streams.schemas").joinpath(f"{name}.avsc").read_text(encoding="utf-8")
+        # The canonical form has no logical types, so that times pass through as integers.
+        canonical = to_parsing_canonical_form(orjson.loads(self.text))
+        self.header = b"\xc3\x01" + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
+        self._parsed = fastavro.parse_schema(orjson.loads(canonical))
+
+    def encode(self, record: dict[str, Any]) -> bytes:
+        buffer = BytesIO()
+        buffer.write(self.header)
+        fastavro.schemaless_writer(buffer, self._parsed, record)
+        return buffer.getvalue()
+
+    def decode(self, message: bytes) -> dict[str, Any]:
+        buffer = BytesIO(message)
+        if buffer.read(HEADER_BYTES) != self.header:
+            raise NotOurs
+        try:
+            record: Any = fastavro.schemaless_reader(buffer, self._parsed, None)
+        except (EOFError, ValueError, IndexError, OverflowError, MemoryError):
+            raise NotOurs from None
+        if buffer.tell() != len(message):
+            raise NotOurs
+        return record  # type: ignore[no-any-return]
+
+
+def length_prefix(length: int) -> bytes:
+    """How Avro says that `length` bytes follow: a zigzag varint."""
+    rest, prefix = length << 1, bytearray()
+    while rest > 0x7F:
+        prefix.append(rest & 0x7F | 0x80)
+        rest >>= 7
+    return bytes([*prefix, rest])

@@ -1,0 +1,117 @@
+"""How to reach the brokers: our settings, the user's, and their errors in our words."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException
+
+from streams.connections import Connections
+from streams.core.errors import SettingsError, StreamsError, Unavailable
+
+REQUEST_SECONDS = 6
+_ORDER = "deltas could be lost, repeated or reordered without our knowing"
+_OFFSETS = "offsets must be committed only after what they produced was acknowledged"
+_OURS = "each stage sets it for itself"
+_REFUSED = {
+    **dict.fromkeys(("acks", "request.required.acks", "enable.idempotence"), _ORDER),
+    **dict.fromkeys(("delivery.report.only.error", "enable.gapless.guarantee"), _ORDER),
+    **dict.fromkeys(("enable.auto.commit", "enable.auto.offset.store"), _OFFSETS),
+    "auto.commit.enable": _OFFSETS,
+    "auto.offset.reset": "messages that retention removed would be skipped in silence",
+    "isolation.level": "deltas of aborted transactions would be read",
+    "allow.auto.create.topics": "topics would be made with the broker's partitions and retention",
+    "partitioner": "a key must always reach the same partition",
+    **dict.fromkeys(("group.id", "transactional.id", "enable.partition.eof"), _OURS),
+    **dict.fromkeys(("group.protocol", "partition.assignment.strategy"), _OURS),
+    "group.instance.id": "one process runs several consumers, which would fence each other",
+    **dict.fromkeys(("bootstrap.servers", "metadata.broker.list"), "set STREAMS_KAFKA instead"),
+    "test.mock.num.brokers": "a mock cluster keeps nothing",
+}
+_SAFE = {
+    "acks": ("all", "-1"),
+    "request.required.acks": ("all", "-1"),
+    "enable.idempotence": ("true",),
+    "enable.auto.commit": ("false",),
+    "enable.auto.offset.store": ("false",),
+    "isolation.level": ("read_committed",),
+    "allow.auto.create.topics": ("false",),
+}
+_SETTINGS_ERRORS = {
+    KafkaError._INVALID_ARG,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+    KafkaError.INVALID_REPLICATION_FACTOR,
+    KafkaError.INVALID_SESSION_TIMEOUT,
+    KafkaError.INVALID_CONFIG,
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.TOPIC_EXCEPTION,
+}
+_SECRET_WORDS = ("password", "secret", "key.pem", "passphrase", "oauthbearer.config", "jaas")
+
+
+class Cluster:
+    def __init__(self, connections: Connections) -> None:
+        if not connections.kafka:
+            raise SettingsError("this needs a broker: set STREAMS_KAFKA")
+        self._bootstrap = connections.kafka
+        path = connections.kafka_config
+        self._given = _read_settings(path) if path else {}
+        self._last_trouble = ""
+
+    def settings(self, defaults: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
+        """For one client. The user's settings override `defaults`."""
+        usual = {"client.id": "snapshot-streams", "log_level": 0, "socket.nagle.disable": True}
+        ours = {"bootstrap.servers": self._bootstrap, "error_cb": self._note_trouble}
+        return usual | defaults | self._given | fixed | ours
+
+    def _note_trouble(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._last_trouble = error.str()
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as exception:
+            raise self.explained(exception.args[0]) from None
+
+    def explained(self, error: KafkaError) -> StreamsError:
+        cause = error.str()
+        if error.code() in (KafkaError._TRANSPORT, KafkaError._TIMED_OUT):
+            cause = self._last_trouble or cause
+        for name, value in self._given.items():
+            if value and any(word in name for word in _SECRET_WORDS):
+                cause = cause.replace(value, "***")
+        message = f"Kafka (STREAMS_KAFKA={self._bootstrap}): {cause}"
+        if error.code() in _SETTINGS_ERRORS:
+            return SettingsError(message)
+        if error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
+            advice = "raise the topic's max.message.bytes to three times `row_bytes`"
+            return SettingsError(f"{message}: {advice}")
+        return Unavailable(message)
+
+
+def _read_settings(path: Path) -> dict[str, str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise SettingsError(f"STREAMS_KAFKA_CONFIG: {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"STREAMS_KAFKA_CONFIG: save {path} as UTF-8") from None
+    settings = {}
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line or line.startswith("#"):
+            continue
+        name, equals, value = map(str.strip, line.partition("="))
+        if not equals:
+            raise SettingsError(f"{path}, line {number}: write each setting as name=value")
+        plain = name.removeprefix("topic.")  # librdkafka takes its topic settings either way
+        if plain not in _REFUSED:
+            settings[name] = value
+        elif value.lower() not in _SAFE.get(plain, ()):
+            raise SettingsError(f"{path}, line {number}: {name} is refused: {_REFUSED[plain]}")
+    return settings

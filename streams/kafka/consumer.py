@@ -1,0 +1,197 @@
+"""The one consumer loop: as a member of a group, or alone on chosen partitions."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from streams.core.errors import Unavailable
+from streams.kafka.cluster import REQUEST_SECONDS, Cluster
+
+WAIT_SECONDS = 0.1
+_BATCH_MESSAGES_MAX = 20_000
+_SCAN_STALL_SECONDS = 30
+_DEFAULTS = {
+    "session.timeout.ms": 10_000,
+    "heartbeat.interval.ms": 1000,
+    "fetch.wait.max.ms": 100,
+    "fetch.queue.backoff.ms": 5,
+    "fetch.error.backoff.ms": 100,
+    # A batch is only what was fetched already, so these bound it.
+    "queued.max.messages.kbytes": 16 << 10,
+    "fetch.max.bytes": 4 << 20,
+    "max.partition.fetch.bytes": 1 << 20,
+}
+_FIXED = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "auto.offset.reset": "error",
+    "isolation.level": "read_committed",
+    "partition.assignment.strategy": "cooperative-sticky",
+}
+
+
+class Slot(NamedTuple):
+    topic: str
+    partition: int
+
+
+class Position(NamedTuple):
+    """A committed offset, and the note that was committed with it."""
+
+    offset: int
+    note: str = ""
+
+
+Batch = dict[Slot, list[Message]]
+
+
+class Receiver:
+    """Reads assigned partitions. It joins no group, and commits nothing."""
+
+    def __init__(self, cluster: Cluster, group: str, *, ends: bool = True) -> None:
+        self.at_end: set[Slot] = set()
+        """The partitions in which the last thing that we met was the end."""
+        self._cluster = cluster
+        fixed = _FIXED | {"group.id": group, "enable.partition.eof": ends}
+        with cluster.errors():
+            self._consumer = Consumer(cluster.settings(_DEFAULTS, fixed))
+
+    def assign(self, starts: dict[Slot, int]) -> None:
+        with self._cluster.errors():
+            places = [TopicPartition(*slot, offset) for slot, offset in starts.items()]
+            self._consumer.incremental_assign(places)
+        self.at_end -= starts.keys()
+
+    def unassign(self, slot: Slot) -> None:
+        with self._cluster.errors():
+            self._consumer.incremental_unassign([TopicPartition(*slot)])
+
+    def fetch(self, wait: float = WAIT_SECONDS) -> Batch:
+        """What has arrived, waiting briefly only for the first message."""
+        with self._cluster.errors():
+            first = self._consumer.poll(wait)
+            if first is None:
+                return {}
+            messages = [first, *self._consumer.consume(_BATCH_MESSAGES_MAX, 0)]
+        by_slot: defaultdict[Any, list[Message]] = defaultdict(list)
+        slots = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
+        for slot, message in zip(slots, messages, strict=True):
+            by_slot[slot].append(message)
+        checked = ((Slot(*slot), self._without_events(found)) for slot, found in by_slot.items())
+        return {slot: found for slot, found in checked if found}
+
+    def scan(self, slot: Slot, start: int) -> Iterator[list[Message]]:
+        """One partition from `start` to its end. Nothing else may be assigned."""
+        self.assign({slot: start})
+        heard_at = time.monotonic()
+        while slot not in self.at_end:
+            if messages := self.fetch().get(slot):
+                yield messages
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > _SCAN_STALL_SECONDS:
+                raise Unavailable(f"Kafka sent nothing of {slot.topic} for {_SCAN_STALL_SECONDS} s")
+        self.unassign(slot)
+
+    def _without_events(self, messages: list[Any]) -> list[Message]:
+        slot = Slot(messages[0].topic(), messages[0].partition())
+        self.at_end.discard(slot)
+        if not any(map(Message.error, messages)):
+            return messages
+        for error in filter(None, map(Message.error, messages)):
+            if error.code() != KafkaError._PARTITION_EOF:
+                raise self._cluster.explained(error)
+        if messages[-1].error():
+            self.at_end.add(slot)
+        return [message for message in messages if not message.error()]
+
+    def close(self) -> None:
+        with suppress(KafkaException, RuntimeError):
+            self._consumer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Member(Receiver):
+    """A member of a group. After it has raised, close it and make another.
+
+    `start` is told what the group has committed, if anything, and says where to read from.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        group: str,
+        topics: list[str],
+        start: Callable[[Slot, Position | None], int],
+        release: Callable[[Slot], None],
+        *,
+        ends: bool = False,
+    ) -> None:
+        super().__init__(cluster, group, ends=ends)
+        self.owned: set[Slot] = set()
+        self.joined = False
+        self._start = start
+        self._release = release
+        self._uncommitted: dict[Slot, Position] = {}
+        self._released: set[Slot] = set()
+        with cluster.errors():
+            self._consumer.subscribe(
+                topics, on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._lost
+            )
+
+    def fetch(self, wait: float = WAIT_SECONDS) -> Batch:
+        self.commit({})
+        self._released.clear()
+        batch = super().fetch(wait)
+        if self._released & self.owned & batch.keys():
+            raise Unavailable("a partition was taken and given back within one fetch")
+        return {slot: messages for slot, messages in batch.items() if slot in self.owned}
+
+    def commit(self, positions: dict[Slot, Position]) -> bool:
+        """Whether all is committed. What is not, as in a rebalance, is tried at each fetch."""
+        self._uncommitted |= {slot: at for slot, at in positions.items() if slot in self.owned}
+        offsets = [TopicPartition(*slot, *at) for slot, at in self._uncommitted.items()]
+        if not offsets:
+            return True
+        try:
+            results = self._consumer.commit(offsets=offsets, asynchronous=False)
+        except KafkaException as exception:
+            error = self._cluster.explained(exception.args[0])
+            if not isinstance(error, Unavailable):
+                raise error from None
+            return False
+        for result in results:
+            if result.error is None:
+                del self._uncommitted[Slot(result.topic, result.partition)]
+        return not self._uncommitted
+
+    def _assigned(self, _consumer: Consumer, places: list[TopicPartition]) -> None:
+        starts = {}
+        for place in self._consumer.committed(places, 3 * REQUEST_SECONDS) if places else []:
+            if place.error is not None:
+                raise self._cluster.explained(place.error)
+            slot = Slot(place.topic, place.partition)
+            committed = Position(place.offset, place.metadata or "") if place.offset >= 0 else None
+            starts[slot] = self._start(slot, committed)
+        self.assign(starts)
+        self.owned |= starts.keys()
+        self.joined = True
+
+    def _revoked(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        self.commit({})
+        self._lost(consumer, places)
+
+    def _lost(self, _consumer: Consumer, places: list[TopicPartition]) -> None:
+        for slot in {Slot(place.topic, place.partition) for place in places} & self.owned:
+            self.owned.remove(slot)
+            self._released.add(slot)
+            self._uncommitted.pop(slot, None)
+            self._release(slot)

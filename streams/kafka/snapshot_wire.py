@@ -1,0 +1,126 @@
+"""The snapshots topic's messages.
+
+Most are plain rows, and most of those are unchanged. So a plain row's Avro record is built and
+read by its fixed offsets, for a whole run of rows at once.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+from confluent_kafka import Message, murmur2
+
+from streams.core.keys import KEYLESS
+from streams.core.messages import Begin, End, Input, Marker, Rows, Stamp, Undecodable
+from streams.core.policy import comparer_for
+from streams.core.records import Place
+from streams.kafka.avro import HEADER_BYTES, NotOurs, Schema, length_prefix
+
+BEGIN = Schema("begin")
+END = Schema("end")
+ROW = Schema("row")
+STAMPED_ROW = Schema("stamped_row")
+_DIGEST_AT = HEADER_BYTES + 16
+_CONTENT_AT = _DIGEST_AT + 40
+_lead_of = itemgetter(slice(_DIGEST_AT))
+_digest_of = itemgetter(slice(_DIGEST_AT, _CONTENT_AT))
+_prefix = lru_cache(maxsize=8192)(length_prefix)
+
+
+def partition_of(key: bytes, partitions: int) -> int:
+    """As Java's default partitioner has it."""
+    return murmur2(key, partitions)
+
+
+def encode_marker(marker: Begin | End) -> bytes:
+    return (BEGIN if isinstance(marker, Begin) else END).encode(msgspec.structs.asdict(marker))
+
+
+def encode_rows(rows: Rows) -> list[bytes]:
+    lead = ROW.header + bytes.fromhex(rows.poll_id)
+    join = b"".join
+    contents: Any = rows.contents
+    values = [
+        join((lead, digest, _prefix(len(content)), content))
+        for digest, content in zip(rows.digests, contents, strict=True)
+    ]
+    for index, stamp in rows.stamps.items():
+        fields = {"poll_id": rows.poll_id, "digest": rows.digests[index]}
+        values[index] = STAMPED_ROW.encode(
+            fields | {"content": contents[index]} | msgspec.to_builtins(stamp)
+        )
+    return values
+
+
+class _PlainContents:
+    """Cuts a row out of its message only when it is needed."""
+
+    def __init__(self, values: Sequence[bytes]) -> None:
+        self._values = values
+
+    def __getitem__(self, index: int) -> bytes:
+        value, at = self._values[index], _CONTENT_AT
+        while value[at : at + 1] > b"\x7f":
+            at += 1
+        return value[at + 1 :]
+
+
+def decode_snapshots(place: Place, messages: list[Message]) -> Iterator[Input]:
+    values: list[Any] = list(map(Message.value, messages))
+    keys: list[Any] = list(map(Message.key, messages))
+    offsets: list[Any] = list(map(Message.offset, messages))
+    if not all(values) or not all(keys):
+        values, keys = [value or b"" for value in values], [key or KEYLESS for key in keys]
+    start = 0
+    for lead, run in groupby(map(_lead_of, values)):
+        span = slice(start, start := start + len(list(run)))
+        if lead.startswith(ROW.header) and len(lead) == _DIGEST_AT:
+            digests = list(map(_digest_of, values[span]))
+            contents = _PlainContents(values[span])
+            yield Rows(lead[HEADER_BYTES:].hex(), keys[span], digests, contents, {}, offsets[span])
+        else:
+            yield from _decode_others(place, messages[span])
+
+
+def _decode_others(place: Place, messages: list[Message]) -> Iterator[Input]:
+    """Markers, and runs of stamped rows."""
+    run: Any = None
+    for message in messages:
+        item = _decode_one(place, message)
+        if run and isinstance(item, Rows) and item.poll_id == run.poll_id:
+            run.stamps[len(run.keys)] = item.stamps[0]
+            run.keys += item.keys
+            run.digests += item.digests
+            run.contents += item.contents
+            run.offsets += item.offsets
+            continue
+        if run:
+            yield run
+        run = item if isinstance(item, Rows) else None
+        if not run:
+            yield item
+    if run:
+        yield run
+
+
+def _decode_one(place: Place, message: Any) -> Input:
+    value, offset = message.value() or b"", message.offset()
+    try:
+        if value.startswith(END.header):
+            return Marker(End(**END.decode(value)), offset, message.timestamp()[1])
+        if value.startswith(BEGIN.header):
+            begin = Begin(**BEGIN.decode(value))
+            comparer_for(begin.policy)
+            if (begin.feed, begin.epoch) != (place.feed, place.epoch):
+                raise NotOurs
+            return Marker(begin, offset, message.timestamp()[1])
+        fields = STAMPED_ROW.decode(value)
+    except (NotOurs, msgspec.DecodeError):
+        return Undecodable(value, offset)
+    key, stamp = message.key() or KEYLESS, msgspec.convert(fields, Stamp)
+    return Rows(
+        fields["poll_id"], [key], [fields["digest"]], [fields["content"]], {0: stamp}, [offset]
+    )

@@ -1,0 +1,75 @@
+"""What the ledger needs of a database, and its migrations."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from importlib.resources import files
+from typing import Any, Self
+
+from streams.core.errors import StreamsError
+
+Row = tuple[Any, ...]
+
+
+class Database(ABC):
+    """Safe to share between threads. Parameters are `?`. An outage raises `Unavailable`."""
+
+    dialect: str
+
+    @abstractmethod
+    def query(self, sql: str, *parameters: Any) -> list[Row]: ...
+
+    @abstractmethod
+    def execute(self, sql: str, *parameters: Any) -> int:
+        """How many rows it changed."""
+
+    @abstractmethod
+    def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
+
+    @abstractmethod
+    def append(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """The fastest way to add rows that are known to be new."""
+
+    @abstractmethod
+    def transaction(self, lock: str) -> AbstractContextManager[None]:
+        """No other transaction with this `lock` runs at the same time. They may be nested."""
+
+    @abstractmethod
+    def lease(self, name: str, seconds: float) -> AbstractContextManager[bool]:
+        """Whether we got it, without waiting. It is freed if its holder dies."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _version(self) -> int: ...
+
+    @abstractmethod
+    def _apply(self, script: str, version: int) -> None: ...
+
+    def _migrate(self, *, allowed: bool) -> None:
+        folder = files("streams.schemas") / self.dialect
+        scripts = sorted(folder.iterdir(), key=lambda script: script.name)
+        found = self._version()
+        if found > len(scripts):
+            raise StreamsError(
+                f"the ledger has format {found}, and this release knows {len(scripts)}: upgrade it"
+            )
+        if found == len(scripts):
+            return
+        if not allowed:
+            state = "is of an older format" if found else "is not there yet"
+            raise StreamsError(f"the ledger {state}: `streams run` or `ledger migrate` sets it up")
+        with self.transaction("migrate"):
+            for version in range(self._version(), len(scripts)):
+                self._apply(scripts[version].read_text(encoding="utf-8"), version + 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def marks(count: int) -> str:
+    return ",".join("?" * count)

@@ -1,0 +1,68 @@
+"""The `epochs` table: what a feed's history is pinned to."""
+
+from datetime import UTC, datetime
+
+import msgspec
+
+from streams.core.errors import SettingsError, StreamsError
+from streams.core.instants import stamp
+from streams.core.records import Place
+from streams.feed import Feed
+from streams.ledger.database import Database
+
+
+class Epoch(msgspec.Struct, frozen=True, kw_only=True):
+    feed: str
+    number: int
+    key_fields: tuple[str, ...]
+    partitions: int = 1
+    topic_ids: dict[str, str] = {}
+    """By the last word of each topic's name. Empty in embedded mode."""
+    began_at: str = msgspec.field(default_factory=lambda: stamp(datetime.now(UTC)))
+
+    def place(self, partition: int) -> Place:
+        return Place(self.feed, self.number, partition)
+
+    @property
+    def places(self) -> list[Place]:
+        return [self.place(partition) for partition in range(self.partitions)]
+
+    def check(self, feed: Feed) -> None:
+        """Refuse a feed file under which keys would move."""
+        if feed.key != self.key_fields:
+            change = f"the key was {list(self.key_fields)}, and is now {list(feed.key)}"
+        elif self.topic_ids and feed.topics.partitions not in (None, self.partitions):
+            change = f"`partitions` was {self.partitions}, and is now {feed.topics.partitions}"
+        else:
+            return
+        raise SettingsError(
+            f"{feed.name}: {change}. Change it back, or start a new epoch: "
+            f"streams epoch new {feed.path}"
+        )
+
+
+def listed(database: Database, feed: str) -> list[Epoch]:
+    rows = database.query("SELECT record FROM epochs WHERE feed = ? ORDER BY epoch", feed)
+    return [msgspec.json.decode(record, type=Epoch) for (record,) in rows]
+
+
+def latest(database: Database, feed: str) -> Epoch | None:
+    return next(reversed(listed(database, feed)), None)
+
+
+def required(database: Database, feed: str, number: int | None = None) -> Epoch:
+    """That epoch, or the latest."""
+    found = listed(database, feed)
+    if not found:
+        raise StreamsError(f"the ledger knows no feed named {feed!r}: run it first")
+    if number is not None and not 1 <= number <= len(found):
+        raise SettingsError(f"{feed} has no epoch {number}; its latest is {len(found)}")
+    return found[-1 if number is None else number - 1]
+
+
+def begin(database: Database, epoch: Epoch) -> Epoch:
+    """Record `epoch`, unless another process was first. Gives the one that stands."""
+    record = msgspec.json.encode(epoch).decode()
+    sql = "INSERT INTO epochs VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+    database.execute(sql, epoch.feed, epoch.number, record)
+    return required(database, epoch.feed, epoch.number)

@@ -1,0 +1,65 @@
+"""The `polls` and `policies` tables. The first copy of a report stands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from streams.core.policy import policy_id
+from streams.core.records import Place, Report
+from streams.ledger.database import Database, marks
+from streams.ledger.epochs import Epoch
+
+_IDS_MAX = 500
+_decode = msgspec.json.Decoder(Report).decode
+
+
+def record(database: Database, reports: Sequence[Report]) -> None:
+    with database.transaction(f"polls {reports[0].feed}"):
+        database.execute_many(
+            "INSERT INTO policies VALUES (?, ?) ON CONFLICT DO NOTHING",
+            sorted({(policy_id(report.policy).hex(), report.policy) for report in reports}),
+        )
+        database.execute_many(
+            f"INSERT INTO polls VALUES ({marks(11)}) ON CONFLICT DO NOTHING",
+            [
+                (
+                    *(report.id, report.feed, report.epoch, report.partition, report.poll_id),
+                    *(report.scope, report.outcome, report.finished_at, report.seq),
+                    *(report.next_offset, msgspec.json.encode(report).decode()),
+                )
+                for report in reports
+            ],
+        )
+
+
+def where(database: Database, condition: str, *parameters: Any) -> list[Report]:
+    rows = database.query(f"SELECT record FROM polls WHERE {condition}", *parameters)
+    return [_decode(text) for (text,) in rows]
+
+
+def of_polls(database: Database, poll_ids: Sequence[str]) -> list[Report]:
+    chunks = (poll_ids[start : start + _IDS_MAX] for start in range(0, len(poll_ids), _IDS_MAX))
+    return [
+        report
+        for chunk in chunks
+        for report in where(database, f"poll_id IN ({marks(len(chunk))})", *chunk)
+    ]
+
+
+def last_finished(database: Database, feed: str, epoch: int, scope: str) -> Report | None:
+    """The latest report of a poll that read the scope to its end."""
+    condition = "feed = ? AND epoch = ? AND scope = ? AND outcome = 'finished'"
+    found = where(database, f"{condition} ORDER BY finished_at DESC LIMIT 1", feed, epoch, scope)
+    return next(iter(found), None)
+
+
+def latest_within(database: Database, place: Place, seq: int) -> list[Report]:
+    """The last report that needs no delta beyond `seq`, if there is one."""
+    condition = "feed = ? AND epoch = ? AND partition = ? AND seq <= ?"
+    return where(database, f"{condition} ORDER BY next_offset DESC LIMIT 1", *place.columns, seq)
+
+
+def losses_since(database: Database, epoch: Epoch, time: str) -> list[Report]:
+    condition = "feed = ? AND epoch = ? AND outcome = 'lost' AND finished_at >= ?"
+    return where(database, condition, epoch.feed, epoch.number, time)

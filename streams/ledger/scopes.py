@@ -1,0 +1,108 @@
+"""The `scopes` and `parked` tables: what a poller remembers from one poll to the next."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+
+import msgspec
+
+from streams.core.errors import PollFailed
+from streams.core.guard import Sample
+from streams.ledger.database import Database
+from streams.ledger.epochs import Epoch
+
+_AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
+_PAGE_ROWS = 100
+
+
+class Baseline(msgspec.Struct, frozen=True):
+    """What the delete guard holds a snapshot against."""
+
+    sample: Sample | None = None
+    unreadable: int = 0
+
+
+class Memory(msgspec.Struct, kw_only=True):
+    baseline: Baseline = Baseline()
+    last_finished: str | None = None
+    """The poll that `candidate` and `validators` come from. Its reports decide if they count."""
+    candidate: Baseline | None = None
+    validators: dict[str, str] = {}
+    validators_under: str = ""
+    """A hash of the settings and holds under which the validators were given."""
+    missing: str | None = None
+    missing_times: int = 0
+    """How many complete polls in a row lacked the same keys."""
+    cursor: str | None = None
+
+
+class ScopeRecord:
+    """One scope's memory, for the length of one poll."""
+
+    def __init__(self, database: Database, epoch: Epoch, scope: str) -> None:
+        self._database = database
+        self._where = (epoch.feed, epoch.number, scope)
+        self._poll_id = ""
+
+    def polled_at(self) -> str | None:
+        rows = self._database.query(f"SELECT polled_at FROM scopes WHERE {_AT_SCOPE}", *self._where)
+        return rows[0][0] if rows else None
+
+    def read(self) -> Memory | None:
+        sql = f"SELECT settled, memory FROM scopes WHERE {_AT_SCOPE}"
+        for settled, text in self._database.query(sql, *self._where):
+            memory = msgspec.json.decode(text, type=Memory)
+            if settled:
+                return memory
+            # A poll broke off, and may have brought in keys that the sample lacks.
+            return Memory(baseline=Baseline(None, memory.baseline.unreadable), cursor=memory.cursor)
+        return None
+
+    def claim(self, poll_id: str, polled_at: str) -> Memory | None:
+        """From now on only this poll can save. Gives None if the scope is new."""
+        self._poll_id = poll_id
+        with self._database.transaction(f"scope {self._where}"):
+            memory = self.read()
+            self._database.execute(
+                """INSERT INTO scopes VALUES (?, ?, ?, ?, ?, 0, '{}')
+                ON CONFLICT (feed, epoch, scope) DO UPDATE
+                SET poll_id = excluded.poll_id, polled_at = excluded.polled_at, settled = 0""",
+                *self._where,
+                poll_id,
+                polled_at,
+            )
+        return memory
+
+    def save(self, memory: Memory, *, settled: bool) -> None:
+        sql = f"UPDATE scopes SET memory = ?, settled = ? WHERE {_AT_SCOPE} AND poll_id = ?"
+        text = msgspec.json.encode(memory).decode()
+        if not self._database.execute(sql, text, int(settled), *self._where, self._poll_id):
+            raise PollFailed("another poller has taken the scope over")
+
+    def forget(self) -> None:
+        with self._database.transaction(f"scope {self._where}"):
+            self._database.execute(f"DELETE FROM scopes WHERE {_AT_SCOPE}", *self._where)
+            self._database.execute(f"DELETE FROM parked WHERE {_AT_SCOPE}", *self._where)
+
+    def parked(self) -> Iterator[bytes]:
+        """A cursor feed's rows that could not be delivered, and that the source will not repeat."""
+        sql = f"""SELECT key_sha256, content FROM parked WHERE {_AT_SCOPE} AND key_sha256 > ?
+            ORDER BY key_sha256 LIMIT {_PAGE_ROWS}"""
+        after = ""
+        while rows := self._database.query(sql, *self._where, after):
+            after = rows[-1][0]
+            yield from (content for _, content in rows)
+
+    def park(self, key: bytes, content: bytes) -> None:
+        sql = """INSERT INTO parked VALUES (?, ?, ?, ?, ?)
+            ON CONFLICT (feed, epoch, scope, key_sha256) DO UPDATE SET content = excluded.content"""
+        self._database.execute(sql, *self._where, sha256(key).hexdigest(), content)
+
+    def unpark(self, key: bytes) -> None:
+        sql = f"DELETE FROM parked WHERE {_AT_SCOPE} AND key_sha256 = ?"
+        self._database.execute(sql, *self._where, sha256(key).hexdigest())
+
+
+def polled(database: Database, epoch: Epoch) -> dict[str, str]:
+    """Each scope that the poller knows, and when its last poll began."""
+    sql = "SELECT scope, polled_at FROM scopes WHERE feed = ? AND epoch = ? ORDER BY scope"
+    return dict(database.query(sql, epoch.feed, epoch.number))

@@ -1,0 +1,38 @@
+"""What the log says of polls and quarantined rows, in either mode."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from streams.core.records import Quarantined, Report
+from streams.core.summary import Summary
+from streams.log import log
+
+_REASONS_MAX = 5
+POLL_EVENTS = (
+    *("poll.unfinished", "poll.deletes_withheld", "poll.changed", "poll.no_change"),
+    "row.quarantined",
+)
+WITHHELD_ADVICE = "if these rows are really gone, poll once with --allow-deletes"
+
+
+def log_poll(reports: Sequence[Report]) -> None:
+    """One line for a whole poll."""
+    first = reports[0]
+    summary = Summary.of(first.feed, reports)
+    fields = {name: value for name, value in summary.as_json().items() if value or name == "rows"}
+    del fields["polls"]
+    fields |= {"scope": first.scope, "poll_id": first.poll_id}
+    if not summary.complete:
+        log.warning("poll.unfinished", **fields)
+    elif summary.deletes_withheld:
+        log.warning("poll.deletes_withheld", **fields, advice=WITHHELD_ADVICE)
+    else:
+        log.info("poll.changed" if summary.deltas else "poll.no_change", **fields)
+
+
+def log_quarantined(records: Sequence[Quarantined]) -> None:
+    """The commonest reasons in one batch. `streams quarantine list` has them all."""
+    for reason, count in Counter(record.reason for record in records).most_common(_REASONS_MAX):
+        one = next(record for record in records if record.reason == reason)
+        fields = {"feed": one.feed, "scope": one.scope, "rows": count, "line": one.line}
+        log.warning("row.quarantined", **fields, reason=reason)

@@ -1,0 +1,66 @@
+"""The embedded differ's state. It lives beside the ledger, and points into it for the rows."""
+
+from collections.abc import Iterator, Sequence
+
+from streams.core.checkpoint import Checkpoint, Entry, Step
+from streams.core.keys import encode_key
+from streams.core.records import Place
+from streams.ledger.database import Database, marks
+
+_SCAN_KEYS = 20_000
+
+
+class SqliteState:
+    """Call `load`, the reads and `write` within one transaction, which is their fence."""
+
+    def __init__(self, database: Database, place: Place) -> None:
+        self._database = database
+        self._place = place
+        self._number = 0
+
+    def load(self) -> Checkpoint:
+        sql = "SELECT number, next_offset, seq FROM checkpoints WHERE feed = ? AND epoch = ?"
+        rows = self._database.query(sql, self._place.feed, self._place.epoch)
+        self._number, offset, seq = rows[0] if rows else (0, 0, 0)
+        return Checkpoint(offset=offset, seq=seq, resume=offset)
+
+    def digests(self, scope: str, keys: Sequence[bytes]) -> list[bytes | None]:
+        sql = f"SELECT key, digest FROM state WHERE checkpoint = ? AND key IN ({marks(len(keys))})"
+        found: dict[bytes, bytes | None] = dict(self._database.query(sql, self._number, *keys))
+        return list(map(found.get, keys))
+
+    def entries(self, scope: str, keys: Sequence[bytes]) -> list[Entry | None]:
+        sql = f"""
+            SELECT state.key, version, fingerprint, after, order_value
+            FROM state CROSS JOIN entries
+            ON feed = ? AND epoch = ? AND partition = ? AND entries.seq = state.seq
+            WHERE checkpoint = ? AND state.key IN ({marks(len(keys))})"""
+        rows = self._database.query(sql, *self._place.columns, self._number, *keys)
+        return list(map({row[0]: Entry(*row[1:]) for row in rows}.get, keys))
+
+    def live_keys(self, scope: str) -> Iterator[list[bytes]]:
+        # A scope's keys all begin with `["scope",`, and "-" follows the comma.
+        start = encode_key(scope, [])[:-1]
+        after, end = start + b",", start + b"-"
+        sql = f"""SELECT key FROM state WHERE checkpoint = ? AND key > ? AND key < ?
+            AND digest IS NOT NULL ORDER BY key LIMIT {_SCAN_KEYS}"""
+        while rows := self._database.query(sql, self._number, after, end):
+            yield [key for (key,) in rows]
+            after = rows[-1][0]
+
+    def write(self, step: Step) -> None:
+        ((self._number,),) = self._database.query(
+            """INSERT INTO checkpoints (feed, epoch, next_offset, seq) VALUES (?, ?, ?, ?)
+            ON CONFLICT (feed, epoch) DO UPDATE
+            SET next_offset = excluded.next_offset, seq = excluded.seq RETURNING number""",
+            *(self._place.feed, self._place.epoch, step.checkpoint.offset, step.checkpoint.seq),
+        )
+        number = self._number
+        self._database.execute_many(
+            "UPDATE state SET digest = ? WHERE checkpoint = ? AND key = ?",
+            [(digest, number, key) for _, key, digest in step.refreshed],
+        )
+        self._database.execute_many(
+            "INSERT OR REPLACE INTO state VALUES (?, ?, ?, ?)",
+            [(number, delta.key_bytes, delta.digest, delta.seq) for delta in step.deltas],
+        )
