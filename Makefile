@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+WITH_STACK := ops/stack up && eval "$$(ops/stack env)" &&
+
+.PHONY: demo test lint simulate chaos bench
+
+demo: .venv/installed
+	$(BIN)/python examples/quickstart/demo.py
+
+test: .venv/installed-dev
+	$(WITH_STACK) $(BIN)/pytest -q -n 3 --dist worksteal
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+simulate: .venv/installed-dev
+	$(BIN)/python -m ops.simulation --seeds 100000
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m ops.chaos
+
+bench: .venv/installed-dev
+	$(BIN)/python -m ops.bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,37 @@
+"""Projects in either mode. The servers are real, and a test that lacks them fails."""
+
+import os
+from contextlib import closing
+
+import pytest
+from harness import Project
+from hypothesis import settings
+
+SERVER_SETTINGS = ("STREAMS_KAFKA", "STREAMS_REDIS_URL", "STREAMS_DATABASE_URL")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def servers():
+    if not all(map(os.environ.get, SERVER_SETTINGS)):
+        pytest.fail('no servers: run `make test`, or `ops/stack up; eval "$(ops/stack env)"`')
+    return {name: os.environ[name] for name in SERVER_SETTINGS}
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    with closing(Project(tmp_path, {})) as project:
+        yield project
+
+
+@pytest.fixture
+def kafka(tmp_path, servers):
+    with closing(Project(tmp_path, servers)) as project:
+        yield project
+
+
+@pytest.fixture(params=["embedded", "kafka"])
+def project(request):
+    return request.getfixturevalue(request.param)
