@@ -25,6 +25,8 @@ from streams.sources.places import failing_poll
 from streams.sources.secrets import shown
 
 _IN_MEMORY_BYTES = 4 << 20
+# Stands in until the source gives a token, or the poller would send an `order` value as one.
+_FIRST_PAGE = "(first page)"
 _CONDITIONS = {"etag": "If-None-Match", "last-modified": "If-Modified-Since"}
 _MEDIA_TYPES = {"json": "application/json", "form": "application/x-www-form-urlencoded"}
 
@@ -66,7 +68,7 @@ class HttpReader:
     def _pages(self, reading: Reading) -> Items:
         limits, is_cursor_feed = self._feed.limits, self._feed.cursor is not None
         allowance = Allowance(reading, limits.source_bytes)
-        token = reading.cursor if self._resumes_by_token else None
+        token = reading.cursor if self._resumes_by_token and reading.cursor != _FIRST_PAGE else None
         pager = Pager(self._settings.paging, token, self._resumes_by_token)
         count = Count(self._total_at)
         for number in range(1, limits.pages + 1):
@@ -171,8 +173,7 @@ def _keep(
 
 
 def _token(position: Position) -> str:
-    """Empty while there is only a first page: None would turn the cursor into an `order` value."""
-    return "" if position is None else str(position)
+    return _FIRST_PAGE if position is None else str(position)
 
 
 def _put(body: dict[str, Any], path: str, value: object) -> None:

@@ -102,7 +102,9 @@ def test_a_cursor_feed_resumes_from_its_token(tmp_path: Path, server: Server) ->
     server.on("/rows", page(1), page(1, next="b"))
     server.on("/rows?cursor=b", page(2), page(2, next="c"))
     server.on("/rows?cursor=c", page(next="c"))
-    for cursor, tokens in ((None, [""]), ("", ["b", "b"]), ("b", ["c", "c"])):
+    [first] = read(feed).of(PageEnd)
+    assert first.cursor
+    for cursor, tokens in ((first.cursor, ["b", "b"]), ("b", ["c", "c"])):
         assert [end.cursor for end in read(feed, cursor=cursor).of(PageEnd)] == tokens
 
 
