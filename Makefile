@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WITH_STACK := ops/stack up && eval "$$(ops/stack env)" &&
+# The tests start hundreds of processes, which should not each compile the package.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint simulate chaos bench
 

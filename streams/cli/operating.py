@@ -1,0 +1,5 @@
+"""The commands for newcomers and operators."""
+
+from streams.cli.groups import group
+
+commands = group()
