@@ -14,9 +14,11 @@ from typing import TypeVar
 import httpx2
 import msgspec
 import stamina
+from stamina.instrumentation import RetryHook, get_on_retry_hooks, set_on_retry_hooks
 
 from streams.core.errors import PollFailed, SettingsError, StreamsError
 from streams.feed import Feed
+from streams.log import log
 from streams.source_settings import HttpSource
 from streams.sources.http_addresses import Call, address, join, origin, with_params
 from streams.sources.http_auth import Credentials
@@ -50,11 +52,20 @@ class Passing(StreamsError):
         self.wait = wait
 
 
+def _except_ours(hook: RetryHook) -> RetryHook:
+    return lambda details: None if isinstance(details.caused_by, Passing) else hook(details)
+
+
+# stamina's own hook logs to standard output, which is for results.
+set_on_retry_hooks([_except_ours(hook) for hook in get_on_retry_hooks()])
+
+
 class Client:
     """Safe to share between threads. It keeps no cookies."""
 
     def __init__(self, feed: Feed, settings: HttpSource) -> None:
         self.secrets = Secrets(feed.folder)
+        self._name = feed.name
         self._folder = feed.folder
         self._settings = settings
         self._pace = Pace(settings.requests_per_second)
@@ -127,6 +138,9 @@ class Client:
                                 f"{failure}, and to wait {failure.wait:,.0f} s (Retry-After), "
                                 "which is past `poll_time` under [limits]"
                             ) from None
+                        if tries <= self._settings.retries:
+                            about = {"feed": self._name, "scope": reading.scope}
+                            log.warning("source.retry", **about, reason=str(failure))
                         raise
         except Passing as failure:
             reading.check()

@@ -25,13 +25,17 @@ def _secret(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("KEY", SECRET)
 
 
-def test_passing_faults_are_tried_again(tmp_path: Path, server: Server) -> None:
+def test_passing_faults_are_tried_again(
+    tmp_path: Path, server: Server, capsys: pytest.CaptureFixture[str]
+) -> None:
     server.on(
         "/rows", Reply(status=503), CUT, Reply(status=429, headers={"Retry-After": "7"}), ROWS
     )
     stop = Mock(is_set=lambda: False)
     assert read(http_feed(tmp_path, server), stop=stop).ids == [1]
     assert 0 < max(call.args[0] for call in stop.wait.call_args_list) <= 7
+    out, err = capsys.readouterr()
+    assert (out, err.count("source.retry")) == ("", 3)
 
 
 @pytest.mark.parametrize(
