@@ -1,0 +1,57 @@
+"""Change data capture for sources that have no change log.
+
+Only the names in `__all__` are public. Each is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from streams.connections import Connections
+    from streams.core.errors import StreamsError
+    from streams.core.messages import Document
+    from streams.core.policy import Policy
+    from streams.readers.delta import Delta
+    from streams.readers.errors import Gap, NewEpoch
+    from streams.readers.subscription import Subscription, subscribe
+    from streams.stages.from_python import PollReport, fingerprint, poll
+
+__all__ = [
+    "Connections",
+    "Delta",
+    "Document",
+    "Gap",
+    "NewEpoch",
+    "Policy",
+    "PollReport",
+    "StreamsError",
+    "Subscription",
+    "fingerprint",
+    "poll",
+    "subscribe",
+]
+
+_HOMES = {
+    "Connections": "connections",
+    "Delta": "readers.delta",
+    "Document": "core.messages",
+    "Gap": "readers.errors",
+    "NewEpoch": "readers.errors",
+    "Policy": "core.policy",
+    "PollReport": "stages.from_python",
+    "StreamsError": "core.errors",
+    "Subscription": "readers.subscription",
+    "fingerprint": "stages.from_python",
+    "poll": "stages.from_python",
+    "subscribe": "readers.subscription",
+}
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelled name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'streams' has no attribute {name!r}")
+        return getattr(import_module(f"streams.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

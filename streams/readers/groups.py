@@ -1,0 +1,33 @@
+"""Subscribers' groups: their names, and in embedded mode their positions."""
+
+from contextlib import AbstractContextManager
+
+from streams.core.errors import SettingsError
+from streams.core.position import ReaderPosition
+from streams.feed import NAME
+from streams.ledger.database import Database
+
+_LEASE_SECONDS = 86_400
+
+
+def check_group(group: str) -> None:
+    if not NAME.fullmatch(group):
+        raise SettingsError("a group's name takes up to 200 letters, digits, '.', '_' and '-'")
+    if group.endswith((".differ", ".ledger")):
+        raise SettingsError(f"{group} is named like a stage's own group: choose another name")
+
+
+def running(database: Database, feed: str, group: str) -> AbstractContextManager[bool]:
+    """The lease that a running group holds."""
+    return database.lease(f"subscriber {feed} {group}", _LEASE_SECONDS)
+
+
+def load(database: Database, feed: str, group: str) -> ReaderPosition | None:
+    sql = "SELECT record FROM positions WHERE feed = ? AND subscriber = ?"
+    rows = database.query(sql, feed, group)
+    return ReaderPosition.parse(rows[0][0], group) if rows else None
+
+
+def save(database: Database, feed: str, group: str, position: ReaderPosition) -> None:
+    sql = "INSERT OR REPLACE INTO positions VALUES (?, ?, ?)"
+    database.execute(sql, feed, group, position.text)
