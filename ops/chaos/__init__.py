@@ -1,0 +1,1 @@
+"""Faults on real servers and real processes, judged against what the source served."""

@@ -1,0 +1,162 @@
+"""Judges a run by what the source served. It shares no code with the product."""
+
+import json
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+FLAWS = (
+    "changes lost",
+    "false deltas",
+    "extra ledger entries",
+    "missing ledger entries",
+    "copies that differ",
+    "deltas that the subscriber missed or had out of order",
+    "wrong or missing poll reports",
+    "copies under exactly-once",
+)
+LOST, FALSE, EXTRA, MISSING, DIFFERS, MISREAD, MISREPORTED, COPIED = FLAWS
+
+
+@dataclass
+class Read:
+    began_at: float
+    rows: dict[str, Row]
+    complete: bool = False
+
+
+class Poll(NamedTuple):
+    """One that its poller finished. Any other may have delivered any part of its read."""
+
+    id: str
+    polled_at: float
+    deletes_allowed: bool
+
+
+class Delta(NamedTuple):
+    partition: int
+    seq: int
+    id: str
+    key: str
+    op: str
+    version: int
+    before: str | None
+    after: str | None
+    poll_id: str
+    polled_at: float
+    raw: bytes = b""
+
+
+@dataclass(kw_only=True)
+class Evidence:
+    reads: list[Read]
+    polls: list[Poll]
+    reported: dict[str, Counter[str]]
+    """By poll id, the counts in the ledger's reports."""
+    published: list[Delta]
+    """The deltas topic, copies included. Embedded, the ledger."""
+    ledger: list[Delta]
+    subscribers: list[list[tuple[int, int, str]]]
+    """For each life of the subscriber, the partition, `seq` and id of what it was given."""
+    exactly_once: bool = False
+
+
+@dataclass
+class Verdict:
+    figures: dict[str, int] = field(default_factory=dict)
+    flaws: dict[str, list[str]] = field(default_factory=lambda: {name: [] for name in FLAWS})
+
+    @property
+    def ok(self) -> bool:
+        return not any(self.flaws.values())
+
+
+def judge(evidence: Evidence) -> Verdict:
+    verdict = Verdict()
+    flaws = verdict.flaws
+    firsts: dict[tuple[int, int], Delta] = {}
+    for delta in evidence.published:
+        if (first := firsts.setdefault(delta[:2], delta)) is not delta:
+            if first != delta:
+                flaws[DIFFERS].append(str(delta))
+            if evidence.exactly_once:
+                flaws[COPIED].append(str(delta))
+    deltas = sorted(firsts.values())
+    _judge_history(evidence, deltas, flaws)
+    wanted, written = Counter(d._replace(raw=b"") for d in deltas), Counter(evidence.ledger)
+    flaws[EXTRA] += map(str, (written - wanted).elements())
+    flaws[MISSING] += map(str, wanted - written)
+    _judge_subscriber(evidence, deltas, flaws[MISREAD])
+    verdict.figures = {
+        "reads of the source": len(evidence.reads),
+        "polls finished": len(evidence.polls),
+        "of them with deletes withheld": sum(not poll.deletes_allowed for poll in evidence.polls),
+        "deltas": len(deltas),
+        "copies on the topic": len(evidence.published) - len(deltas),
+        "ledger entries": len(evidence.ledger),
+    }
+    return verdict
+
+
+def _judge_history(evidence: Evidence, deltas: list[Delta], flaws: dict[str, list[str]]) -> None:
+    """Apply the deltas read by read. After a finished poll, they must add up to its read."""
+    times = [read.began_at for read in evidence.reads]
+    finished = {bisect_left(times, poll.polled_at): poll for poll in evidence.polls}
+    by_read: defaultdict[int, list[Delta]] = defaultdict(list)
+    for delta in deltas:
+        by_read[bisect_left(times, delta.polled_at)].append(delta)
+    flaws[FALSE] += (f"no read gave {delta}" for delta in by_read[len(times)])
+    if not evidence.polls:
+        flaws[LOST].append("no poll was finished")
+    last: dict[str, Delta] = {}
+    for number, read in enumerate(evidence.reads):
+        for delta in by_read[number]:
+            if not _follows(last.get(delta.key), delta, read):
+                flaws[FALSE].append(f"read {number}: {delta} after {last.get(delta.key)}")
+            last[delta.key] = delta
+        if poll := finished.get(number):
+            keys = read.rows.keys() | (last.keys() if poll.deletes_allowed else set())
+            flaws[LOST] += (
+                f"read {number} had {read.rows.get(key)}, yet the last delta is {last.get(key)}"
+                for key in keys
+                if _value(read.rows.get(key)) != _value(_after(last.get(key)))
+            )
+            counts = Counter(delta.op for delta in by_read[number])
+            counts["unchanged"] = len(read.rows) - counts["new"] - counts["changed"]
+            if counts != (reported := evidence.reported.get(poll.id)):
+                flaws[MISREPORTED].append(f"read {number}: {reported} for {counts}")
+
+
+def _follows(previous: Delta | None, delta: Delta, read: Read) -> bool:
+    before, served = _after(previous), read.rows.get(delta.key)
+    return (
+        _after(delta) == served
+        and _value(served) != _value(before)
+        and delta.op == ("deleted" if served is None else "changed" if before else "new")
+        and (served is not None or read.complete)
+        and delta.before == (previous and previous.after)
+        and delta.version == (previous.version if previous else 0) + 1
+        and (not previous or (previous.partition == delta.partition and previous.seq < delta.seq))
+    )
+
+
+def _after(delta: Delta | None) -> Row | None:
+    return json.loads(delta.after) if delta and delta.after else None
+
+
+def _value(row: Row | None) -> object:
+    return row and row["value"]
+
+
+def _judge_subscriber(evidence: Evidence, deltas: list[Delta], flaws: list[str]) -> None:
+    """A new life may repeat what the last one had not committed. Within one, `seq` counts up."""
+    for life in evidence.subscribers:
+        last: dict[int, int] = {}
+        for partition, seq, _ in life:
+            if seq != last.get(partition, seq - 1) + 1:
+                flaws.append(f"seq {seq} followed {last[partition]} on partition {partition}")
+            last[partition] = seq
+    given = {item for life in evidence.subscribers for item in life}
+    flaws += map(str, given ^ {delta[:3] for delta in deltas})
