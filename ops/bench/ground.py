@@ -1,0 +1,93 @@
+"""The benchmark's own servers, folders and feeds."""
+
+import json
+import shutil
+import subprocess
+import sys
+import uuid
+import venv
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ops.bench import workload
+from ops.bench.measure import Usage, check, run
+from ops.servers import Kafka, Postgres, Redis
+
+FOLDER = Path(__file__).resolve().parents[2] / ".bench"
+CONTESTANTS = Path(__file__).parent / "contestants"
+_PEERS = ("dlt[duckdb,parquet]==1.31.0", "duckdb==2.0.1", "quixstreams==3.28.1")
+
+
+def peers_python() -> Path:
+    """The peers have an environment of their own."""
+    home = FOLDER / "peers"
+    if not home.exists():
+        venv.create(home, with_pip=True)
+    subprocess.run([home / "bin/pip", "install", "--quiet", *_PEERS], check=True)
+    return home / "bin/python"
+
+
+def scratch() -> Path:
+    folder = FOLDER / "scratch" / uuid.uuid4().hex[:12]
+    folder.mkdir(parents=True)
+    return folder
+
+
+@contextmanager
+def servers() -> Iterator[dict[str, str]]:
+    """Fresh ones, with the broker's JVM at its usual settings. Gives the STREAMS_* settings."""
+    with ExitStack() as stack:
+        folder = scratch()
+        stack.callback(shutil.rmtree, folder.parent)
+        kafka = Kafka(folder / "kafka", java_options=("-Xms1g", "-Xmx1g"))
+        redis, postgres = Redis(folder / "redis"), Postgres(folder / "postgres")
+        for server, end in ((kafka, kafka.kill), (redis, redis.kill), (postgres, postgres.erase)):
+            stack.callback(end)
+            server.start()
+        yield {
+            "STREAMS_KAFKA": kafka.bootstrap,
+            "STREAMS_REDIS_URL": redis.url,
+            "STREAMS_DATABASE_URL": postgres.url,
+        }
+
+
+class Inventory:
+    """A new feed of the workload. Without `settings` it is embedded."""
+
+    def __init__(
+        self, settings: dict[str, str], count: int, extension: str = "jsonl", tables: str = ""
+    ) -> None:
+        self.folder = scratch()
+        self.name = f"bench-{self.folder.name}"
+        self.count = count
+        self.environment = settings | {"STREAMS_HOME": str(self.folder / "home")}
+        self.file = self.folder / "feed.toml"
+        self._extension = extension
+        rows_at = 'rows_at = "rows"' if extension == "json" else ""
+        self.configure(f'[source]\ntype = "file"\npath = "rows.{extension}"\n{rows_at}\n{tables}')
+
+    def configure(self, text: str) -> None:
+        head = f'name = "{self.name}"\nkey = {json.dumps(workload.KEY)}\n'
+        self.file.write_text(f'{head}{text}\n[policy]\nignore = ["fetched_at"]\n')
+
+    def serve(self, snapshot: int) -> None:
+        link = self.folder / f"rows.{self._extension}"
+        link.unlink(missing_ok=True)
+        link.symlink_to(workload.written(FOLDER, self.count, snapshot, self._extension))
+
+    def command(self, words: str, *flags: str) -> list[Any]:
+        return [sys.executable, "-m", "streams", *words.split(), self.file, *flags]
+
+    def call(self, words: str, *flags: str) -> tuple[Usage, list[Any]]:
+        return run(self.command(words, *flags, "--json"), self.environment)
+
+    def run_once(self, snapshot: int) -> Usage:
+        self.serve(snapshot)
+        usage, (report,) = self.call("run", "--once")
+        check("streams run", report, workload.expected(self.count, snapshot))
+        return usage
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder)

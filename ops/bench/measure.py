@@ -1,0 +1,70 @@
+"""Running a contestant, checking its counts, and keeping its figures."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+
+class Usage(NamedTuple):
+    wall: float
+    cpu: float
+    mebibytes: float
+    """Of the largest process."""
+
+
+def run(command: Sequence[Any], environment: Mapping[str, str] = {}) -> tuple[Usage, list[Any]]:
+    """A whole process: what it used, with its children, and the JSON lines that it printed."""
+    inherited = {name: value for name, value in os.environ.items() if "STREAMS_" not in name}
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        began = time.monotonic()
+        process = subprocess.Popen(
+            list(map(str, command)), env=inherited | dict(environment), stdout=out, stderr=err
+        )
+        _, status, used = os.wait4(process.pid, 0)
+        wall = time.monotonic() - began
+        process.returncode = os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        err.seek(0)
+        if process.returncode:
+            sys.exit(f"{command} ended with {process.returncode}:\n{err.read()[-3000:]}")
+        printed = [json.loads(line) for line in out if line.startswith("{")]
+    return Usage(wall, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024), printed
+
+
+def check(who: str, found: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    if any(found[name] != count for name, count in expected.items()):
+        sys.exit(f"{who} gave {dict(found)}, not {dict(expected)}")
+
+
+class Figures:
+    def __init__(self) -> None:
+        self._runs: defaultdict[tuple[str, int], list[Usage]] = defaultdict(list)
+
+    def add(self, who: str, snapshot: int, usage: Usage) -> None:
+        self._runs[who, snapshot].append(usage)
+        print(f"{who}, snapshot {snapshot}: {usage.wall:.2f} s", file=sys.stderr)
+
+    def median(self, who: str, snapshot: int) -> Usage:
+        return Usage(*map(median, zip(*self._runs[who, snapshot], strict=True)))
+
+    def table(self) -> str:
+        lines = [
+            "| | First load: wall s | CPU s | MiB | Second snapshot: wall s | CPU s | MiB |",
+            "|---|--:|--:|--:|--:|--:|--:|",
+        ]
+        for who in dict.fromkeys(who for who, _ in self._runs):
+            cells = [
+                "{:.2f} | {:.2f} | {:.0f}".format(*self.median(who, snapshot))
+                if (who, snapshot) in self._runs
+                else " | | "
+                for snapshot in (1, 2)
+            ]
+            lines.append(f"| {who} | {' | '.join(cells)} |")
+        return "\n".join(lines)
