@@ -10,6 +10,20 @@ FeedFiles = Annotated[
     list[Path], typer.Argument(metavar="FEED...", help="Feed files, or folders of them.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+MetricsPort = Annotated[
+    int | None,
+    typer.Option(
+        "--metrics-port",
+        min=0,
+        max=65535,
+        metavar="PORT",
+        help="Serve /metrics, /live and /ready on this port.",
+    ),
+]
+MetricsHost = Annotated[
+    str, typer.Option("--metrics-host", metavar="ADDRESS", help="Where that port listens.")
+]
+LOOPBACK = "127.0.0.1"
 EpochNumber = Annotated[
     int | None, typer.Option("--epoch", help="An earlier epoch, instead of the latest.")
 ]

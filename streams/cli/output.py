@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -18,10 +18,21 @@ def console() -> Console:
     return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
-def say(*parts: str | tuple[str, str]) -> None:
+def line(*parts: str | tuple[str, str]) -> Text:
     """One line. A part is text, or text and its style. No control character gets through."""
     pairs = ((part, "") if isinstance(part, str) else part for part in parts)
-    console().print(Text.assemble(*((printable(text), style) for text, style in pairs)))
+    styled = ((printable(text), style) for text, style in pairs)
+    return Text.assemble(*styled, no_wrap=False, overflow="fold")
+
+
+def say(*parts: str | tuple[str, str]) -> None:
+    console().print(line(*parts))
+
+
+def show(parts: Iterable[RenderableType]) -> None:
+    """Lines are left for the terminal to wrap. Tables are fitted to it."""
+    for part in parts:
+        console().print(part, soft_wrap=isinstance(part, Text))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from streams.cli.exits import DONE, FAILED, LOOK, complain, exit_with_worst, stop_on_signal
-from streams.cli.options import FeedFiles, Json
-from streams.core.errors import StreamsError
+from streams.cli.options import LOOPBACK, FeedFiles, Json, MetricsHost, MetricsPort
+from streams.core.errors import SettingsError, StreamsError
 
 if TYPE_CHECKING:
     from threading import Event
@@ -37,6 +37,8 @@ def run(
     allow_deletes: AllowDeletes = False,
     rewind: Rewind = False,
     json: Json = False,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
 ) -> None:
     """Run all three stages, creating what is missing.
 
@@ -47,8 +49,9 @@ def run(
 
     orders = Orders(allow_deletes=allow_deletes, rewind=rewind)
     if once:
+        _refuse_port(metrics_port)
         _each_once(feeds, orders, lambda *given: report(run_once(*given), json))
-    _serve(feeds, STAGES, orders)
+    _serve(feeds, STAGES, metrics_host, metrics_port, orders)
 
 
 def poll(
@@ -57,6 +60,8 @@ def poll(
     allow_deletes: AllowDeletes = False,
     rewind: Rewind = False,
     json: Json = False,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
 ) -> None:
     """Run the poller alone. In embedded mode this is the same as `run`.
 
@@ -66,11 +71,12 @@ def poll(
     from streams.stages.poller import Orders
 
     if Connections.from_environment().embedded:
-        return run(feeds, once, allow_deletes, rewind, json)
+        return run(feeds, once, allow_deletes, rewind, json, metrics_port, metrics_host)
     orders = Orders(allow_deletes=allow_deletes, rewind=rewind)
     if once:
+        _refuse_port(metrics_port)
         _each_once(feeds, orders, lambda *given: _publish(*given, json=json))
-    _serve(feeds, ["poller"], orders)
+    _serve(feeds, ["poller"], metrics_host, metrics_port, orders)
 
 
 def diff(
@@ -79,25 +85,38 @@ def diff(
         bool,
         typer.Option("--rebuild", help="First drop the state in Redis, so that it is rebuilt."),
     ] = False,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
 ) -> None:
     """Run one differ. Start more to share a feed's partitions.
 
     Example: streams diff feed.toml
     """
-    _serve(feeds, ["differ"], rebuild=rebuild)
+    _serve(feeds, ["differ"], metrics_host, metrics_port, rebuild=rebuild)
 
 
-def write_ledger(feeds: FeedFiles) -> None:
+def write_ledger(
+    feeds: FeedFiles,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
+) -> None:
     """Run the ledger writer.
 
     Example: streams ledger write feed.toml
     """
-    _serve(feeds, ["ledger writer"])
+    _serve(feeds, ["ledger writer"], metrics_host, metrics_port)
+
+
+def _refuse_port(port: int | None) -> None:
+    if port is not None:
+        raise SettingsError("--metrics-port is for services: after --once, use `streams monitor`")
 
 
 def _serve(
     paths: list[Path],
     stages: "Collection[Stage]",
+    host: str,
+    port: int | None,
     orders: "Orders | None" = None,
     rebuild: bool = False,
 ) -> None:
@@ -107,7 +126,16 @@ def _serve(
     from streams.stages.poller import Orders
 
     feeds, connections = load_feeds(paths), Connections.from_environment()
-    serve(feeds, stages, connections, orders or Orders(), stop_on_signal(), rebuild=rebuild)
+    given = feeds, stages, connections, orders or Orders(), stop_on_signal()
+    if port is None:
+        return serve(*given, rebuild=rebuild)
+    from streams.monitor.endpoint import serving
+    from streams.monitor.metrics import StageMetrics
+    from streams.stages.reporting import listening
+
+    metrics = StageMetrics()
+    with serving(host, port, metrics.registry, metrics.obstacles), listening(metrics.count_poll):
+        serve(*given, rebuild=rebuild, on_stage=metrics.add_stage, on_rows=metrics.count_rows)
 
 
 def _each_once(

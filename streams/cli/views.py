@@ -41,18 +41,22 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _VALUE_CHARS_MAX else text[: _VALUE_CHARS_MAX - 1] + "…"
 
 
-def print_summary(summary: Summary) -> None:
+def count_parts(summary: Summary) -> list[str | tuple[str, str]]:
     counts = msgspec.structs.asdict(summary.counts)
     shown = [name for name in counts if counts[name] or name in (*_STYLES, "unchanged")]
     parts: list[str | tuple[str, str]] = []
     for name in shown:
         style = _STYLES.get(name, "") if counts[name] else "dim"
         parts += [", " if parts else "", (f"{counts[name]:,} {name.replace('_', ' ')}", style)]
+    scopes = f" in {summary.polls:,} scopes" if summary.polls != 1 else ""
+    return [f"{summary.counts.rows:,} rows{scopes}: ", *parts]
+
+
+def print_summary(summary: Summary) -> None:
     if summary.outcome == "not_modified":
         say((summary.feed, "bold"), ": the source says that nothing changed")
     else:
-        scopes = f" in {summary.polls:,} scopes" if summary.polls != 1 else ""
-        say((summary.feed, "bold"), f": {summary.counts.rows:,} rows{scopes}: ", *parts)
+        say((summary.feed, "bold"), ": ", *count_parts(summary))
     if not summary.complete:
         say((f"  {summary.outcome}", "bold red"))
     for reason in summary.reasons[:_REASONS_MAX]:
@@ -60,4 +64,7 @@ def print_summary(summary: Summary) -> None:
     if len(summary.reasons) > _REASONS_MAX:
         say(f"  and {len(summary.reasons) - _REASONS_MAX} more: --json lists them all")
     if summary.deletes_withheld:
-        say(("  deletes withheld", "bold yellow"), f": {WITHHELD_ADVICE}")
+        moving_key = summary.storm is not None and summary.storm.kind == "key"
+        say(("  deletes withheld", "bold yellow"), "" if moving_key else f": {WITHHELD_ADVICE}")
+    if summary.storm:
+        say(("  change storm", "bold yellow"), f": {summary.storm.message}")

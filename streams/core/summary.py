@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from streams.core.records import COMPLETE, Counts, Outcome, Report
+from streams.core.storm import Storm
 
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "expired", "incomplete", "superseded", "lost")
 
@@ -20,6 +21,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """Why polls did not finish, or deletes were withheld."""
     cause: str | None = None
     """The reason of the first poll with that outcome, unless it is a good one."""
+    storm: Storm | None = None
 
     @classmethod
     def of(cls, feed: str, reports: Sequence[Report]) -> "Summary":
@@ -69,6 +71,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
             **msgspec.structs.asdict(self.counts),
             "deletes_withheld": self.deletes_withheld,
             "reasons": self.reasons,
+            "storm": msgspec.to_builtins(self.storm),
         }
 
 

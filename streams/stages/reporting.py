@@ -1,18 +1,33 @@
 """What the log says of polls and quarantined rows, in either mode."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from streams.core.records import Quarantined, Report
+from streams.core.storm import Storm
 from streams.core.summary import Summary
 from streams.log import log
 
 _REASONS_MAX = 5
 POLL_EVENTS = (
     *("poll.unfinished", "poll.deletes_withheld", "poll.changed", "poll.no_change"),
-    "row.quarantined",
+    *("poll.storm", "row.quarantined"),
 )
 WITHHELD_ADVICE = "if these rows are really gone, poll once with --allow-deletes"
+
+Listener = Callable[[Sequence[Report]], None]
+_listeners: list[Listener] = []
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Tell `listener` of each whole poll that this process logs. It must not block."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def log_poll(reports: Sequence[Report]) -> None:
@@ -28,6 +43,13 @@ def log_poll(reports: Sequence[Report]) -> None:
         log.warning("poll.deletes_withheld", **fields, advice=WITHHELD_ADVICE)
     else:
         log.info("poll.changed" if summary.deltas else "poll.no_change", **fields)
+    for listener in tuple(_listeners):
+        listener(reports)
+
+
+def log_storm(feed: str, storm: Storm, **poll: str) -> None:
+    about = {"kind": storm.kind, "fields": storm.fields, "reason": storm.message}
+    log.warning("poll.storm", feed=feed, **poll, **about)
 
 
 def log_quarantined(records: Sequence[Quarantined]) -> None:

@@ -17,6 +17,9 @@ class Outage:
 
     def __init__(self, feed: str, stage: str, stop: threading.Event) -> None:
         self.cause: str | None = None
+        self.feed, self.stage = feed, stage
+        self.started = False
+        """Whether the stage has reached its servers at least once."""
         self._names = {"feed": feed, "stage": stage}
         self._stop = stop
         self._backoff = 0.0
@@ -31,7 +34,11 @@ class Outage:
     def end(self) -> None:
         if self.cause is not None:
             log.info("stage.resumed", **self._names)
-        self.cause, self._backoff = None, 0.0
+        self.cause, self._backoff, self.started = None, 0.0, True
+
+    @property
+    def ready(self) -> bool:
+        return self.started and self.cause is None and not self._stop.is_set()
 
     def outlast(self, session: Callable[[], None]) -> None:
         """Run `session` until it returns, afresh after each failure that may pass."""

@@ -1,0 +1,179 @@
+"""Every metric, declared once. No label ever holds a key or a scope."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol, get_args
+
+import msgspec
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from streams.core.records import Outcome, Report
+from streams.core.summary import Summary
+from streams.monitor.facts import Code, Status, moment
+
+
+class Metric(NamedTuple):
+    name: str
+    meaning: str
+    labels: tuple[str, ...] = ("feed",)
+
+
+_GROUP = ("feed", "group", "role")
+_PARTITION = (*_GROUP, "topic", "partition")
+
+READY = Metric("streams_stage_ready", "1 while the stage reaches its servers", ("feed", "stage"))
+ROWS_READ = Metric("streams_source_rows_total", "Rows that the poller has read")
+POLLS = Metric("streams_polls_total", "Polls that were reported", ("feed", "outcome"))
+ROWS = Metric("streams_rows_total", "Rows of reported polls, by their fate", ("feed", "result"))
+DELTAS = Metric("streams_deltas_total", "Deltas of reported polls", ("feed", "op"))
+POLL_TIME = Metric("streams_poll_duration_seconds", "From a poll's begin to its end marker")
+
+HEALTHY = Metric("streams_feed_healthy", "1 if `streams status` would exit 0")
+FINDINGS = Metric("streams_findings", "Findings that stand now", ("feed", "code"))
+LOOKED = Metric("streams_monitor_last_look_timestamp_seconds", "When the monitor last looked")
+LAST_POLL = Metric("streams_last_poll_timestamp_seconds", "When a poll last finished")
+STALEST = Metric("streams_stalest_scope_timestamp_seconds", "The same, for the stalest scope")
+WITHHELD = Metric("streams_withheld_deletes", "Known keys that were missing, and were not deleted")
+QUARANTINED = Metric("streams_quarantined_rows", "Rows that the last polls set aside")
+ENTRIES = Metric("streams_ledger_entries", "Ledger entries in the current epoch")
+MEMBERS = Metric("streams_group_members", "Running members of the group", _GROUP)
+REPLAYING = Metric("streams_group_replaying", "1 during a deliberate replay", _GROUP)
+CATCH_UP = Metric("streams_catch_up_seconds", "Time to catch up; absent if it will not", _GROUP)
+LAG = Metric("streams_lag_messages", "Unread messages", _PARTITION)
+LAG_TIME = Metric("streams_lag_seconds", "The age of the oldest unread message", _PARTITION)
+RETENTION = Metric(
+    "streams_retention_left_seconds", "Until retention may remove that message", _PARTITION
+)
+
+OF_STAGES = (READY, ROWS_READ, POLLS, ROWS, DELTAS, POLL_TIME)
+OF_MONITOR = (
+    *(HEALTHY, FINDINGS, LOOKED, LAST_POLL, STALEST, WITHHELD, QUARANTINED, ENTRIES),
+    *(MEMBERS, REPLAYING, CATCH_UP, LAG, LAG_TIME, RETENTION),
+)
+_OPS = ("new", "changed", "deleted")
+_RESULTS = ("new", "changed", "unchanged", "duplicates", "quarantined", "held")
+_POLL_BUCKETS = (0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600)
+
+
+class Stage(Protocol):
+    feed: str
+    stage: str
+    cause: str | None
+
+    @property
+    def ready(self) -> bool: ...
+
+
+def _registry(collector: Collector) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(collector)
+    return registry
+
+
+def _gauge(metric: Metric) -> GaugeMetricFamily:
+    return GaugeMetricFamily(metric.name, metric.meaning, labels=metric.labels)
+
+
+def _label(words: str) -> str:
+    return words.replace(" ", "_")
+
+
+class StageMetrics(Collector):
+    """What the stages in this process have done. Each is counted by the batch or by the poll."""
+
+    def __init__(self) -> None:
+        self._stages: list[Stage] = []
+        self.registry = registry = _registry(self)
+        self._rows_read, self._polls, self._rows, self._deltas = (
+            Counter(*metric, registry=registry) for metric in (ROWS_READ, POLLS, ROWS, DELTAS)
+        )
+        self._poll_time = Histogram(*POLL_TIME, buckets=_POLL_BUCKETS, registry=registry)
+
+    def add_stage(self, stage: Stage) -> None:
+        self._stages.append(stage)
+        if stage.stage != "ledger writer":
+            # From zero, or Prometheus would miss each series' first increase.
+            for counter, values in (
+                (self._polls, get_args(Outcome)),
+                (self._rows, _RESULTS),
+                (self._deltas, _OPS),
+            ):
+                for value in values:
+                    counter.labels(stage.feed, value)
+
+    def count_rows(self, feed: str, rows: int) -> None:
+        self._rows_read.labels(feed).inc(rows)
+
+    def count_poll(self, reports: Sequence[Report]) -> None:
+        feed = reports[0].feed
+        summary = Summary.of(feed, reports)
+        counts = msgspec.structs.asdict(summary.counts)
+        self._polls.labels(feed, summary.outcome).inc()
+        for counter, names in ((self._rows, _RESULTS), (self._deltas, _OPS)):
+            for name in names:
+                counter.labels(feed, name).inc(max(counts[name], 0))
+        if summary.complete:
+            took = max(moment(report.finished_at) - moment(report.polled_at) for report in reports)
+            self._poll_time.labels(feed).observe(max(took, 0))
+
+    def obstacles(self) -> list[str]:
+        """Why this process is not ready. The causes are in the log, not on an open port."""
+        waiting = [stage for stage in self._stages if not stage.ready]
+        return [
+            f"{s.feed} {s.stage}: {'waiting for a server' if s.cause else 'not running yet'}"
+            for s in waiting
+        ] or ([] if self._stages else ["starting"])
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        ready = _gauge(READY)
+        for stage in self._stages:
+            ready.add_metric([stage.feed, _label(stage.stage)], stage.ready)
+        yield ready
+
+
+class MonitorMetrics(Collector):
+    """The last round of looks. A scrape never waits for a server."""
+
+    def __init__(self, stale_seconds: float) -> None:
+        self.statuses: list[Status] = []
+        self._stale_seconds = stale_seconds
+        self.registry = _registry(self)
+
+    def obstacles(self) -> list[str]:
+        fresh = any(time.time() - status.at < self._stale_seconds for status in self.statuses)
+        return [] if fresh else ["no recent look at the feeds"]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        families = {metric: _gauge(metric) for metric in OF_MONITOR}
+        for status in self.statuses:
+            for metric, labels, value in _samples(status):
+                if value is not None:
+                    families[metric].add_metric([status.feed, *labels], value)
+        yield from families.values()
+
+
+def _samples(status: Status) -> Iterator[tuple[Metric, list[str], float | None]]:
+    yield HEALTHY, [], status.healthy
+    yield LOOKED, [], status.at
+    for code in get_args(Code):
+        yield FINDINGS, [code], sum(finding.code == code for finding in status.findings)
+    if polls := status.polls:
+        yield LAST_POLL, [], polls.finished_at
+        yield STALEST, [], min((s.finished_at for s in polls.scopes if s.finished_at), default=None)
+        yield ENTRIES, [], polls.entries
+        if polls.last:
+            yield WITHHELD, [], polls.last.counts.missing
+            yield QUARANTINED, [], polls.last.counts.quarantined + polls.last.counts.conflicts
+    for group in status.groups:
+        names = [group.name, _label(group.role)]
+        yield MEMBERS, names, group.members
+        yield REPLAYING, names, group.replaying
+        yield CATCH_UP, names, group.catch_up_seconds
+        for lag in group.partitions:
+            place = [*names, lag.topic, str(lag.partition)]
+            yield LAG, place, lag.messages
+            yield LAG_TIME, place, lag.seconds
+            yield RETENTION, place, lag.retention_left if lag.messages else lag.retention

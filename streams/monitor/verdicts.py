@@ -1,0 +1,183 @@
+"""From facts to findings: what is wrong, the likely cause, and what to run next. No I/O."""
+
+import shlex
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from streams.feed import Feed
+from streams.monitor.facts import Finding, Group, Polls, Scope, Status, span
+
+MISSED_POLLS = 3
+WATCH_SECONDS_MIN = 6.0
+"""No group is called stuck or slow before we have watched it for this long."""
+_PATIENCE_SECONDS = (10.0, 300.0)
+_RETENTION_SHARE = 0.25
+_STAGE_COMMANDS = {"differ": "diff", "ledger writer": "ledger write"}
+
+
+def window(feed: Feed) -> float:
+    """The time of three polls."""
+    return MISSED_POLLS * feed.every if feed.every else _PATIENCE_SECONDS[1]
+
+
+def patience(feed: Feed) -> float:
+    """For how long a message may wait for a consumer that does not move."""
+    return min(max(window(feed), _PATIENCE_SECONDS[0]), _PATIENCE_SECONDS[1])
+
+
+def command(words: str, feed: Feed, *rest: str) -> str:
+    path = feed.path
+    with suppress(ValueError, OSError):
+        path = path.relative_to(Path.cwd())
+    return f"streams {words} {shlex.join([str(path), *rest])}"
+
+
+def stale_scopes(feed: Feed, polls: Polls, now: float) -> list[Scope]:
+    """The stalest first. A first poll that is under way has its `poll_time`."""
+    if feed.every is None:
+        return []
+    limit = window(feed) + polls.usual_seconds
+    return [
+        scope
+        for scope in polls.stalest
+        if now - (scope.finished_at or scope.began_at) > limit
+        and not (
+            scope.open
+            and scope.reported_at is None
+            and now - scope.began_at < feed.limits.poll_time
+        )
+    ]
+
+
+def of_polls(feed: Feed, status: Status, listed: Container[str] | None) -> Iterator[Finding]:
+    """`listed` holds the scopes that the feed names now, where that is known."""
+    polls = status.polls
+    if polls is None:
+        return
+    start = command("run" if status.embedded else "poll", feed)
+    if not polls.scopes and status.at - polls.epoch_began_at > window(feed):
+        yield Finding("never_run", "no poll has begun", "no poller is running", start)
+    unlisted = [s.name for s in polls.scopes if listed is not None and s.name not in listed]
+    if unlisted:
+        yield Finding(
+            "scope_unlisted",
+            f"{_some(unlisted)} is no longer polled, and keeps its rows",
+            "the feed file no longer lists it",
+            command("scope remove", feed, unlisted[0]),
+        )
+    gone = set(unlisted)
+    stale = [s for s in stale_scopes(feed, polls, status.at) if s.name not in gone]
+    if dead := [scope for scope in stale if _is_the_pollers_fault(feed, status, polls, scope)]:
+        first = dead[0]
+        age = span(status.at - (first.finished_at or first.began_at))
+        where = f" of {_some([scope.name for scope in dead])}" if first.name else ""
+        cause = "the poller is not running, or cannot reach its servers"
+        if first.open:
+            began = span(status.at - first.began_at)
+            cause = f"a poll began {began} ago: the source is slow, or the poller died in it"
+        message = f"no poll{where} has finished for {age}, and `every` is {span(feed.every or 0)}"
+        yield Finding("poller_dead", message, cause, start)
+    if failed := [s for s in polls.scopes if s.failure and s.name not in gone]:
+        where = f" of {_some([scope.name for scope in failed])}" if failed[0].name else ""
+        cause = failed[0].failure or ""
+        yield Finding("poll_failed", f"the last poll{where} failed", cause, command("check", feed))
+    yield from _of_contents(feed, polls)
+
+
+def _is_the_pollers_fault(feed: Feed, status: Status, polls: Polls, scope: Scope) -> bool:
+    """Reports also stop when the source fails, or when the differ or the ledger writer does."""
+    limit = window(feed) + polls.usual_seconds
+    if status.at - scope.began_at > limit:
+        return True
+    if scope.failure:
+        return False
+    stages = [group for group in status.groups if group.role != "subscriber"]
+    downstream = not status.embedded and (not stages or any(group.messages for group in stages))
+    return scope.open and not downstream
+
+
+def _of_contents(feed: Feed, polls: Polls) -> Iterator[Finding]:
+    last, listing = polls.last, command("quarantine list", feed)
+    storm = last.storm if last else None
+    if last and last.deletes_withheld:
+        moving_key = storm is not None and storm.kind == "key"
+        yield Finding(
+            "deletes_withheld",
+            f"{last.counts.missing:,} known keys were missing, and were not deleted",
+            next(iter(last.reasons), "the snapshot was in doubt"),
+            command("check", feed)
+            if moving_key
+            else command("run", feed, "--once", "--allow-deletes") + "  # if they are really gone",
+        )
+    if last and (count := last.counts.quarantined + last.counts.conflicts):
+        cause = "they are invalid" if last.counts.quarantined else "rows that differ share a key"
+        yield Finding("rows_quarantined", f"{count:,} rows were set aside", cause, listing)
+    if storm:
+        message = "nearly every row changed in the last poll"
+        yield Finding("change_storm", message, storm.message, command("check", feed))
+    if polls.lost:
+        message = "snapshots expired before the differ had read them"
+        yield Finding(
+            "snapshots_lost", message, polls.lost[0], command("run", feed, "--once", "--rewind")
+        )
+    if polls.undecodable:
+        message = f"{polls.undecodable:,} messages on the feed's topics could not be decoded"
+        yield Finding("undecodable_messages", message, "another program writes to them", listing)
+
+
+def of_group(feed: Feed, group: Group, watched: float, usual: float) -> Iterator[Finding]:
+    """`watched` is for how long we have been looking, and `usual` what a poll takes."""
+    behind = [lag for lag in group.partitions if lag.messages and not lag.excused]
+    if not behind:
+        return
+    words = _STAGE_COMMANDS.get(group.role)
+    who = f"the {group.role}" if words else f"subscriber {group.name}"
+    waiting = f"{group.messages:,} messages wait, the oldest for {span(group.seconds)}"
+    watch = command("status", feed, "--watch")
+    start = command(words, feed) if words else watch
+    overdue = [lag for lag in behind if lag.seconds > patience(feed)]
+    seen_enough = watched >= WATCH_SECONDS_MIN
+    # A group may work through one partition at a time, so a short look must find them all still.
+    all_still = (
+        seen_enough and not group.reading and all(x.still_seconds >= watched for x in behind)
+    )
+    stuck = [lag for lag in overdue if all_still or lag.still_seconds > patience(feed)]
+    if group.members == 0:
+        cause = "no member of its group is running" + ("" if words else ": start it")
+        yield Finding("consumer_stopped", f"{who} is stopped: {waiting}", cause, start, group.name)
+    elif stuck:
+        where = ", ".join(map(str, sorted({lag.partition for lag in stuck})[:10]))
+        cause = "it waits for a server" if words else "its handler hangs, or fails on one delta"
+        message = f"{who} is stuck on partition {where}: {waiting}"
+        step = command("check", feed) if words else watch
+        yield Finding("consumer_stuck", message, f"{cause}: see its log", step, group.name)
+    elif (
+        seen_enough
+        and not group.replaying
+        and group.seconds > window(feed) + usual
+        and 0 < (group.reading or 0) < group.arriving
+    ):
+        cause = (
+            f"it reads {group.reading:,.1f} messages a second, and {group.arriving:,.1f} arrive: "
+            "start more members, or poll less often"
+        )
+        message = f"{who} falls further behind: {waiting}"
+        yield Finding("lag_growing", message, cause, start, group.name)
+    at_risk = [
+        lag.retention_left
+        for lag in behind
+        if lag.retention_left is not None
+        and lag.retention_left <= _RETENTION_SHARE * (lag.retention or 0)
+        and lag.replay_to is None
+    ]
+    if at_risk:
+        when = f"will remove in {span(min(at_risk))}" if min(at_risk) else "is removing"
+        message = f"retention {when} messages that {who} has not read"
+        cause = "it has been behind for too long: let it catch up, or raise retention in [topics]"
+        yield Finding("retention_near", message, cause, start, group.name)
+
+
+def _some(scopes: list[str]) -> str:
+    more = f" (and {len(scopes) - 1:,} more)" if len(scopes) > 1 else ""
+    return f"scope {scopes[0]}{more}"
