@@ -1,0 +1,1 @@
+"""From an address to a feed file: what `streams init` does."""
