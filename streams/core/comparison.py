@@ -1,10 +1,10 @@
 """The differ's work on rows: each is compared with the last one emitted under its key."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from itertools import compress, count
 from operator import ne
+from typing import Any
 
 from streams.core.checkpoint import Checkpoint, Entry, State, Step
 from streams.core.errors import BadRow
@@ -21,6 +21,13 @@ _NO_ENTRY = Entry(0, None, None, None)
 _DIFFERS = "an earlier row of this poll has the same key and other content; that row was kept"
 _DRIFT = "drift: the row changed while its `order` value stayed the same"
 _LATE = "the row arrived after its poll had run out of time: poll once with --rewind"
+_DAMAGED = (
+    "the message's key, digest and row do not agree: find out what else writes to the snapshots "
+    "topic, and poll a cursor feed once with --rewind"
+)
+_NOT_ADMITTED = ("held", "invalid")
+
+View = dict[str, Any]
 
 
 class Comparison:
@@ -49,64 +56,89 @@ class Comparison:
                 self._cursor_row(poll, rows, index, entry)
             return
         repeats = poll.see(rows.keys)
-        suspects = sorted(repeats.union(rows.stamps, self._unproven(poll, rows)))
+        aside = (index for index, stamp in rows.stamps.items() if stamp.kind in _NOT_ADMITTED)
+        suspects = sorted(repeats.union(aside, self._unproven(poll, rows)))
         poll.counts.unchanged += len(rows.keys) - len(suspects)
         for index, entry in self._with_entries(poll, rows, suspects):
             if index in repeats:
                 self._repeated_row(poll, rows, index, entry)
-            elif self._is_set_aside(poll, rows, index):
+            elif not self._first_row(poll, rows, index, entry):
                 poll.set_aside[rows.keys[index]] = sha256(rows.contents[index]).digest()
-            elif rows.offsets[index] < self._handled:
-                poll.counts.unchanged += 1
-            else:
-                self._admit(poll, rows, index, entry)
 
     def delete(self, poll: OpenPoll, keys: list[bytes], offset: int) -> None:
         for key, entry in zip(keys, self._state.entries(poll.begin.scope, keys), strict=True):
             poll.counts.deleted += 1
             self._emit(poll, key, offset, entry or _NO_ENTRY, "deleted")
 
-    def _unproven(self, poll: OpenPoll, rows: Rows) -> list[int]:
-        """The rows, of those not yet handled, that no stored digest proves to be unchanged."""
-        start = bisect_left(rows.offsets, self._handled)
-        keys = rows.keys[start:]
-        if not keys:
-            return []
-        stored = self._state.digests(poll.begin.scope, keys)
-        if self._emitted and not self._emitted.keys().isdisjoint(keys):
-            return list(range(start, len(rows.keys)))
-        return list(compress(count(start), map(ne, stored, rows.digests[start:])))
+    def _unproven(self, poll: OpenPoll, rows: Rows) -> Iterable[int]:
+        """The rows that no stored digest proves to be unchanged."""
+        if not rows.keys or (self._emitted and not self._emitted.keys().isdisjoint(rows.keys)):
+            return range(len(rows.keys))
+        stored = self._state.digests(poll.begin.scope, rows.keys)
+        return compress(count(), map(ne, stored, rows.digests))
 
     def _with_entries(
         self, poll: OpenPoll, rows: Rows, indexes: Sequence[int]
     ) -> Iterator[tuple[int, Entry]]:
+        scope = poll.begin.scope
         for start in range(0, len(indexes), READ_KEYS_MAX):
             chunk = indexes[start : start + READ_KEYS_MAX]
             keys = [rows.keys[index] for index in chunk]
-            stored = self._state.entries(poll.begin.scope, keys)
+            stored = self._state.entries(scope, keys)
             for index, key, entry in zip(chunk, keys, stored, strict=True):
                 delta = self._emitted.get(key)
-                yield index, Entry.after(delta) if delta else entry or _NO_ENTRY
+                if delta and delta.scope == scope:
+                    yield index, Entry.after(delta)
+                else:
+                    yield index, entry or _NO_ENTRY
+
+    def _first_row(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> bool:
+        """Whether it is admitted. A row that its digest proves unchanged is taken on trust."""
+        if self._is_set_aside(poll, rows, index):
+            return False
+        before = _view_before(poll, entry)
+        if before is not None and poll.comparer.digest(before) == rows.digests[index]:
+            self._unchanged(poll, rows, index)
+            return True
+        after = poll.checked_view(rows.keys[index], rows.contents[index], rows.digests[index])
+        if after is None:
+            self._damaged(poll, rows, index)
+            return False
+        if rows.offsets[index] < self._handled:
+            poll.counts.unchanged += 1
+        else:
+            self._admit(poll, rows, index, entry, before, after)
+        return True
 
     def _is_set_aside(self, poll: OpenPoll, rows: Rows, index: int) -> bool:
-        stamp = rows.stamps.get(index, _PLAIN)
-        if stamp.kind == "held":
+        stamp, key = rows.stamps.get(index, _PLAIN), rows.keys[index]
+        if stamp.kind not in _NOT_ADMITTED:
+            return False
+        if key != KEYLESS and not poll.owns(key):
+            self._damaged(poll, rows, index)
+        elif stamp.kind == "held":
             poll.counts.held += 1
-        elif stamp.kind == "invalid":
+        else:
             poll.counts.quarantined += 1
             self._quarantine(poll, rows, index, stamp.reason or "the row is invalid")
-        else:
-            return False
         return True
 
     def _repeated_row(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> None:
         """A first row that was admitted equals the entry under the policy, so none is kept."""
-        poll.counts.duplicates += 1
-        first = poll.set_aside.get(rows.keys[index])
-        if first is None:
-            same = self._digest_of(poll, entry) == rows.digests[index]
+        key, content, digest = rows.keys[index], rows.contents[index], rows.digests[index]
+        if rows.stamps.get(index, _PLAIN).kind in _NOT_ADMITTED:
+            sound = poll.owns(key)
         else:
-            same = first == sha256(rows.contents[index]).digest()
+            sound = poll.checked_view(key, content, digest) is not None
+        if not sound:
+            self._damaged(poll, rows, index)
+            return
+        poll.counts.duplicates += 1
+        first = poll.set_aside.get(key)
+        if first is None:
+            same = _digest(poll, _view_before(poll, entry)) == digest
+        else:
+            same = first == sha256(content).digest()
         if not same:
             poll.counts.conflicts += 1
             self._quarantine(poll, rows, index, _DIFFERS)
@@ -116,39 +148,54 @@ class Comparison:
             return
         stamp = rows.stamps.get(index, _PLAIN)
         gone = stamp.kind == "deleted"
+        digest = None if gone else rows.digests[index]
+        after = poll.checked_view(rows.keys[index], rows.contents[index], digest)
+        if after is None or not (stamp.order and stamp.order.isprintable()):
+            self._damaged(poll, rows, index)
+            return
         ours, last = _rank(poll, stamp.order), _rank(poll, entry.order)
-        if ours == last and self._digest_of(poll, entry) != (None if gone else rows.digests[index]):
+        before = _view_before(poll, entry)
+        same = _digest(poll, before) == digest
+        if ours == last and not same:
             poll.counts.quarantined += 1
             self._quarantine(poll, rows, index, _DRIFT)
         elif ours <= last:
             poll.counts.duplicates += 1
-        elif rows.offsets[index] < self._handled or (gone and entry.row is None):
+        elif rows.offsets[index] < self._handled or (gone and same):
             poll.counts.unchanged += 1
         elif gone:
             poll.counts.deleted += 1
             self._emit(poll, rows.keys[index], rows.offsets[index], entry, "deleted", stamp)
+        elif same:
+            self._unchanged(poll, rows, index)
         else:
-            self._admit(poll, rows, index, entry)
+            self._admit(poll, rows, index, entry, before, after)
 
-    def _admit(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> None:
-        key, content, digest = rows.keys[index], rows.contents[index], rows.digests[index]
+    def _unchanged(self, poll: OpenPoll, rows: Rows, index: int) -> None:
+        poll.counts.unchanged += 1
+        key = rows.keys[index]
+        if key not in self._emitted and rows.offsets[index] >= self._handled:
+            self.step.refreshed.append((poll.begin.scope, key, rows.digests[index]))
+
+    def _damaged(self, poll: OpenPoll, rows: Rows, index: int) -> None:
+        """Which row it was meant to be cannot be known, so its poll will delete nothing."""
+        poll.damaged += 1
+        poll.counts.quarantined += 1
+        self._quarantine(poll, rows, index, _DAMAGED)
+
+    def _admit(
+        self, poll: OpenPoll, rows: Rows, index: int, entry: Entry, before: View | None, after: View
+    ) -> None:
         op: Op = "new"
         changed: list[str] = []
-        if entry.row is None:
+        if before is None:
             poll.counts.new += 1
         else:
-            comparer = poll.comparer
-            before = comparer.view_of(entry.row.encode())
-            if comparer.digest(before) == digest:
-                poll.counts.unchanged += 1
-                if key not in self._emitted:
-                    self.step.refreshed.append((poll.begin.scope, key, digest))
-                return
             poll.counts.changed += 1
-            op, changed = "changed", changed_fields(before, comparer.view_of(content))
+            op, changed = "changed", changed_fields(before, after)
         stamp = rows.stamps.get(index, _PLAIN)
-        after = content.decode(), fingerprint_in(digest)
-        self._emit(poll, key, rows.offsets[index], entry, op, stamp, after, changed)
+        row = rows.contents[index].decode(), fingerprint_in(rows.digests[index])
+        self._emit(poll, rows.keys[index], rows.offsets[index], entry, op, stamp, row, changed)
 
     def _emit(
         self,
@@ -189,11 +236,6 @@ class Comparison:
         self._emitted[key] = delta
         self.step.deltas.append(delta)
 
-    def _digest_of(self, poll: OpenPoll, entry: Entry) -> bytes | None:
-        if entry.row is None:
-            return None
-        return poll.comparer.digest(poll.comparer.view_of(entry.row.encode()))
-
     def _late(self, rows: Rows) -> None:
         """A later snapshot makes up for a closed one. Nothing makes up for a cursor poll's rows."""
         for index, stamp in rows.stamps.items():
@@ -210,12 +252,20 @@ class Comparison:
             reason,
             rows.contents[index],
             scope=poll.begin.scope if poll else "",
-            key=poll.named(key) if poll and key != KEYLESS else None,
+            key=poll.named(key) if poll and poll.owns(key) else None,
             poll_id=rows.poll_id,
             polled_at=poll.begin.polled_at if poll else None,
             line=rows.stamps.get(index, _PLAIN).line,
         )
         self.step.quarantine.append(record)
+
+
+def _view_before(poll: OpenPoll, entry: Entry) -> View | None:
+    return None if entry.row is None else poll.comparer.view_of(entry.row.encode())
+
+
+def _digest(poll: OpenPoll, view: View | None) -> bytes | None:
+    return None if view is None else poll.comparer.digest(view)
 
 
 def _rank(poll: OpenPoll, order: str | None) -> Rank:

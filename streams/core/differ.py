@@ -111,6 +111,9 @@ class Differ:
             elif poll.received != end.rows:
                 outcome = "incomplete"
                 reason = f"{end.rows} rows were sent to this partition, and {poll.received} arrived"
+            elif poll.damaged:
+                outcome = "incomplete"
+                reason = f"{poll.damaged} of its messages were damaged, and are in quarantine"
         if outcome == "finished" and not poll.begin.cursor:
             if not self._is_silent(marker):
                 yield from self._delete_unseen(poll, marker, end.deletes_allowed)

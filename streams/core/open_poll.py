@@ -1,7 +1,13 @@
 """What a differ remembers of a poll between its two markers."""
 
+from typing import Any
+
+import msgspec
+
+from streams.core.canonical import parse
 from streams.core.checkpoint import Tally
-from streams.core.keys import KEYLESS, decode_key
+from streams.core.errors import BadRow
+from streams.core.keys import KEYLESS, decode_key, encode_key, key_of
 from streams.core.messages import Begin
 from streams.core.policy import comparer_for
 from streams.core.records import Counts
@@ -19,6 +25,8 @@ class OpenPoll:
         self.comparer = comparer_for(begin.policy)
         self.policy_id = self.comparer.id.hex()
         self.received = 0
+        self.damaged = 0
+        """How many of its messages no poller can have written."""
         self.seen: set[bytes] = set()
         self.set_aside: dict[bytes, bytes] = {}
         """The hash of each key's first row, where that row was not admitted."""
@@ -35,6 +43,31 @@ class OpenPoll:
 
     def named(self, key: bytes) -> dict[str, str]:
         return dict(zip(self.begin.key_fields, decode_key(key)[1], strict=True))
+
+    def owns(self, key: bytes) -> bool:
+        """Whether a poller could have given this key to a row of this poll."""
+        try:
+            parts = decode_key(key)[1]
+        except (msgspec.DecodeError, ValueError):
+            return False
+        begin = self.begin
+        return len(parts) == len(begin.key_fields) and key == encode_key(begin.scope, parts)
+
+    def checked_view(
+        self, key: bytes, content: bytes, digest: bytes | None
+    ) -> dict[str, Any] | None:
+        """A row's view, if its content bears out its message's key and, if given, its digest."""
+        begin = self.begin
+        try:
+            fields = parse(content)
+            if len(content) > begin.row_bytes or key != key_of(
+                fields, begin.scope, begin.key_fields
+            ):
+                return None
+        except BadRow:
+            return None
+        view = self.comparer.view(fields, strict=False)
+        return view if digest is None or digest == self.comparer.digest(view) else None
 
     def see(self, keys: list[bytes]) -> set[int]:
         """Take note of some keys, and give the indexes of those that were seen before."""

@@ -1,8 +1,12 @@
 """The rule by which every reader takes each delta once, in order."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from streams.core.records import DeltaRecord
+
+BACKLOG_CHARS_MAX = 64 << 20
+_DELTA_CHARS = 1024
 
 LedgerAfter = Callable[[int], Iterable[list[DeltaRecord]]]
 """Pages of the partition's ledger entries beyond some `seq`."""
@@ -40,3 +44,31 @@ class Sequencer:
         if self.has_gap:
             yield from map(self.take, ledger_after(self.seq))
             yield self.take(deltas)
+
+
+class Backlog:
+    """The deltas that the ledger writer had to skip, since it has no ledger to fetch them from.
+
+    A differ that recovers does not send again what it finds on the topic, in whatever order.
+    """
+
+    def __init__(self) -> None:
+        self._deltas: list[DeltaRecord] = []
+
+    def merged(self, deltas: Iterable[DeltaRecord]) -> list[DeltaRecord]:
+        """These and the skipped ones, by `seq`."""
+        self._deltas = sorted([*self._deltas, *deltas], key=attrgetter("seq"))
+        return self._deltas
+
+    def keep_beyond(self, seq: int) -> None:
+        """Forget what is handled, and what there is no room for."""
+        room = BACKLOG_CHARS_MAX
+        self._deltas = [
+            delta
+            for delta in self._deltas
+            if delta.seq > seq and (room := room - _size(delta)) >= 0
+        ]
+
+
+def _size(delta: DeltaRecord) -> int:
+    return _DELTA_CHARS + len(delta.before or "") + len(delta.after or "")

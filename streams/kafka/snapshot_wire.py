@@ -5,6 +5,7 @@ read by its fixed offsets, for a whole run of rows at once.
 """
 
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -13,6 +14,7 @@ from typing import Any
 import msgspec
 from confluent_kafka import Message, murmur2
 
+from streams.core.instants import stamp as time_text
 from streams.core.keys import KEYLESS
 from streams.core.messages import Begin, End, Input, Marker, Rows, Stamp, Undecodable
 from streams.core.policy import comparer_for
@@ -106,6 +108,20 @@ def _decode_others(place: Place, messages: list[Message]) -> Iterator[Input]:
         yield run
 
 
+def _is_sound(place: Place, begin: Begin) -> bool:
+    """Whether the deltas and the report of this poll could be made, sent and stored."""
+    try:
+        comparer_for(begin.policy)
+        polled_at = time_text(datetime.fromisoformat(begin.polled_at).astimezone(UTC))
+    except (msgspec.DecodeError, ValueError, OverflowError):
+        return False
+    return (
+        (begin.feed, begin.epoch, begin.polled_at) == (place.feed, place.epoch, polled_at)
+        and 0 < len(begin.key_fields) == len(set(begin.key_fields))
+        and "\0" not in begin.scope + begin.poll_id
+    )
+
+
 def _decode_one(place: Place, message: Any) -> Input:
     value, offset = message.value() or b"", message.offset()
     try:
@@ -113,12 +129,11 @@ def _decode_one(place: Place, message: Any) -> Input:
             return Marker(End(**END.decode(value)), offset, message.timestamp()[1])
         if value.startswith(BEGIN.header):
             begin = Begin(**BEGIN.decode(value))
-            comparer_for(begin.policy)
-            if (begin.feed, begin.epoch) != (place.feed, place.epoch):
+            if not _is_sound(place, begin):
                 raise NotOurs
             return Marker(begin, offset, message.timestamp()[1])
         fields = STAMPED_ROW.decode(value)
-    except (NotOurs, msgspec.DecodeError):
+    except NotOurs:
         return Undecodable(value, offset)
     key, stamp = message.key() or KEYLESS, msgspec.convert(fields, Stamp)
     return Rows(

@@ -57,14 +57,18 @@ class PartitionWorker:
     def recover(self, now_ms: int) -> Report | None:
         """Afterwards read from `checkpoint.resume`. Gives a report if snapshots were lost."""
         self.checkpoint = self._store.load()
-        highest_seq = self._fold_published()
+        # An earlier owner may still be at work. So the start is asked for before its output is
+        # read, and the end afterwards.
         first, end = self._log.snapshot_bounds()
+        highest_seq = self._fold_published()
         start = self.checkpoint
         if self.folded or start.resume < first or (end and not start.offset):
             reports = self._log.last_reports(start.seq)
             highest_seq = max([highest_seq, *(report.seq for report in reports)])
             if (forwarded := start.forwarded(reports)) != start:
                 self._write(Step(checkpoint=forwarded))
+        if self.checkpoint.offset > end:
+            end = self._log.snapshot_bounds()[1]
         self._refuse_holes(first, end, highest_seq)
         self._differ = Differ(self._place, self._store, self.checkpoint)
         if self.checkpoint.resume >= first:

@@ -1,0 +1,1 @@
+"""The production stages under seeded faults, held against a model. See docs/simulation.md."""

@@ -1,0 +1,165 @@
+"""The promises, held against all that a finished run has written."""
+
+import json
+from collections import Counter
+
+import msgspec
+
+from ops.simulation.model import Change, Model, Poll
+from ops.simulation.scheduler import require
+from ops.simulation.world import World
+from streams.core.chain import Head, flaw
+from streams.core.checkpoint import Entry
+from streams.core.records import DeltaRecord, Report
+from streams.ledger import entries, polls
+
+_NO_DELTA = ("unchanged", "duplicates", "quarantined")
+
+
+class Checks:
+    """For one partition."""
+
+    def __init__(self, world: World, number: int) -> None:
+        self._world = world
+        self._number = number
+        self._place = world.epoch.place(number)
+        self._reports: list[Report] = world.records("polls", number)
+        self._losses = [(r.resume_offset, r.seq) for r in self._reports if r.outcome == "lost"]
+        self._lost_below = max((first for first, _ in self._losses), default=0)
+        self._model = Model(world.broker.partitions["snapshots", number].messages, self._losses)
+        self._deltas: dict[int, DeltaRecord] = {}
+
+    def safety(self) -> int:
+        """Nothing wrong was ever written. Gives the number of deltas."""
+        self._check_deltas()
+        self._check_reports()
+        lost = self._world.scheduler.faults["snapshots lost"]
+        require(lost or not self._losses, "snapshots were reported lost, and none were")
+        return len(self._deltas)
+
+    def progress(self) -> None:
+        """Nothing is missing anywhere. Call it after `safety`."""
+        world, model = self._world, self._model
+        missing = [change for seq, change in enumerate(model.changes, 1) if seq not in self._deltas]
+        require(not missing, "a change was lost", *missing[:1])
+        deltas = [self._deltas[seq] for seq in sorted(self._deltas)]
+        require(
+            world.received[self._number] == deltas, "the subscriber did not get each delta once"
+        )
+        self._check_ledger(deltas)
+        self._check_state(deltas)
+        self._check_quarantine()
+        reported = {report.poll_id for report in self._reports}
+        for poll_id, poll in model.polls.items():
+            owed = poll.outcome and poll.offset >= self._lost_below
+            require(not owed or poll_id in reported, "a poll has no report", poll)
+
+    def has_gap(self) -> bool:
+        """Whether a delta is known to have been made, and is nowhere."""
+        highest = max([0, *self._deltas, *(report.seq for report in self._reports)])
+        return highest > len(self._deltas)
+
+    def live_rows(self) -> dict[tuple[str, str], str | None]:
+        return {key: change.after for key, change in self._model.last.items()}
+
+    def unsure_keys(self) -> set[tuple[str, str]]:
+        return self._model.unsure
+
+    def _check_deltas(self) -> None:
+        changes = self._model.changes
+        for delta in self._world.records("deltas", self._number):
+            first = self._deltas.setdefault(delta.seq, delta)
+            require(delta == first, "a delta's copy differs from the first", first, delta)
+        for seq, delta in self._deltas.items():
+            require(seq <= len(changes), "a false delta", delta)
+            ours = Change(
+                delta.scope, delta.key["id"], *(getattr(delta, name) for name in Change._fields[2:])
+            )
+            require(ours == changes[seq - 1], f"delta {seq} is wrong", ours, changes[seq - 1])
+            if delta.op == "deleted" and not self._world.cursor:
+                poller, orders = self._world.pollers[delta.poll_id]
+                answer = self._world.table.answers.get(poller)
+                evident = answer is not None and ours.id not in answer
+                plausible = answer or orders.allow_deletes
+                require(evident and plausible, "a delete without evidence", ours, answer)
+
+    def _check_reports(self) -> None:
+        firsts: dict[str, Report] = {}
+        for report in self._reports:
+            if report.outcome == "lost":
+                continue
+            poll, first = self._model.polls[report.poll_id], firsts.setdefault(report.id, report)
+            counts = Counter(msgspec.structs.asdict(report.counts))
+            # A cursor feed's row that gives a delete is counted there, outside the sum.
+            rows = report.counts.rows + (report.counts.deleted if self._world.cursor else 0)
+            require(rows == poll.rows, "a report does not add up", report, poll)
+            require(min(counts.values()) >= 0, "a report has a negative count", report)
+            right = report.outcome == poll.outcome and _exact(counts, poll) == _exact(
+                poll.counts, poll
+            )
+            require(right, "a report is wrong", report, poll)
+            copy = msgspec.structs.replace(report, counts=first.counts)
+            require(copy == first, "a report's copy differs from the first", first, report)
+        stored = polls.where(self._world.database, "partition = ?", self._number)
+        for report in stored:
+            require(report == firsts.get(report.id, report), "a report was replaced", report)
+        self._stored_reports = {report.id for report in stored}
+
+    def _check_ledger(self, deltas: list[DeltaRecord]) -> None:
+        rows = [row for page in entries.pages(self._world.database, self._place) for row in page]
+        chain = list(map(entries.from_row, rows))
+        require(
+            [entry.delta for entry in chain] == deltas, "the ledger is not the deltas, each once"
+        )
+        head = Head()
+        for entry in chain:
+            require(not flaw(head, entry), "the chain is broken", entry)
+            head = Head(entry.delta.seq, entry.hash)
+        ids = {report.id for report in self._reports}
+        require(ids == self._stored_reports, "a report is not in the ledger")
+
+    def _check_state(self, deltas: list[DeltaRecord]) -> None:
+        last = {(delta.scope, delta.key_bytes): Entry.after(delta) for delta in deltas}
+        state = self._world.state(self._number)
+        checkpoint = state.load()
+        end = len(self._world.broker.partitions["snapshots", self._number].messages)
+        require(checkpoint.offset == end, "the differ stopped short", checkpoint, end)
+        for scope in self._world.scopes:
+            ours = {key: entry for (its, key), entry in last.items() if its == scope}
+            live = {key for keys in state.live_keys(scope) for key in keys}
+            same = state.entries(scope, list(ours)) == list(ours.values())
+            same = same and live == {key for key, entry in ours.items() if entry.row}
+            require(same, "the state is not what the deltas add up to")
+
+    def _check_quarantine(self) -> None:
+        offsets = {item.source_offset for item in self._world.records("quarantine", self._number)}
+        wrong = offsets ^ self._model.quarantined
+        if self._losses:
+            # A poll whose begin marker was lost has its later rows ignored, or set aside as late.
+            return
+        require(not wrong, "these offsets are wrongly in quarantine, or not in it", sorted(wrong))
+
+
+def _exact(counts: Counter[str], poll: Poll) -> Counter[str]:
+    """A cursor poll that is read again cannot always tell why a row gave no delta."""
+    if not poll.begin["cursor"]:
+        return counts
+    return Counter({name: count for name, count in counts.items() if name not in _NO_DELTA})
+
+
+def check_against_source(world: World, checks: list[Checks]) -> None:
+    """After a sound poll, the deltas add up to what the source holds."""
+    ours = {key: row for each in checks for key, row in each.live_rows().items()}
+    unsure = {key for each in checks for key in each.unsure_keys()}
+    policy = Poll({}, 0, 0, msgspec.to_builtins(world.feed.policy))
+    for scope in world.scopes:
+        for name in world.table.ids:
+            row = world.table.rows[scope].get(name)
+            theirs = json.dumps(row) if row and not row.get("gone") else None
+            same = policy.view(ours.get((scope, name))) == policy.view(theirs)
+            require(
+                same or (scope, name) in unsure,
+                "the deltas do not add up to the source",
+                ours.get((scope, name)),
+                theirs,
+            )

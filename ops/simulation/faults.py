@@ -1,0 +1,142 @@
+"""What is done to a running world. Requests that go wrong are in the servers' stand-ins."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ops.simulation.world import POLICIES, World
+from streams.core.keys import encode_key
+from streams.kafka.snapshot_wire import ROW, STAMPED_ROW
+from streams.ledger import holds
+
+Fault = Callable[[World], object]
+"""It gives something false if it found nothing to act on."""
+
+
+def _kill(*kinds: str) -> Fault:
+    def kill(world: World) -> object:
+        if victims := world.running(*kinds):
+            world.scheduler.kill(world.scheduler.random.choice(victims))
+        return victims
+
+    return kill
+
+
+def _evict(kind: str) -> Fault:
+    def evict(world: World) -> object:
+        """It stalls in mid-work, is replaced, and later goes on where it was."""
+        scheduler = world.scheduler
+        victims = [process for process in world.running(kind) if not process.awaited]
+        if victims:
+            victim = scheduler.random.choice(victims)
+            victim.evicted = True
+            victim.wakes_at = scheduler.turn + scheduler.between(0, scheduler.between(0, 150))
+        return victims
+
+    return evict
+
+
+def _roll_back(world: World) -> object:
+    world.redis.roll_back()
+    return True
+
+
+def _empty(world: World) -> object:
+    world.redis.empty()
+    return True
+
+
+def _change_policy(world: World) -> object:
+    world.feed = replace(world.feed, policy=world.scheduler.random.choice(POLICIES))
+    return True
+
+
+def toggle_hold(world: World, scope: str, name: str) -> object:
+    held = encode_key(scope, [name]) in holds.in_force(holds.events(world.database, "feed", scope))
+    action = "release" if held else "add"
+    event = holds.HoldEvent(action=action, scope=scope, key={"id": name}, reason="", by="")
+    holds.record(world.database, "feed", event)
+    return True
+
+
+def _hold(world: World) -> object:
+    choice = world.scheduler.random.choice
+    return toggle_hold(world, choice(world.scopes), choice(world.table.ids[:2]))
+
+
+def _jump(world: World) -> object:
+    world.scheduler.now_ms += world.scheduler.random.choice([3_700_000, 4_300_000])
+    return True
+
+
+def _write_stray(world: World) -> object:
+    scheduler = world.scheduler
+    topic, number = scheduler.random.choice(list(world.broker.partitions))
+    return world.broker.land(topic, number, None, scheduler.random.choice([None, b"stray"]))
+
+
+def _damage(world: World) -> object:
+    """The next row to land is spoiled on its way, so that its poll's row count still agrees."""
+    broker, choice = world.broker, world.scheduler.random.choice
+    land = type(broker).land
+
+    def spoiling(topic: str, number: int, key: bytes | None, value: bytes | None) -> int:
+        if key and value and value.startswith((ROW.header, STAMPED_ROW.header)):
+            vars(broker).pop("land")
+            if value.startswith(ROW.header) and world.scheduler.chance(0.5):
+                value = choice([value[:40], value[:-1], value[:-2] + b"\xff}"])
+            else:
+                key = choice([b"\xff", key[:-1], key[:-1] + b',"b"]', b'["z","a"]'])
+        return land(broker, topic, number, key, value)
+
+    vars(broker)["land"] = spoiling
+    return True
+
+
+def _expire_handled(world: World) -> object:
+    """Retention as it should be: it takes what is reported, and what is in the ledger."""
+    scheduler = world.scheduler
+    number = scheduler.between(0, world.epoch.partitions - 1)
+    ends = {
+        "snapshots": max((r.resume_offset for r in world.records("polls", number)), default=0),
+        "deltas": world.written["deltas", number],
+        "polls": world.written["polls", number],
+    }
+    for topic, end in ends.items():
+        partition = world.broker.partitions[topic, number]
+        if scheduler.chance(0.6):
+            first = end if scheduler.chance(0.7) else scheduler.between(0, end)
+            partition.first = max(partition.first, first)
+    return any(ends.values())
+
+
+def _expire_unhandled(world: World) -> object:
+    """The differs were away for longer than the snapshots' retention."""
+    scheduler = world.scheduler
+    for kind in ("differ", "network"):
+        for process in world.running(kind):
+            scheduler.kill(process)
+    partition = world.broker.partitions[
+        "snapshots", scheduler.between(0, world.epoch.partitions - 1)
+    ]
+    partition.first = scheduler.between(partition.first, len(partition.messages))
+    return True
+
+
+FAULTS: dict[str, tuple[Fault, float]] = {
+    "differ killed": (_kill("differ"), 5),
+    "differ evicted": (_evict("differ"), 8),
+    "poller killed": (_kill("poller"), 1),
+    "poller overlapped": (_evict("poller"), 2),
+    "reader killed": (_kill("writer", "reader"), 1),
+    "ledger writer evicted": (_evict("writer"), 0.5),
+    "Redis rolled back": (_roll_back, 3),
+    "Redis emptied": (_empty, 2),
+    "policy changed": (_change_policy, 2),
+    "hold added or released": (_hold, 1.5),
+    "clock jumped": (_jump, 0.4),
+    "stray message": (_write_stray, 0.5),
+    "row damaged": (_damage, 0.7),
+    "retention": (_expire_handled, 2.5),
+    "snapshots lost": (_expire_unhandled, 0.3),
+}

@@ -1,0 +1,242 @@
+"""What one partition's snapshots should give, worked out in the plainest way.
+
+It has no batches, digests, checkpoints or recovery, and uses none of the differ's code.
+"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from streams.kafka.avro import NotOurs
+from streams.kafka.snapshot_wire import BEGIN, END, ROW, STAMPED_ROW
+
+_CURSOR_GRACE_MS = 600_000
+_SCHEMAS = {schema.header: schema for schema in (BEGIN, END, ROW, STAMPED_ROW)}
+Key = tuple[str, str]
+
+
+class Change(NamedTuple):
+    scope: str
+    id: str
+    op: str
+    version: int
+    before: str | None
+    after: str | None
+    changed_fields: list[str]
+    fingerprint: str | None
+    previous_fingerprint: str | None
+    order: str | None
+    poll_id: str
+    source_offset: int
+
+
+@dataclass
+class Poll:
+    begin: dict[str, Any]
+    offset: int
+    deadline: int
+    policy: dict[str, list[str]]
+    counts: Counter[str] = field(default_factory=Counter)
+    first_rows: dict[Key, tuple[bool, bytes]] = field(default_factory=dict)
+    """Whether each key's first row was admitted, and its content."""
+    rows: int = 0
+    damaged: bool = False
+    outcome: str | None = None
+
+    def view(self, row: str | bytes | None) -> dict[str, Any] | None:
+        if row is None:
+            return None
+        only, ignored = self.policy.get("only"), self.policy.get("ignore", ())
+        fields = json.loads(row if isinstance(row, str) else row.decode()).items()
+        return {k: v for k, v in fields if (k in only if only else k not in ignored)}
+
+    def fingerprint(self, row: str) -> str:
+        text = json.dumps(self.view(row), sort_keys=True, separators=(",", ":"))
+        return sha256(text.replace(".0", "").encode()).hexdigest()
+
+
+class Model:
+    """`losses` are pairs: polls begun below this offset gave no delta beyond that `seq`."""
+
+    def __init__(self, messages: list[Any], losses: list[tuple[int, int]]) -> None:
+        self.changes: list[Change] = []
+        self.polls: dict[str, Poll] = {}
+        self.quarantined: set[int] = set()
+        self.last: dict[Key, Change] = {}
+        self.unsure: set[Key] = set()
+        """A cursor feed's keys that went back behind a row that gave no delta."""
+        self._newest: dict[Key, int] = {}
+        self._losses = losses
+        for message in messages:
+            self._take(
+                message.key(), message.value() or b"", message.offset(), message.timestamp()[1]
+            )
+
+    def _take(self, key: bytes | None, value: bytes, offset: int, time: int) -> None:
+        schema = _SCHEMAS.get(value[:10])
+        if schema is ROW:
+            # A damaged row still names its poll. Its length takes one byte, or two.
+            content = value[67 + (value[66:67] > b"\x7f") :]
+            row = {
+                "poll_id": value[10:26].hex(),
+                "content": content,
+                "kind": "sound",
+                "order": None,
+            }
+            self._row(key, row | {"digest": value[26:66]}, offset)
+            return
+        try:
+            if schema is None:
+                raise NotOurs
+            fields = schema.decode(value)
+        except NotOurs:
+            self.quarantined.add(offset)
+            return
+        if schema is BEGIN:
+            self._begin(fields, offset, time)
+        elif schema is END:
+            self._end(fields, offset, time)
+        else:
+            self._row(key, fields, offset)
+
+    def _begin(self, begin: dict[str, Any], offset: int, time: int) -> None:
+        for poll in self.polls.values():
+            if poll.outcome is None:
+                if poll.begin["scope"] == begin["scope"] and not poll.begin["cursor"]:
+                    poll.outcome = "superseded"
+                elif time > poll.deadline:
+                    poll.outcome = "expired"
+        deadline = time + begin["time_allowed_ms"] + (_CURSOR_GRACE_MS if begin["cursor"] else 0)
+        self.polls[begin["poll_id"]] = Poll(begin, offset, deadline, json.loads(begin["policy"]))
+
+    def _end(self, end: dict[str, Any], offset: int, time: int) -> None:
+        poll = self.polls.get(end["poll_id"])
+        if poll is None or poll.outcome:
+            return
+        if end["outcome"] == "failed":
+            poll.outcome = "failed"
+        elif time > poll.deadline:
+            poll.outcome = "expired"
+        elif poll.rows != end["rows"] or poll.damaged:
+            poll.outcome = "incomplete"
+        else:
+            poll.outcome = end["outcome"]
+        if poll.outcome != "finished" or poll.begin["cursor"]:
+            return
+        held = [tuple(json.loads(key)) for key in poll.begin["held"]]
+        for key, last in sorted(self.last.items()):
+            if key[0] == poll.begin["scope"] and last.after and key not in poll.first_rows:
+                if key in held:
+                    poll.counts["deletes_held"] += 1
+                elif end["deletes_allowed"]:
+                    self._change(poll, key, None, None, offset)
+                else:
+                    poll.counts["missing"] += 1
+
+    def _row(self, raw_key: bytes | None, row: dict[str, Any], offset: int) -> None:
+        poll = self.polls.get(row["poll_id"])
+        if poll is None or poll.outcome:
+            if row["order"] is not None and row["kind"] != "held":
+                self.quarantined.add(offset)
+            return
+        poll.rows += 1
+        key = _key(raw_key, poll)
+        admitted = row["kind"] in ("sound", "deleted")
+        if key is None and (raw_key or admitted):
+            poll.damaged = True
+            self._set_aside(poll, "quarantined", offset)
+        elif key is None:
+            self._set_aside(poll, "quarantined", offset)
+        elif admitted and not _is_json(row["content"]):
+            self._damaged_content(poll, key, row, offset)
+        elif key in poll.first_rows:
+            self._repeat(poll, poll.first_rows[key], (admitted, row["content"]), offset)
+        else:
+            if not poll.begin["cursor"]:
+                poll.first_rows[key] = admitted, row["content"]
+            if row["kind"] == "held":
+                poll.counts["held"] += 1
+            elif row["kind"] == "invalid":
+                self._set_aside(poll, "quarantined", offset)
+            else:
+                self._admit(poll, key, row, offset)
+
+    def _damaged_content(self, poll: Poll, key: Key, row: dict[str, Any], offset: int) -> None:
+        """It does no harm, and passes, if its digest is whole and says that nothing changed."""
+        last = self.last[key].after if key in self.last else None
+        if (
+            last
+            and key not in poll.first_rows
+            and row["digest"][8:].hex() == poll.fingerprint(last)
+        ):
+            poll.first_rows[key] = True, last.encode()
+            poll.counts["unchanged"] += 1
+        else:
+            poll.first_rows.setdefault(key, (False, row["content"]))
+            poll.damaged = True
+            self._set_aside(poll, "quarantined", offset)
+
+    def _repeat(
+        self, poll: Poll, first: tuple[bool, bytes], again: tuple[bool, bytes], offset: int
+    ) -> None:
+        poll.counts["duplicates"] += 1
+        if first[0]:
+            same = again[0] and poll.view(first[1]) == poll.view(again[1])
+        else:
+            same = first[1] == again[1]
+        if not same:
+            self._set_aside(poll, "conflicts", offset)
+
+    def _admit(self, poll: Poll, key: Key, row: dict[str, Any], offset: int) -> None:
+        last = self.last.get(key)
+        after = None if row["kind"] == "deleted" else row["content"].decode()
+        same = poll.view(last.after if last else None) == poll.view(after)
+        if poll.begin["cursor"]:
+            order, last_order = int(row["order"]), int(last.order or 0) if last else 0
+            if order == last_order and not same:
+                self._set_aside(poll, "quarantined", offset)
+                return
+            if order <= last_order:
+                poll.counts["duplicates"] += 1
+                return
+            if not same and order <= self._newest.get(key, 0):
+                self.unsure.add(key)
+            self._newest[key] = max(order, self._newest.get(key, 0))
+        if same:
+            poll.counts["unchanged"] += 1
+        else:
+            self._change(poll, key, after, row["order"], offset)
+
+    def _set_aside(self, poll: Poll, count: str, offset: int) -> None:
+        poll.counts[count] += 1
+        self.quarantined.add(offset)
+
+    def _change(self, poll: Poll, key: Key, after: str | None, order: Any, offset: int) -> None:
+        if any(poll.offset < first and len(self.changes) >= seq for first, seq in self._losses):
+            return
+        last = self.last.get(key)
+        before, version = (last.after, last.version + 1) if last else (None, 1)
+        op = "new" if before is None else "deleted" if after is None else "changed"
+        old, new = poll.view(before), poll.view(after)
+        fields = sorted(name for name in new if old[name] != new[name]) if old and new else []
+        prints = after and poll.fingerprint(after), last.fingerprint if last else None
+        poll.counts[op] += 1
+        self.last[key] = Change(
+            *key, op, version, before, after, fields, *prints, order, poll.begin["poll_id"], offset
+        )
+        self.changes.append(self.last[key])
+
+
+def _key(raw: bytes | None, poll: Poll) -> Key | None:
+    parts = json.loads(raw) if raw and _is_json(raw) else []
+    return (parts[0], parts[1]) if len(parts) == 2 and parts[0] == poll.begin["scope"] else None
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        json.loads(text.decode())
+    except ValueError:
+        return False
+    return True

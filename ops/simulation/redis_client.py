@@ -1,0 +1,122 @@
+"""A stand-in for the few Redis commands that the production `RedisState` sends."""
+
+from typing import Any
+from zlib import crc32
+
+import redis
+
+from ops.simulation.scheduler import Scheduler
+
+Data = dict[str, Any]
+
+
+class Client:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.data: Data = {}
+        self.writes: dict[str, int] = {}
+        self.restarts = 0
+        self._dumps: list[Data] = [{}]
+
+    def dump(self) -> None:
+        self._dumps.append(_copy(self.data))
+
+    def roll_back(self) -> None:
+        back = self.scheduler.between(1, min(len(self._dumps), 6))
+        self.data = _copy(self._dumps[-back])
+        self.restarts += 1
+
+    def empty(self) -> None:
+        self.data = {}
+        self.restarts += 1
+
+    def get(self, name: str) -> Any:
+        self.scheduler.pause()
+        return self.data.get(name)
+
+    def pipeline(self) -> "Pipeline":
+        return Pipeline(self)
+
+    def run(self, command: str, name: str, *arguments: Any) -> Any:
+        if command == "GET":
+            return self.data.get(name)
+        if command == "SET":
+            self.data[name] = arguments[0]
+            self.writes[name] = self.writes.get(name, 0) + 1
+            self.scheduler.note("stored", name, arguments[0].decode())
+            return True
+        fields = self.data.setdefault(name, {})
+        if command == "HMGET":
+            return list(map(fields.get, arguments))
+        if command == "HSET":
+            return fields.update(zip(arguments[::2], arguments[1::2], strict=True))
+        if command == "HDEL":
+            return [fields.pop(field, None) for field in arguments]
+        if command == "HSCAN":
+            return self._scan(fields, arguments[0])
+        raise NotImplementedError(f"the simulation's Redis does not know {command}")
+
+    def _scan(self, fields: dict[bytes, bytes], cursor: int) -> tuple[int, dict[bytes, bytes]]:
+        """In an order of its own, in pages that may overlap."""
+        left = sorted((field for field in fields if crc32(field) >= cursor), key=crc32)
+        size = self.scheduler.between(1, 12)
+        page = left[: size + self.scheduler.between(0, 1)]
+        self.scheduler.random.shuffle(page)
+        return crc32(left[size]) if size < len(left) else 0, {key: fields[key] for key in page}
+
+
+class Pipeline:
+    """MULTI and EXEC, perhaps after WATCH."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._commands: list[tuple[Any, ...]] = []
+        self._watched: tuple[str, tuple[int, int]] | None = None
+        self._immediate = False
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """It holds nothing."""
+
+    def watch(self, name: str) -> None:
+        self._client.scheduler.pause()
+        self._watched, self._immediate = (name, self._version(name)), True
+
+    def multi(self) -> None:
+        self._immediate = False
+
+    def get(self, name: str) -> Any:
+        return self._client.get(name) if self._immediate else self.execute_command("GET", name)
+
+    def set(self, name: str, value: bytes) -> "Pipeline":
+        return self.execute_command("SET", name, value)
+
+    def execute_command(self, *command: Any) -> "Pipeline":
+        self._commands.append(command)
+        return self
+
+    def execute(self) -> list[Any]:
+        client, scheduler = self._client, self._client.scheduler
+        scheduler.pause()
+        if self.is_spoiled():
+            raise redis.WatchError
+        replies = [client.run(*command) for command in self._commands]
+        if self._commands[-1][0] == "SET":
+            if scheduler.error_rate and scheduler.chance(0.5):
+                client.dump()
+            scheduler.pause()
+            if scheduler.goes_wrong("Redis's reply lost"):
+                raise redis.ConnectionError
+        return replies
+
+    def is_spoiled(self) -> bool:
+        return self._watched is not None and self._watched[1] != self._version(self._watched[0])
+
+    def _version(self, name: str) -> tuple[int, int]:
+        return self._client.restarts, self._client.writes.get(name, 0)
+
+
+def _copy(data: Data) -> Data:
+    return {name: value.copy() if type(value) is dict else value for name, value in data.items()}

@@ -1,0 +1,175 @@
+"""One seed: polls under faults, then healing, then the checks."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from traceback import format_exception
+from typing import Any
+from unittest.mock import patch
+
+from ops.simulation.broker import Receiver
+from ops.simulation.checks import Checks, check_against_source
+from ops.simulation.faults import FAULTS, toggle_hold
+from ops.simulation.safeguards import SAFEGUARDS
+from ops.simulation.scheduler import Scheduler, Violation, require
+from ops.simulation.world import World
+from streams.core import comparison, differ
+from streams.core.errors import StreamsError
+from streams.ledger import holds
+from streams.ledger.database import Database
+from streams.ledger.sqlite import Sqlite
+from streams.sources import items
+from streams.stages import poller
+from streams.stages.poller import Orders
+
+_TURNS_MAX = 20_000
+_REWIND_AFTER = ("snapshots lost", "row damaged", "policy changed")
+Trace = Callable[[str], None] | None
+
+
+@dataclass
+class Result:
+    totals: Counter[str] = field(default_factory=Counter)
+    faults: Counter[str] = field(default_factory=Counter)
+    failures: dict[int, str] = field(default_factory=dict)
+
+    def add(self, other: "Result") -> None:
+        self.totals += other.totals
+        self.faults += other.faults
+        self.failures |= other.failures
+
+
+def run_seeds(
+    seeds: range, without: str | None = None, trace: Trace = None, *, stop_early: bool = False
+) -> Result:
+    result = Result()
+    with _rig(without) as database:
+        for seed in seeds:
+            scheduler = Scheduler(seed, trace)
+            # Chunks of a few keys, so that a few rows are enough to need several.
+            chunk = scheduler.random.choice([1, 2, 3, 1000])
+            vars(comparison)["READ_KEYS_MAX"] = vars(differ)["READ_KEYS_MAX"] = chunk
+            vars(poller)["time"] = vars(items)["time"] = scheduler
+            database.execute("BEGIN")
+            try:
+                with closing(World(scheduler, database)) as world:
+                    _run(world, result.totals)
+            except (Violation, StreamsError) as error:
+                result.failures[seed] = str(error)
+            except Exception as error:
+                result.failures[seed] = f"{error!r}\n{''.join(format_exception(error))}"
+            database.execute("ROLLBACK")
+            result.totals["seeds"] += 1
+            result.faults += scheduler.faults
+            if stop_early and result.failures:
+                break
+    return result
+
+
+@contextmanager
+def _rig(without: str | None) -> Iterator[Database]:
+    """Each seed's ledger is a transaction that is rolled back, so it never leaves memory."""
+    stand_ins: dict[str, Any] = {
+        "streams.stages.differ.Receiver": Receiver,
+        "streams.stages.differ.open_database": nullcontext,
+        "streams.stages.poller.time": None,
+        "streams.sources.items.time": None,
+        "streams.core.comparison.READ_KEYS_MAX": None,
+        "streams.core.differ.READ_KEYS_MAX": None,
+        "streams.log.hushed": {"sample.not_drawn"},
+    }
+    with ExitStack() as stack:
+        for name, stand_in in stand_ins.items():
+            stack.enter_context(patch(name, stand_in))
+        if without:
+            stack.enter_context(SAFEGUARDS[without]())
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        yield stack.enter_context(Sqlite(Path(folder), create=True))
+
+
+def _run(world: World, totals: Counter[str]) -> None:
+    refused = False
+    try:
+        _storm(world)
+        _heal(world)
+    except StreamsError as error:
+        if not (world.scheduler.faults["snapshots lost"] and "that gave it are gone" in str(error)):
+            raise
+        refused = True
+    world.scheduler.switch_rate = 0
+    checks = [Checks(world, number) for number in range(world.epoch.partitions)]
+    totals["deltas"] += sum(each.safety() for each in checks)
+    totals["polls"] += len(world.pollers)
+    if refused:
+        require(any(each.has_gap() for each in checks), "the differ stopped without cause")
+        totals["refusals"] += 1
+        return
+    for each in checks:
+        each.progress()
+    check_against_source(world, checks)
+
+
+def _storm(world: World) -> None:
+    """Each seed has a mix of its own, since some faults hide others."""
+    scheduler, random = world.scheduler, world.scheduler.random
+    names = [name for name in FAULTS if scheduler.chance(0.6)] or list(FAULTS)
+    weights = [FAULTS[name][1] for name in names]
+    fault_rate = random.choice([0.02, 0.04, 0.07]) / scheduler.switch_rate**0.7
+    poll_rate = random.choice([0.02, 0.1, 0.5])
+    scheduler.error_rate = random.choice([0.005, 0.03, 0.08])
+    polls_left, turns_left, busy = scheduler.between(3, 7), scheduler.between(10, 80), False
+    while polls_left or (turns_left := turns_left - 1):
+        if scheduler.chance(fault_rate):
+            (name,) = random.choices(names, weights)
+            if FAULTS[name][0](world):
+                scheduler.fault(name)
+            world.start_services()
+        if polls_left and (not busy or scheduler.chance(poll_rate)):
+            scope = random.choice(world.scopes)
+            if all(process.evicted for process in world.running(f"poller {scope}")):
+                polls_left -= 1
+                world.table.change(scope)
+                world.start_poll(scope, Orders(allow_deletes=scheduler.chance(0.3)))
+        busy = scheduler.step()
+        if not busy or scheduler.chance(0.2):
+            world.start_services()
+
+
+def _heal(world: World) -> None:
+    """No more faults. All that is stalled goes on, and then each scope gets one sound poll."""
+    scheduler = world.scheduler
+    scheduler.note("healing")
+    scheduler.error_rate = 0
+    vars(world.broker).pop("land", None)
+    _drain(world)
+    for process in scheduler.processes[:]:
+        if process.evicted:
+            scheduler.kill(process)
+    scheduler.switch_rate = 0
+    for event in holds.in_force(holds.events(world.database, world.feed.name)).values():
+        toggle_hold(world, event.scope, event.key["id"])
+    rewind = world.cursor and any(scheduler.faults[name] for name in _REWIND_AFTER)
+    for scope in world.scopes:
+        world.start_poll(scope, Orders(allow_deletes=True, rewind=rewind))
+    _drain(world)
+    # A differ with nothing to read does not notice that Redis has lost its state.
+    for number in range(world.epoch.partitions):
+        end = len(world.broker.partitions["snapshots", number].messages)
+        if world.state(number).load().offset < end:
+            world.broker.land("snapshots", number, None, b"stray")
+    _drain(world)
+
+
+def _drain(world: World) -> None:
+    scheduler = world.scheduler
+    while True:
+        require(scheduler.turn < _TURNS_MAX, "the stages never come to rest")
+        if not scheduler.step():
+            world.start_services()
+            for process in scheduler.processes:
+                process.wakes_at = 0
+            if not scheduler.step():
+                return

@@ -1,0 +1,176 @@
+"""Ways to take one safeguard out of the production code, to show that the simulation notices."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from typing import Any
+from unittest.mock import patch
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from ops.simulation.redis_client import Pipeline
+from streams.core.checkpoint import Checkpoint, Step, Tally
+from streams.core.comparison import Comparison
+from streams.core.differ import Differ
+from streams.core.errors import Fenced
+from streams.core.guard import Census
+from streams.core.open_poll import OpenPoll
+from streams.core.policy import Comparer
+from streams.core.records import DeltaRecord
+from streams.core.sequence import Backlog, Sequencer
+from streams.stages.differ import _PartitionLog
+from streams.stages.partition_worker import PartitionWorker
+from streams.state import redis
+from streams.state.redis import RedisState
+
+Removal = Callable[[], AbstractContextManager[Any]]
+SAFEGUARDS: dict[str, Removal] = {}
+
+
+def _instead(name: str, owner: Any, method: str) -> Callable[[Callable[..., Any]], None]:
+    """The decorated function stands in for the method, which it gets as its first argument."""
+
+    def register(function: Callable[..., Any]) -> None:
+        original = getattr(owner, method)
+        SAFEGUARDS[name] = lambda: patch.object(
+            owner, method, lambda *arguments: function(original, *arguments)
+        )
+
+    return register
+
+
+@_instead("re-read", Comparison, "compare")
+def _skip_handled_rows(compare: Any, self: Comparison, poll: OpenPoll | None, rows: Any) -> None:
+    """Open polls are known after a recovery, and their counts add up, but not what they saw."""
+    compare(self, poll, rows)
+    if poll:
+        handled = zip(rows.keys, rows.offsets, strict=True)
+        poll.seen.difference_update(key for key, offset in handled if offset < self._handled)
+
+
+@_instead("fenced-reads", RedisState, "_read")
+def _read_unfenced(_read: Any, self: RedisState, *command: Any) -> Any:
+    return self._with_checkpoint(*command)[1]
+
+
+@_instead("fenced-scan", RedisState, "live_keys")
+def _scan_unfenced(_live_keys: Any, self: RedisState, scope: str) -> Iterator[list[bytes]]:
+    return (keys for _, keys in self._scan(scope))
+
+
+@_instead("compare-and-set", RedisState, "write")
+def _write_blindly(write: Any, self: RedisState, step: Step) -> None:
+    self.load()
+    write(self, step)
+
+
+@_instead("watch", Pipeline, "is_spoiled")
+def _compare_then_set(_is_spoiled: Any, _self: Pipeline) -> bool:
+    return False
+
+
+@_instead("seq-in-fence", RedisState, "_require_ours")
+def _compare_offsets(_require_ours: Any, self: RedisState, stored: bytes | None) -> None:
+    if (redis._mark(stored) or (0, 0))[0] != (self._seen or (0, 0))[0]:
+        raise Fenced("the offset has moved")
+
+
+@contextmanager
+def _policy_from_the_feed_file() -> Iterator[None]:
+    latest: list[Comparer] = []
+
+    def remembered(policy: Any) -> Comparer:
+        latest[:] = [Comparer(policy)]
+        return latest[0]
+
+    with (
+        patch("streams.stages.poller.Comparer", remembered),
+        patch("streams.core.open_poll.comparer_for", lambda _text: latest[0]),
+    ):
+        yield
+
+
+def _deletes_in_any_order() -> AbstractContextManager[Any]:
+    """As a set would give them: in another order in each process."""
+    salts = count()
+
+    def shuffled(keys: Iterable[bytes]) -> list[bytes]:
+        salt = next(salts)
+        return sorted(keys, key=lambda key: crc32(key) * (2 * salt + 1) % 251)
+
+    return patch("streams.core.differ.sorted", shuffled, create=True)
+
+
+SAFEGUARDS["policy-in-log"] = _policy_from_the_feed_file
+SAFEGUARDS["sorted-deletes"] = _deletes_in_any_order
+
+
+@_instead("output-before-state", PartitionWorker, "_make")
+def _write_first(_make: Any, self: PartitionWorker, step: Step) -> None:
+    self._write(step)
+    self._log.publish(step)
+
+
+@_instead("quarantine-before-deltas", _PartitionLog, "publish")
+def _quarantine_last(publish: Any, self: _PartitionLog, step: Step) -> Any:
+    offset = publish(self, replace(step, quarantine=[]))
+    publish(self, Step(quarantine=step.quarantine))
+    return offset
+
+
+@_instead("fold", PartitionWorker, "_fold_published")
+def _fold_nothing(_fold_published: Any, self: PartitionWorker) -> int:
+    return self.checkpoint.seq
+
+
+@_instead("ledger-in-recovery", _PartitionLog, "ledger_after")
+def _no_ledger(_ledger_after: Any, _self: _PartitionLog, _seq: int) -> Iterator[Any]:
+    return iter(())
+
+
+@_instead("reports-in-recovery", Checkpoint, "forwarded")
+def _stay(_forwarded: Any, self: Checkpoint, _reports: Any) -> Checkpoint:
+    return self
+
+
+@_instead("end-marker-again", Checkpoint, "folded")
+def _pass_the_marker(folded: Any, self: Checkpoint, deltas: list[DeltaRecord]) -> Any:
+    checkpoint = folded(self, deltas)
+    return replace(checkpoint, offset=max(checkpoint.offset, deltas[-1].source_offset + 1))
+
+
+@_instead("tallies", OpenPoll, "__init__")
+def _count_from_nothing(init: Any, self: OpenPoll, *arguments: Any) -> None:
+    init(self, *arguments[:-1], Tally())
+
+
+@_instead("reader-drops-copies", Sequencer, "take")
+def _take_copies(take: Any, self: Sequencer, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
+    return [delta for delta in deltas if delta.seq <= self.seq or take(self, [delta])]
+
+
+@_instead("reader-waits-at-gap", Sequencer, "take")
+def _jump_gaps(take: Any, self: Sequencer, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
+    taken = []
+    for delta in deltas:
+        self.seq = max(self.seq, delta.seq - 1)
+        taken += take(self, [delta])
+    return taken
+
+
+@_instead("writer-backlog", Backlog, "merged")
+def _forget_skipped(_merged: Any, _self: Backlog, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
+    return deltas
+
+
+@_instead("delete-guard", Census, "doubt")
+def _never_doubt(_doubt: Any, *_arguments: Any) -> None:
+    return None
+
+
+@_instead("damage-forbids-deletes", Differ, "_end")
+def _forget_damage(end: Any, self: Differ, *arguments: Any) -> Any:
+    for poll in self._open.values():
+        poll.damaged = 0
+    return end(self, *arguments)

@@ -1,0 +1,217 @@
+"""One seed's feed, its servers, and the processes that run the production stages on them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ops.simulation.broker import Broker, Sender
+from ops.simulation.redis_client import Client
+from ops.simulation.scheduler import Process, Scheduler
+from ops.simulation.source import ROW_BYTES, Table
+from streams.core.errors import Unavailable
+from streams.core.guard import Thresholds
+from streams.core.messages import Begin
+from streams.core.policy import Policy
+from streams.core.records import DeltaRecord, Quarantined, Report
+from streams.core.sequence import Backlog, Sequencer
+from streams.feed import Feed, Limits
+from streams.kafka.snapshot_wire import decode_snapshots
+from streams.kafka.wire import decode_all
+from streams.ledger import entries, polls, quarantine
+from streams.ledger.database import Database
+from streams.ledger.epochs import Epoch
+from streams.source_settings import Cursor, PythonSource
+from streams.stages.differ import _PartitionLog
+from streams.stages.kafka_outlet import _Passage
+from streams.stages.partition_worker import PartitionWorker
+from streams.stages.poller import Orders, Poller
+from streams.state.redis import RedisState
+
+POLICIES = (Policy(), Policy(ignore=("at", "noise")), Policy(only=("noise",)))
+_FEED = Feed(
+    name="feed",
+    key=("id",),
+    source=PythonSource(function="simulated:table"),
+    limits=Limits(row_bytes=ROW_BYTES),
+    deletes=Thresholds(max_fraction=0.5, min_count=3),
+    path=Path("feed.toml"),
+)
+_NEVER = threading.Event()
+_WRITTEN = ("deltas", "polls", "quarantine")
+
+
+class World:
+    """It is also the pollers' `Outlet`."""
+
+    def __init__(self, scheduler: Scheduler, database: Database) -> None:
+        choice = scheduler.random.choice
+        self.scheduler = scheduler
+        self.database = database
+        self.cursor = scheduler.chance(0.3)
+        self.scopes = choice([[""], [""], ["x", "y"]])
+        self.epoch = Epoch(
+            feed="feed", number=1, key_fields=_FEED.key, partitions=choice([1, 1, 2])
+        )
+        cursor = Cursor(order="at", deleted="gone") if self.cursor else None
+        self.feed = replace(_FEED, policy=choice(POLICIES), cursor=cursor)
+        self.table = Table(scheduler, self.scopes, self.cursor)
+        self.broker = self.topology = Broker(scheduler, self.epoch)
+        self.redis = Client(scheduler)
+        self.pollers: dict[str, tuple[str, Orders]] = {}
+        """Each poll's process, by name, and its orders."""
+        self.written = {slot: 0 for slot in self.broker.partitions if slot[0] in _WRITTEN}
+        """The ledger writer's committed offsets."""
+        self.received: list[list[DeltaRecord]] = [[] for _ in self.epoch.places]
+        """What the subscriber has handled."""
+        self._subscribed = [0] * self.epoch.partitions
+        self._records: dict[tuple[str, bytes], Any] = {}
+
+    def start_services(self) -> None:
+        """Those that are not running."""
+        running = {process.role for process in self.scheduler.processes if not process.evicted}
+        for number in range(self.epoch.partitions):
+            for name, body in (
+                ("differ", self._diff),
+                ("writer", self._write_ledger),
+                ("reader", self._subscribe),
+            ):
+                if f"{name} {number}" not in running:
+                    self.scheduler.start(f"{name} {number}", partial(body, number))
+
+    def running(self, *kinds: str) -> list[Process]:
+        return [process for process in self.scheduler.processes if process.role.startswith(kinds)]
+
+    def start_poll(self, scope: str, orders: Orders) -> None:
+        def poll() -> None:
+            poller = Poller(self.feed, self.table, self.epoch, self.database, self, _NEVER)
+            self.scheduler.note("polls", repr(scope), self.feed.policy, orders)
+            with suppress(Unavailable):
+                poller.poll(scope, orders)
+
+        process = self.scheduler.start(f"poller {scope}", poll)
+        self.pollers[process.name] = (process.name, orders)
+
+    @contextmanager
+    def open(self, begin: Begin) -> Iterator[_Passage]:
+        self.pollers[begin.poll_id] = self.pollers.pop(self.scheduler.current.name)
+        outlet: Any = self
+        sender: Any = Sender(self.broker)
+        with closing(sender):
+            yield _Passage(outlet, sender, begin)
+
+    def live_keys(self, scope: str, offsets: dict[int, int]) -> Iterator[list[bytes]]:
+        for number, offset in offsets.items():
+            state = self.state(number)
+            for _ in range(6):
+                if state.load().offset >= offset:
+                    break
+            yield from state.keys_since(scope, offset)
+
+    def close(self) -> None:
+        while self.scheduler.processes:
+            self.scheduler.kill(self.scheduler.processes[0])
+
+    def state(self, number: int) -> RedisState:
+        return RedisState(self.redis, str(number))
+
+    def records(self, topic: str, number: int, messages: list[Any] | None = None) -> list[Any]:
+        """What some messages hold; by default, all that ever landed. Each is decoded once."""
+        kind: Any = {"deltas": DeltaRecord, "polls": Report, "quarantine": Quarantined}[topic]
+        found = []
+        for message in (
+            self.broker.partitions[topic, number].messages if messages is None else messages
+        ):
+            name = topic, message.value()
+            if name not in self._records:
+                self._records[name] = decode_all(kind, self.epoch.place(number), [message])[0]
+            found += self._records[name]
+        return found
+
+    def _diff(self, number: int) -> None:
+        """It ends at its first failure. Evicted, it goes on as if it still had the partition."""
+        scheduler, place = self.scheduler, self.epoch.place(number)
+        messages = self.broker.partitions["snapshots", number].messages
+        sender = Sender(self.broker)
+        parts: tuple[Any, ...] = (self.broker, place, sender, self.database, _NEVER)
+        offset = 0
+
+        def has_work() -> bool:
+            return offset < len(messages)
+
+        with closing(sender), suppress(Unavailable):
+            worker = PartitionWorker(place, self.state(number), _PartitionLog(*parts))
+            worker.recover(scheduler.now_ms)
+            offset = worker.checkpoint.resume
+            scheduler.note("recovered", worker.checkpoint)
+            while True:
+                scheduler.wait_for(has_work)
+                batch = self.broker.fetch("snapshots", number, offset)
+                offset += len(batch)
+                for _ in worker.handle(decode_snapshots(place, batch)):
+                    scheduler.pause()
+
+    def _write_ledger(self, number: int) -> None:
+        database, place = self.database, self.epoch.place(number)
+        partitions = {topic: self.broker.partitions[topic, number] for topic in _WRITTEN}
+        offsets = {t: max(self.written[t, number], partitions[t].first) for t in _WRITTEN}
+        highest, backlog = 0, Backlog()
+
+        def behind() -> list[str]:
+            return [topic for topic in _WRITTEN if offsets[topic] < len(partitions[topic].messages)]
+
+        with suppress(Unavailable):
+            while True:
+                self.scheduler.wait_for(behind)
+                topic = self.scheduler.random.choice(behind())
+                batch = self.broker.fetch(topic, number, offsets[topic])
+                offsets[topic] += len(batch)
+                records = self.records(topic, number, batch)
+                if topic == "deltas":
+                    highest = max([highest, *(delta.seq for delta in records)])
+                    head = entries.append(database, place, backlog.merged(records))
+                    backlog.keep_beyond(head.seq)
+                    if head.seq < highest:
+                        continue
+                elif records:
+                    (polls if topic == "polls" else quarantine).record(database, records)
+                self.scheduler.pause()
+                self.written[topic, number] = offsets[topic]
+                self._rest()
+
+    def _subscribe(self, number: int) -> None:
+        received, partition = self.received[number], self.broker.partitions["deltas", number]
+        sequencer = Sequencer(received[-1].seq if received else 0)
+        place = self.epoch.place(number)
+        ledger = partial(entries.deltas_after, self.database, place)
+        offset = self._subscribed[number]
+        if offset < partition.first:
+            offset = partition.first
+            for deltas in ledger(sequencer.seq):
+                received += sequencer.take(deltas)
+
+        def has_work() -> bool:
+            if sequencer.has_gap and entries.head(self.database, place).seq > sequencer.seq:
+                return True
+            return offset < len(partition.messages)
+
+        with suppress(Unavailable):
+            while True:
+                self.scheduler.wait_for(has_work)
+                batch = self.broker.fetch("deltas", number, offset)
+                offset += len(batch)
+                for deltas in sequencer.follow(self.records("deltas", number, batch), ledger):
+                    received += deltas
+                self.scheduler.pause()
+                if not sequencer.has_gap:
+                    self._subscribed[number] = offset
+                self._rest()
+
+    def _rest(self) -> None:
+        """Readers fall behind, which leaves more turns to the differs."""
+        self.scheduler.current.wakes_at = self.scheduler.turn + self.scheduler.between(0, 40)
+        self.scheduler.pause()
