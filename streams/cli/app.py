@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from streams.cli import epochs, holds, operating, quarantine, reading, scopes, stages
+from streams.cli import epochs, holds, operating, quarantine, reading, scopes
 from streams.cli.groups import group
 
 
@@ -31,9 +31,6 @@ def _options(
     pass
 
 
-app.command("run")(stages.run)
-app.command("poll")(stages.poll)
-app.command("diff")(stages.diff)
 app.add_typer(operating.commands)
 app.add_typer(reading.commands)
 

@@ -22,6 +22,10 @@ def complain(error: StreamsError) -> int:
         print(f"error: {printable(str(error))}", file=sys.stderr)
     else:
         log.error("command.failed", reason=str(error))
+    return status_of(error)
+
+
+def status_of(error: StreamsError) -> int:
     return WRONG_USAGE if isinstance(error, SettingsError) else FAILED
 
 

@@ -51,7 +51,7 @@ def monitor(
     metrics_host: MetricsHost = LOOPBACK,
     interval: Interval = 10,
 ) -> None:
-    """Export lag and the findings of `status` to Prometheus, and log each new finding.
+    """Export lag and health to Prometheus. It logs each new finding too.
 
     Example: streams monitor feeds/ --metrics-port 9464
     """

@@ -81,10 +81,13 @@ def quieting(pairs: Sequence[Pair], policy: Policy) -> Setting:
     return "ignore"
 
 
+def toml_text(text: str) -> str:
+    """JSON's strings are TOML's too, once all that does not print is escaped."""
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in encode(text).decode())
+
+
 def setting_line(setting: str, names: Iterable[str]) -> str:
-    """As a feed file spells it. JSON's strings are TOML's too, but for DEL."""
-    quoted = (encode(name).decode().replace("\x7f", "\\u007f") for name in names)
-    return f"{setting} = [{', '.join(quoted)}]"
+    return f"{setting} = [{', '.join(map(toml_text, names))}]"
 
 
 def _of_fields(

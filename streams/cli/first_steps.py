@@ -1,0 +1,150 @@
+"""The commands that lead to a right feed file."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from streams.cli.exits import DONE, LOOK, exit_with_worst, status_of, stop_on_signal
+from streams.cli.options import FeedFiles, Json
+from streams.core.errors import SettingsError
+
+if TYPE_CHECKING:
+    from streams.stages.rehearsal import Rehearsal
+
+
+def init(
+    address: Annotated[
+        str, typer.Argument(metavar="ADDRESS_OR_FILE", help="JSON, JSON Lines, CSV or xlsx.")
+    ],
+    later: Annotated[
+        str | None,
+        typer.Argument(metavar="[LATER]", help="A later export, which the feed will read."),
+    ] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FEED", help="The file to write.")
+    ] = Path("feed.toml"),
+    name: Annotated[str | None, typer.Option(help="The feed's name.")] = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD", help="A key field, if you know. Repeatable."),
+    ] = None,
+    header: Annotated[
+        list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="An HTTP header. Repeatable.")
+    ] = None,
+    rows_at: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where the rows are in a JSON document.")
+    ] = None,
+    sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The charset, if not UTF-8.")] = None,
+    wait: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=86_400, metavar="SECONDS", help="Between the reads: 2 for an address."
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a feed file for an address or a file.
+
+    It reads the source twice, or two exports, to find the rows, a stable key, and the noise.
+
+    Example: streams init monday.csv tuesday.csv
+    """
+    from streams.cli.output import say
+    from streams.drafting.draft import Wishes, draft
+
+    if output.exists() and not (force and output.suffix == ".toml"):
+        advice = ", or pass --force" if output.suffix == ".toml" else ""
+        raise SettingsError(f"{output} exists: name another file with --output{advice}")
+    given = {"rows_at": rows_at, "sheet": sheet, "encoding": encoding}
+    wishes = Wishes(
+        output=output,
+        name=name or (output.stem if output.stem != "feed" and output.stem.isalnum() else None),
+        key=tuple(dict.fromkeys(key or ())),
+        headers=header or [],
+        settings={setting: value for setting, value in given.items() if value},
+        wait=wait,
+    )
+    made = draft([address, later] if later else [address], wishes)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(made.text, encoding="utf-8")
+    except OSError as error:
+        raise SettingsError(f"{output}: cannot write the feed file: {error.strerror}") from None
+    say("wrote ", (str(output), "bold"), f" from {made.rows}")
+    proposal = made.proposal
+    for label, names in [("key", proposal.key), *proposal.policy.items()]:
+        say((f"  {label:11}", "dim"), ", ".join(names))
+    if proposal.suspects:
+        say((f"  {'noise?':11}", "dim"), ", ".join(proposal.suspects))
+    for note in made.notes:
+        say(("  note: ", "yellow"), note)
+    for variable, meaning in made.variables.items():
+        say(("  set ", "yellow"), (variable, "bold"), f" to {meaning}: it is not in the file")
+    say(("next: ", "dim"), (f"streams run {shlex.quote(str(output))} --once", "cyan"))
+    raise typer.Exit(LOOK if proposal.repeats else DONE)
+
+
+def check(
+    feeds: FeedFiles,
+    scope: Annotated[
+        list[str] | None,
+        typer.Option("--scope", help="Read this scope, not the first ten. Repeatable."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show what a poll would emit, writing nothing.
+
+    It tests the settings and each connection first.
+
+    Example: streams check feed.toml
+    """
+    from streams.cli.progress import row_progress
+    from streams.connections import Connections
+    from streams.feed import load_feeds
+    from streams.stages.poller import Orders
+    from streams.stages.rehearsal import rehearse
+
+    connections, stop, statuses = Connections.from_environment(), stop_on_signal(), []
+    for feed in load_feeds(feeds):
+        with row_progress(feed.name) as progress:
+            found = rehearse(feed, connections, scope or [], Orders(progress=progress), stop)
+        (_print_json if json else _print)(feed.name, found)
+        statuses += [status_of(check.error) for check in found.checks if check.error]
+        statuses.append(LOOK if found.summary and found.summary.needs_attention else DONE)
+    exit_with_worst(statuses)
+
+
+def _print_json(feed: str, found: "Rehearsal") -> None:
+    from streams.cli.json_lines import delta_object, print_json
+
+    checks = [{"check": c.what, "ok": not c.error, "detail": c.detail} for c in found.checks]
+    # Where a delta would stand in the log is not known until it is made.
+    shown = ("scope", "key", "op", "version", "before", "after", "changed_fields")
+    deltas = [{name: delta[name] for name in shown} for delta in map(delta_object, found.deltas)]
+    ok = not any(check.error for check in found.checks)
+    poll = found.summary and found.summary.as_json()
+    about = {"checks": checks, "poll": poll, "deltas": deltas, "notes": found.notes}
+    print_json([{"feed": feed, "ok": ok, **about}])
+
+
+def _print(feed: str, found: "Rehearsal") -> None:
+    from streams.cli.output import say
+    from streams.cli.views import print_delta, print_summary
+
+    say(("ok      ", "green"), f"settings: the feed is named {feed}")
+    for one in found.checks:
+        mark = ("failed  ", "bold red") if one.error else ("ok      ", "green")
+        say(mark, f"{one.what}: {one.detail}")
+    for note in found.notes:
+        say(("note    ", "yellow"), note)
+    if found.summary:
+        say()
+        say(("Nothing was written. A poll now would give:", "dim"))
+        print_summary(found.summary)
+        for delta in found.deltas:
+            print_delta(delta)
+        if found.summary.deltas > len(found.deltas):
+            say((f"and {found.summary.deltas - len(found.deltas):,} more", "dim"))

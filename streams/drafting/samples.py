@@ -1,0 +1,129 @@
+"""A first look at a source, and then some of its rows, through the readers that a poll uses."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import msgspec
+
+from streams.core.canonical import parse
+from streams.core.errors import BadRow, SettingsError
+from streams.drafting.layout import Layout, find_layout, find_paging
+from streams.feed import Feed
+from streams.source_settings import FileSource, Formatted, HttpSource
+from streams.sources import open_source
+from streams.sources.content import Allowance
+from streams.sources.formats import format_of
+from streams.sources.items import Contradiction, PageEnd, Reading, Unreadable
+from streams.sources.places import failing_poll, filesystem, is_remote
+from streams.sources.secrets import Secrets, shown
+
+ROWS_MAX = 50_000
+_BYTES_MAX = 32 << 20
+_PAGES_MAX = 20
+_READ_SECONDS = 600
+
+
+@dataclass
+class Sample:
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    whole: bool = True
+    troubles: list[str] = field(default_factory=list)
+
+
+def _feed(source: dict[str, Any], key: str | None = None) -> Feed:
+    try:
+        settings = msgspec.convert(source, FileSource | HttpSource)
+    except msgspec.ValidationError as error:
+        raise SettingsError(str(error)) from None
+    return Feed(name="init", key=(key or "id",), source=settings, path=Path.cwd() / "feed.toml")
+
+
+def _reading() -> Reading:
+    return Reading("", time.monotonic() + _READ_SECONDS)
+
+
+def look_at(source: dict[str, Any], given: dict[str, str]) -> Layout:
+    """`source` is a [source] table with its address, and `given` what the user adds to it."""
+    feed, reading = _feed(source | given), _reading()
+    allowance = Allowance(reading, feed.limits.source_bytes)
+    if isinstance(feed.source, HttpSource):
+        return _look_at_reply(feed, feed.source, reading, allowance, given)
+    named = format_of(Formatted(), source["path"])
+    with _opened(source["path"]) as file:
+        layout = find_layout(file, allowance, named, given)
+    return _naming_format(layout, named)
+
+
+def _naming_format(layout: Layout, named: str | None) -> Layout:
+    if layout.format != named and "rows_at" not in layout.settings:
+        layout.settings = {"format": layout.format} | layout.settings
+    return layout
+
+
+@contextmanager
+def _opened(template: str) -> Iterator[IO[bytes]]:
+    secrets = Secrets(Path.cwd())
+    with secrets.naming(shown(template)), failing_poll(secrets, "cannot read"):
+        place = secrets.fill(template)
+        if is_remote(place):
+            system, path = filesystem(place, {}, secrets)
+            with system.open(path, "rb") as file:
+                yield file
+        elif Path(place).exists() and not Path(place).is_file():
+            raise SettingsError(f"{template}: name one file, not a folder, a pipe or a device")
+        else:
+            with Path(place).open("rb") as file:
+                yield file
+
+
+def _look_at_reply(
+    feed: Feed, settings: HttpSource, reading: Reading, allowance: Allowance, given: dict[str, str]
+) -> Layout:
+    from streams.sources.http_addresses import Call
+    from streams.sources.http_client import Client
+
+    with closing(Client(feed, settings)) as client, TemporaryFile() as body:
+
+        def keep(response: Any, chunks: Iterator[bytes]) -> Any:
+            body.seek(0)
+            body.truncate()
+            for chunk in chunks:
+                allowance.check(body.tell() + len(chunk))
+                body.write(chunk)
+            body.seek(0)
+            return response
+
+        secrets = client.secrets
+        with secrets.naming(shown(settings.url)), failing_poll(secrets, "cannot read"):
+            response = client.fetch(Call(client.home(reading)), reading, keep)
+            named = format_of(Formatted(), settings.url.partition("?")[0])
+            layout = find_layout(body, allowance, named, given)
+    if layout.format == "json":
+        find_paging(layout, response.headers, response.url.params)
+    return _naming_format(layout, named)
+
+
+def read(source: dict[str, Any], layout: Layout) -> Sample:
+    sample, size, pages = Sample(), 0, 0
+    feed = _feed(source | layout.settings, layout.first_column)
+    with closing(open_source(feed)) as opened, closing(opened.read(_reading())) as items:
+        for item in items:
+            if isinstance(item, bytes):
+                try:
+                    sample.rows.append(parse(item))
+                    size += len(item)
+                except BadRow as error:
+                    item = items.throw(error)
+            if isinstance(item, Unreadable | Contradiction) and not sample.troubles:
+                line = getattr(item, "line", None)
+                sample.troubles.append(f"line {line}: {item.reason}" if line else item.reason)
+            pages += isinstance(item, PageEnd)
+            if len(sample.rows) >= ROWS_MAX or size > _BYTES_MAX or pages > _PAGES_MAX:
+                sample.whole = False
+                break
+    return sample
