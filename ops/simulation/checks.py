@@ -150,7 +150,7 @@ def _exact(counts: Counter[str], poll: Poll) -> Counter[str]:
 def check_against_source(world: World, checks: list[Checks]) -> None:
     """After a sound poll, the deltas add up to what the source holds."""
     ours = {key: row for each in checks for key, row in each.live_rows().items()}
-    unsure = {key for each in checks for key in each.unsure_keys()}
+    unsure = world.table.drifted | {key for each in checks for key in each.unsure_keys()}
     policy = Poll({}, 0, 0, msgspec.to_builtins(world.feed.policy))
     for scope in world.scopes:
         for name in world.table.ids:

@@ -1,6 +1,7 @@
 """What is done to a running world. Requests that go wrong are in the servers' stand-ins."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -53,7 +54,7 @@ def _change_policy(world: World) -> object:
 
 def toggle_hold(world: World, scope: str, name: str) -> object:
     held = encode_key(scope, [name]) in holds.in_force(holds.events(world.database, "feed", scope))
-    action = "release" if held else "add"
+    action: Literal["add", "release"] = "release" if held else "add"
     event = holds.HoldEvent(action=action, scope=scope, key={"id": name}, reason="", by="")
     holds.record(world.database, "feed", event)
     return True

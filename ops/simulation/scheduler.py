@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from random import Random
 
-from greenlet import greenlet
+from greenlet import greenlet  # type: ignore[import-untyped]
 
 
 class Violation(Exception):

@@ -27,6 +27,8 @@ class Table:
         self.rows: dict[str, dict[str, Row]] = {scope: {} for scope in scopes}
         self.answers: dict[str, set[str]] = {}
         """By the name of the poller: the ids in its answer, if that was read to its end."""
+        self.drifted: set[tuple[str, str]] = set()
+        """A cursor feed's keys that were given twice, with one `at` and other content."""
         self._scheduler = scheduler
         self._cursor = cursor
         self._history: dict[str, list[Row]] = {scope: [] for scope in scopes}
@@ -92,6 +94,8 @@ class Table:
         scheduler.fault(kind)
         at = scheduler.between(0, max(len(rows) - 1, 0))
         later = scheduler.between(at + 1, len(rows)) if rows else 0
+        if self._cursor and kind in ("duplicate that differs", "row too long"):
+            self.drifted.add((scope, rows[at]["id"]))
         if kind == "keyless row":
             rows.insert(at, {"value": 1})
         elif kind == "unreadable row":

@@ -149,7 +149,11 @@ class Differ:
         del self._open[begin.poll_id]
         if self._is_silent(marker):
             return
-        step = self._step(marker.offset + isinstance(marker.message, End))
+        if isinstance(marker.message, End):
+            step = self._step(marker.offset + 1)
+        else:
+            # A recovery would meet this marker again, and must then make the same report.
+            step = self._step(marker.offset, self.checkpoint.tallies | {begin.poll_id: poll.tally})
         place = self._place
         step.report = Report(
             id=identity("report/1", place.feed, place.epoch, place.partition, begin.poll_id),
@@ -174,13 +178,14 @@ class Differ:
     def _is_silent(self, marker: Marker) -> bool:
         return marker.offset < self.checkpoint.offset
 
-    def _step(self, next_offset: int) -> Step:
+    def _step(self, next_offset: int, closed: dict[str, Tally] | None = None) -> Step:
+        tallies = {poll_id: poll.tally for poll_id, poll in self._open.items()}
         step = self._comparison.step
         step.checkpoint = Checkpoint(
             offset=next_offset,
             seq=self._comparison.seq,
             resume=min((poll.offset for poll in self._open.values()), default=next_offset),
-            tallies={poll_id: poll.tally for poll_id, poll in self._open.items()},
+            tallies=(closed or {}) | tallies,
         )
         self.continue_from(step.checkpoint)
         return step
