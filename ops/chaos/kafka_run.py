@@ -24,7 +24,7 @@ from ops.servers import Kafka, Postgres, Redis
 _BROKER_SETTINGS = {"broker.session.timeout.ms": "3000", "replica.lag.time.max.ms": "10000"}
 _QUICK_CLIENT = "session.timeout.ms=2000\nheartbeat.interval.ms=300\n"
 _TOPICS = [f"{FEED}.{kind}" for kind in ("snapshots", "deltas", "polls")]
-_MOMENTS = ("produce", "flush", "write")
+_MOMENTS = ("produce", "commit", "write")
 
 
 class KafkaRun(Run):
@@ -90,7 +90,9 @@ class KafkaRun(Run):
     def drain(self) -> Evidence:
         """The last poll is one of its own, so that the ledger's end can be waited for."""
         self.poller.kill()
-        last = Stage(self.poller.log, ["streams", "poll", str(self.feed_file), "--once"], self.settings)
+        last = Stage(
+            self.poller.log, ["streams", "poll", str(self.feed_file), "--once"], self.settings
+        )
         last.start()
         self.wait("the last poll", lambda: last.has_exited)
         bootstrap = self._kafka.bootstrap

@@ -4,8 +4,8 @@ Write `MOMENT SIGNAL` into the file that TRIPWIRE names. The differ removes the 
 itself the signal, when it next has deltas at that moment:
 
     produce  the state was read, and nothing is produced yet
-    flush    the deltas are handed to the producer, and any transaction is open
-    write    the deltas are acknowledged, and the state is not written yet
+    commit   the deltas are acknowledged, and any transaction is still open
+    write    everything is produced and committed, and the state is not written yet
 """
 
 import os
@@ -38,7 +38,8 @@ def _tripped_send(sender: Sender, topic: str, messages: Iterable[Outgoing]) -> N
         _trip("produce")
     _send(sender, topic, listed)
     if has_deltas:
-        _trip("flush")
+        sender.flush()
+        _trip("commit")
 
 
 def _tripped_write(state: RedisState, step: Step) -> None:

@@ -1,5 +1,6 @@
 """How to reach the brokers: our settings, the user's, and their errors in our words."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,10 @@ REQUEST_SECONDS = 6
 _ORDER = "deltas could be lost, repeated or reordered without our knowing"
 _OFFSETS = "offsets must be committed only after what they produced was acknowledged"
 _OURS = "each stage sets it for itself"
+_OBJECTS = (
+    *("default.topic.config", "logger", "on_commit", "on_delivery"),
+    *("error_cb", "oauth_cb", "stats_cb", "throttle_cb"),
+)
 _REFUSED = {
     **dict.fromkeys(("acks", "request.required.acks", "enable.idempotence"), _ORDER),
     **dict.fromkeys(("delivery.report.only.error", "enable.gapless.guarantee"), _ORDER),
@@ -27,6 +32,7 @@ _REFUSED = {
     **dict.fromkeys(("group.protocol", "partition.assignment.strategy"), _OURS),
     "group.instance.id": "one process runs several consumers, which would fence each other",
     **dict.fromkeys(("bootstrap.servers", "metadata.broker.list"), "set STREAMS_KAFKA instead"),
+    **dict.fromkeys(_OBJECTS, "it takes a Python object, which a file cannot give"),
     "test.mock.num.brokers": "a mock cluster keeps nothing",
 }
 _SAFE = {
@@ -40,10 +46,6 @@ _SAFE = {
 }
 _SETTINGS_ERRORS = {
     KafkaError._INVALID_ARG,
-    KafkaError.TOPIC_AUTHORIZATION_FAILED,
-    KafkaError.GROUP_AUTHORIZATION_FAILED,
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
-    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
     KafkaError.INVALID_REPLICATION_FACTOR,
     KafkaError.INVALID_SESSION_TIMEOUT,
     KafkaError.INVALID_CONFIG,
@@ -52,11 +54,20 @@ _SETTINGS_ERRORS = {
 }
 _SECRET_WORDS = ("password", "secret", "key.pem", "passphrase", "oauthbearer.config", "jaas")
 
+_UNANSWERED = (KafkaError._TRANSPORT, KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT)
+# At any level, librdkafka prints a fatal error among our JSON lines. We raise it ourselves.
+_SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
+
 
 class Cluster:
     def __init__(self, connections: Connections) -> None:
         if not connections.kafka:
             raise SettingsError("this needs a broker: set STREAMS_KAFKA")
+        if "@" in connections.kafka:
+            raise SettingsError(
+                "STREAMS_KAFKA takes host:port alone: put the user and password in the file that "
+                "STREAMS_KAFKA_CONFIG names"
+            )
         self._bootstrap = connections.kafka
         path = connections.kafka_config
         self._given = _read_settings(path) if path else {}
@@ -64,7 +75,9 @@ class Cluster:
 
     def settings(self, defaults: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
         """For one client. The user's settings override `defaults`."""
-        usual = {"client.id": "snapshot-streams", "log_level": 0, "socket.nagle.disable": True}
+        usual: dict[str, Any] = {"client.id": "snapshot-streams", "socket.nagle.disable": True}
+        if not self._given.keys() & {"debug", "log_level"}:
+            usual |= {"log_level": 0, "logger": _SILENT}
         ours = {"bootstrap.servers": self._bootstrap, "error_cb": self._note_trouble}
         return usual | defaults | self._given | fixed | ours
 
@@ -81,12 +94,14 @@ class Cluster:
 
     def explained(self, error: KafkaError) -> StreamsError:
         cause = error.str()
-        if error.code() in (KafkaError._TRANSPORT, KafkaError._TIMED_OUT):
+        if error.code() in _UNANSWERED:
             cause = self._last_trouble or cause
         for name, value in self._given.items():
             if value and any(word in name for word in _SECRET_WORDS):
                 cause = cause.replace(value, "***")
         message = f"Kafka (STREAMS_KAFKA={self._bootstrap}): {cause}"
+        if error.name().endswith("AUTHORIZATION_FAILED"):
+            return SettingsError(f"{message}; see the privileges in docs/security.md")
         if error.code() in _SETTINGS_ERRORS:
             return SettingsError(message)
         if error.code() == KafkaError.MSG_SIZE_TOO_LARGE:

@@ -1,12 +1,13 @@
 """The one consumer loop: as a member of a group, or alone on chosen partitions."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from concurrent import futures
 from typing import Any, NamedTuple, Self
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from streams.core.errors import Unavailable
 from streams.kafka.cluster import REQUEST_SECONDS, Cluster
@@ -47,6 +48,20 @@ class Position(NamedTuple):
 
 
 Batch = dict[Slot, list[Message]]
+
+
+def _aside(call: Callable[[], Any]) -> futures.Future[Any]:
+    """For a commit or a close, which librdkafka retries for as long as the brokers are away."""
+    future: futures.Future[Any] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 class Receiver:
@@ -109,8 +124,7 @@ class Receiver:
         return [message for message in messages if not message.error()]
 
     def close(self) -> None:
-        with suppress(KafkaException, RuntimeError):
-            self._consumer.close()
+        futures.wait([_aside(self._consumer.close)], REQUEST_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -142,6 +156,8 @@ class Member(Receiver):
         self._release = release
         self._uncommitted: dict[Slot, Position] = {}
         self._released: set[Slot] = set()
+        self._committing: futures.Future[Any] | None = None
+        self._closed = False
         with cluster.errors():
             self._consumer.subscribe(
                 topics, on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._lost
@@ -149,6 +165,8 @@ class Member(Receiver):
 
     def fetch(self, wait: float = WAIT_SECONDS) -> Batch:
         self.commit({})
+        if self._is_stuck:
+            raise self._cluster.explained(KafkaError(KafkaError._TIMED_OUT))
         self._released.clear()
         batch = super().fetch(wait)
         if self._released & self.owned & batch.keys():
@@ -158,24 +176,53 @@ class Member(Receiver):
     def commit(self, positions: dict[Slot, Position]) -> bool:
         """Whether all is committed. What is not, as in a rebalance, is tried at each fetch."""
         self._uncommitted |= {slot: at for slot, at in positions.items() if slot in self.owned}
-        offsets = [TopicPartition(*slot, *at) for slot, at in self._uncommitted.items()]
-        if not offsets:
+        if not (offsets := self._offsets()):
             return True
+        if self._is_stuck:
+            return False
+        self._committing = _aside(
+            lambda: self._consumer.commit(offsets=offsets, asynchronous=False)
+        )
         try:
-            results = self._consumer.commit(offsets=offsets, asynchronous=False)
-        except KafkaException as exception:
-            error = self._cluster.explained(exception.args[0])
-            if not isinstance(error, Unavailable):
-                raise error from None
+            with self._cluster.errors():
+                results = self._committing.result(REQUEST_SECONDS)
+        except (TimeoutError, Unavailable):
             return False
         for result in results:
             if result.error is None:
                 del self._uncommitted[Slot(result.topic, result.partition)]
         return not self._uncommitted
 
+    def close(self) -> None:
+        """The callbacks that it brings on run in another thread, and find nothing to do."""
+        offsets, committing, stuck = self._offsets(), self._committing, self._is_stuck
+        self._closed = True
+        self._drop(set(self.owned))
+
+        def leave() -> None:
+            futures.wait([committing] if committing else [])
+            try:
+                if offsets and not stuck:
+                    self._consumer.commit(offsets=offsets, asynchronous=False)
+            finally:
+                self._consumer.close()
+
+        futures.wait([_aside(leave)], 0 if stuck else REQUEST_SECONDS)
+
+    @property
+    def _is_stuck(self) -> bool:
+        return self._committing is not None and not self._committing.done()
+
+    def _offsets(self) -> list[TopicPartition]:
+        return [TopicPartition(*slot, *at) for slot, at in self._uncommitted.items()]
+
     def _assigned(self, _consumer: Consumer, places: list[TopicPartition]) -> None:
+        if self._closed:
+            return
         starts = {}
-        for place in self._consumer.committed(places, 3 * REQUEST_SECONDS) if places else []:
+        with self._cluster.errors():  # or it would leave the callback as a bare KafkaError
+            found = self._consumer.committed(places, 2 * REQUEST_SECONDS) if places else []
+        for place in found:
             if place.error is not None:
                 raise self._cluster.explained(place.error)
             slot = Slot(place.topic, place.partition)
@@ -186,11 +233,16 @@ class Member(Receiver):
         self.joined = True
 
     def _revoked(self, consumer: Consumer, places: list[TopicPartition]) -> None:
-        self.commit({})
+        if offsets := self._offsets():
+            with self._cluster.errors():  # librdkafka finishes it before it lets go
+                consumer.commit(offsets=offsets, asynchronous=True)
         self._lost(consumer, places)
 
     def _lost(self, _consumer: Consumer, places: list[TopicPartition]) -> None:
-        for slot in {Slot(place.topic, place.partition) for place in places} & self.owned:
+        self._drop({Slot(place.topic, place.partition) for place in places})
+
+    def _drop(self, slots: set[Slot]) -> None:
+        for slot in slots & self.owned:
             self.owned.remove(slot)
             self._released.add(slot)
             self._uncommitted.pop(slot, None)

@@ -10,13 +10,14 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from streams.core.errors import Unavailable
 from streams.kafka.cluster import Cluster
 
-DELIVERY_SECONDS = 30
+DELIVERY_SECONDS = 20
 _DEFAULTS = {
     "compression.type": "lz4",
     "linger.ms": 20,
     "batch.num.messages": 20_000,
     "message.max.bytes": 64 << 20,
     "message.timeout.ms": DELIVERY_SECONDS * 1000,
+    "transaction.timeout.ms": 2 * DELIVERY_SECONDS * 1000,
     "queue.buffering.max.kbytes": 96 << 10,
     "queue.buffering.max.messages": 50_000,
 }
@@ -36,7 +37,6 @@ class Sender:
         fixed: dict[str, Any] = {"enable.idempotence": True, "acks": "all"}
         if transactional_id:
             fixed["transactional.id"] = transactional_id
-            fixed["transaction.timeout.ms"] = 2 * DELIVERY_SECONDS * 1000
         with cluster.errors():
             self._producer = Producer(cluster.settings(_DEFAULTS, fixed))
             if transactional_id:

@@ -1,8 +1,10 @@
 """A feed's four topics: their names, their creation, and whether they are still the same."""
 
 import time
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
@@ -16,7 +18,7 @@ from confluent_kafka.admin import (
 )
 from confluent_kafka.cimpl import NewTopic
 
-from streams.core.errors import Unavailable
+from streams.core.errors import StreamsError, Unavailable
 from streams.feed import Feed, Topics
 from streams.kafka.cluster import REQUEST_SECONDS, Cluster
 
@@ -26,6 +28,9 @@ PARTITIONS = 4
 FIRST, END = -2, -1
 """Kafka's stand-ins for a time, when asking for an offset."""
 _SETTLE_SECONDS = 30
+_FIRST_TRY_SECONDS = 1
+
+Answer = TypeVar("Answer")
 
 
 def topic_name(feed: str, kind: Kind) -> str:
@@ -50,13 +55,30 @@ class Admin:
         except KafkaException as exception:
             if exception.args[0].code() in harmless:
                 return None
-            self.client.poll(0)  # hear why the brokers cannot be reached
-            raise self.cluster.explained(exception.args[0]) from None
+            raise self._failure(exception.args[0]) from None
+
+    def _failure(self, error: KafkaError) -> StreamsError:
+        self.client.poll(0)  # hear why the brokers cannot be reached
+        failure = self.cluster.explained(error)
+        if isinstance(failure, Unavailable):
+            # Or librdkafka would keep asking the broker that it has chosen, even a dead one.
+            with suppress(KafkaException):
+                self.client.list_topics(timeout=_FIRST_TRY_SECONDS)
+        return failure
 
     def describe(self, feed: str) -> dict[Kind, Topic]:
         """Those of the feed's topics that exist."""
+        return self.asking(partial(self._describe, feed))
+
+    def asking(self, request: Callable[[float], Answer]) -> Answer:
+        """Make a request that takes a timeout: briefly at first, in case its broker has died."""
+        with suppress(Unavailable):
+            return request(_FIRST_TRY_SECONDS)
+        return request(REQUEST_SECONDS)
+
+    def _describe(self, feed: str, seconds: float) -> dict[Kind, Topic]:
         names = TopicCollection([topic_name(feed, kind) for kind in KINDS])
-        futures = self.client.describe_topics(names, request_timeout=REQUEST_SECONDS)
+        futures = self.client.describe_topics(names, request_timeout=seconds)
         found = {
             kind: self.result(futures[topic_name(feed, kind)], KafkaError.UNKNOWN_TOPIC_OR_PART)
             for kind in KINDS
@@ -121,10 +143,19 @@ class Admin:
 
     def offsets(self, topic: str, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
         """By partition: the first offset at or after a time (-1 if none), or `FIRST` or `END`."""
+        return self.asking(partial(self._offsets, topic, list(partitions), time_ms))
+
+    def _offsets(
+        self, topic: str, partitions: list[int], time_ms: int, seconds: float
+    ) -> dict[int, int]:
         spec = OffsetSpec.for_timestamp(time_ms)
         wanted = {TopicPartition(topic, partition): spec for partition in partitions}
-        futures = self.client.list_offsets(wanted, request_timeout=REQUEST_SECONDS)
-        return {place.partition: self.result(future).offset for place, future in futures.items()}
+        futures = self.client.list_offsets(wanted, request_timeout=seconds)
+        found = {place.partition: self.result(future).offset for place, future in futures.items()}
+        # When a leader cannot be reached, librdkafka may give OFFSET_INVALID and no error.
+        if min(found.values(), default=0) < (0 if time_ms in (FIRST, END) else -1):
+            raise self._failure(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+        return found
 
     def bounds(self, topic: str, partition: int) -> tuple[int, int]:
         """The first offset that is still there, and the end."""

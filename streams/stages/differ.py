@@ -64,9 +64,12 @@ class DifferStage:
         with closing(self._redis):
             self.outage.outlast(self._session)
 
-    def _session(self) -> None:
+    def _check_servers(self) -> None:
         self._redis.check()
         self._topology.check_now()
+
+    def _session(self) -> None:
+        self._check_servers()
         group, topics = differ_group(self._feed.name), [self._topology.topic("snapshots")]
         with ExitStack() as stack:
             stack.callback(self._close_senders)
@@ -82,7 +85,8 @@ class DifferStage:
                     {slot: Position(at) for slot, at in offsets.items() - committed.items()}
                 )
                 committed = offsets
-                self._topology.check()
+                if self._topology.check_is_due:
+                    self._check_servers()
                 if member.joined:
                     self.outage.end()
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from confluent_kafka import Message
 
 from streams.connections import Connections
-from streams.core.errors import StreamsError
+from streams.core.errors import StreamsError, Unavailable
 from streams.core.messages import Undecodable
 from streams.core.records import DeltaRecord, Place, Quarantined, Report
 from streams.feed import Feed
@@ -18,12 +18,14 @@ from streams.kafka.topics import Admin, Kind
 from streams.kafka.wire import decode_all, decode_delta
 from streams.ledger import entries, open_database, polls, quarantine
 from streams.ledger.database import Database
+from streams.log import log
 from streams.stages.reporting import log_quarantined
 from streams.stages.service import Outage
 from streams.stages.topology import Topology
 
 GAP_SECONDS = 120
 _KINDS: tuple[Kind, ...] = ("deltas", "polls", "quarantine")
+_BEHIND = "the ledger lacks what was written to it, as after a restore: the topics are read again"
 
 
 def ledger_group(feed: str) -> str:
@@ -61,17 +63,28 @@ class LedgerWriter:
                     member.commit({s: at for s, at in positions.items() if s not in self._gaps})
                     for gap in self._gaps.values():
                         gap.check()
-                    self._topology.check()
+                    if self._topology.check_is_due:
+                        self._topology.check()
+                        for slot in member.owned:
+                            self._check_note(slot)
                     if member.joined:
                         self.outage.end()
 
     def _start(self, slot: Slot, committed: Position | None) -> int:
         first, end = self._admin.bounds(*slot)
         self._notes[slot] = ""
-        if committed and first <= committed.offset <= end and self._has(slot, committed.note):
-            self._notes[slot] = committed.note
-            return committed.offset
-        return first
+        if not (committed and committed.note):
+            return first
+        if not self._has(slot, committed.note):
+            log.warning("ledger.behind", feed=self._feed.name, **slot._asdict(), reason=_BEHIND)
+            return first
+        self._notes[slot] = committed.note
+        return committed.offset if first <= committed.offset <= end else first
+
+    def _check_note(self, slot: Slot) -> None:
+        """For a restore that we slept through, since a resting connection is renewed unseen."""
+        if self._notes[slot] and not self._has(slot, self._notes[slot]):
+            raise Unavailable(_BEHIND)
 
     def _has(self, slot: Slot, note: str) -> bool:
         kind = self._kind(slot)
@@ -118,6 +131,8 @@ class LedgerWriter:
                 if ours and altered.seq <= head.seq:
                     altered.id = altered.expected_id()
                     entries.append(self._database, place, [altered])  # stops if it differs
+        if head.seq < int(self._notes[slot] or 0):
+            raise Unavailable(_BEHIND)
         self._notes[slot] = str(head.seq)
         gap = self._gaps.pop(slot, None)
         highest = max([gap.highest if gap else 0, *(delta.seq for delta in deltas)])
@@ -134,6 +149,7 @@ class _Gap:
         self.seq = self.highest = seq
         self._place = place
         self._since = time.monotonic()
+        log.warning("ledger.gap", feed=place.feed, partition=place.partition, seq=seq)
 
     def check(self) -> None:
         if time.monotonic() - self._since > GAP_SECONDS:

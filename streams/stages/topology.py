@@ -41,9 +41,13 @@ class Topology:
     def topic(self, kind: Kind) -> str:
         return topic_name(self.epoch.feed, kind)
 
+    @property
+    def check_is_due(self) -> bool:
+        return not self._checked_at or time.monotonic() - self._checked_at >= _RECHECK_SECONDS
+
     def check(self) -> None:
         """Refuse topics that are not the epoch's. It asks the brokers every few seconds at most."""
-        if self._checked_at and time.monotonic() - self._checked_at < _RECHECK_SECONDS:
+        if not self.check_is_due:
             return
         found = self.admin.describe(self.epoch.feed)
         if any(self._mismatch(kind, found.get(kind)) for kind in KINDS):

@@ -55,7 +55,8 @@ class RedisServer:
                 socket_timeout=10,
                 protocol=2,
             )
-        except ValueError:
+            self.client.connection_pool.make_connection()  # meets unknown options; opens nothing
+        except (ValueError, TypeError, redis.RedisError):
             raise SettingsError(
                 "STREAMS_REDIS_URL should look like redis://:password@host:6379/0"
             ) from None

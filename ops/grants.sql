@@ -1,0 +1,40 @@
+-- Each stage's least privileges on the ledger. Run this after every `streams ledger migrate`, as
+-- the tables' owner or a superuser; making the roles needs CREATEROLE. It is safe to run again.
+--
+--     psql "$STREAMS_DATABASE_URL" -f ops/grants.sql
+--
+-- The roles cannot log in. Give each service a login of its own:
+--
+--     CREATE ROLE inventory_writer LOGIN PASSWORD '...' IN ROLE streams_ledger_writer;
+
+DO $$
+DECLARE
+    name TEXT;
+BEGIN
+    FOREACH name IN ARRAY
+        ARRAY['streams_poller', 'streams_differ', 'streams_ledger_writer', 'streams_reader']
+    LOOP
+        IF to_regrole(name) IS NULL THEN
+            EXECUTE format('CREATE ROLE %I NOLOGIN', name);
+        END IF;
+        EXECUTE format('GRANT USAGE ON SCHEMA streams TO %I', name);
+        EXECUTE format('GRANT SELECT ON streams.migrations, streams.epochs TO %I', name);
+    END LOOP;
+END $$;
+
+-- Whichever stage starts first records a new feed's first epoch.
+GRANT INSERT ON streams.epochs TO streams_poller, streams_differ, streams_ledger_writer;
+
+GRANT SELECT ON streams.polls, streams.holds TO streams_poller;
+GRANT SELECT, INSERT, UPDATE ON streams.scopes TO streams_poller;
+GRANT SELECT, INSERT, UPDATE, DELETE ON streams.parked TO streams_poller;
+
+-- To rebuild its state where retention has removed deltas or reports.
+GRANT SELECT ON streams.entries, streams.polls TO streams_differ;
+
+GRANT SELECT, INSERT ON streams.entries, streams.policies, streams.polls, streams.quarantine
+    TO streams_ledger_writer;
+
+-- Not `parked`, which holds the content of rows that are under a legal hold.
+GRANT SELECT ON ALL TABLES IN SCHEMA streams TO streams_reader;
+REVOKE SELECT ON streams.parked FROM streams_reader;
