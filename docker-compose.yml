@@ -15,6 +15,12 @@ x-stage: &stage
     kafka: { condition: service_healthy }
     redis: { condition: service_healthy }
     postgres: { condition: service_healthy }
+  # The port is open to the other containers only: it is not published.
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/ready')"]
+    interval: 10s
+    timeout: 5s
+    start_period: 60s
   init: true
   restart: unless-stopped
   stop_grace_period: 30s
@@ -22,15 +28,49 @@ x-stage: &stage
 services:
   poller:
     <<: *stage
-    command: [poll, /feeds/feed.toml]
+    command: [poll, /feeds/feed.toml, --metrics-port, "9464", --metrics-host, 0.0.0.0]
 
   differ:
     <<: *stage
-    command: [diff, /feeds/feed.toml]
+    command: [diff, /feeds/feed.toml, --metrics-port, "9464", --metrics-host, 0.0.0.0]
 
   ledger-writer:
     <<: *stage
-    command: [ledger, write, /feeds/feed.toml]
+    command: [ledger, write, /feeds/feed.toml, --metrics-port, "9464", --metrics-host, 0.0.0.0]
+
+  # With `--profile monitoring`: see docs/operations.md.
+  monitor:
+    <<: *stage
+    profiles: [monitoring]
+    command: [monitor, /feeds/feed.toml, --metrics-port, "9464", --metrics-host, 0.0.0.0]
+    depends_on: {} # a server that is down is one of its findings
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    ports:
+      - 127.0.0.1:${PROMETHEUS_HOST_PORT:-19090}:9090
+    volumes:
+      - ./ops/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./ops/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/streams.json
+    ports:
+      - 127.0.0.1:${GRAFANA_HOST_PORT:-13000}:3000
+    volumes:
+      - ./ops/monitoring/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./ops/monitoring/grafana/providers:/etc/grafana/provisioning/dashboards:ro
+      - ./ops/monitoring/grafana/dashboards:/dashboards:ro
+    depends_on: [prometheus]
+    restart: unless-stopped
 
   kafka:
     image: apache/kafka:4.1.1
@@ -100,3 +140,4 @@ volumes:
   kafka:
   redis:
   postgres:
+  prometheus:

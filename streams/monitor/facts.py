@@ -44,6 +44,8 @@ class Lag(msgspec.Struct, kw_only=True):
     topic: str
     partition: int
     offset: int
+    done: int
+    """What shows its progress: a subscriber's `seq` moves more often than its offset."""
     messages: int = 0
     seconds: float = 0.0
     """The age of the oldest unread message."""

@@ -45,7 +45,11 @@ class KafkaGroups:
             wanted.setdefault(name, ("subscriber", slots["deltas"]))
         # Offsets before ends, or a quick group would seem to be past the end.
         committed = self._committed({name: its for name, (_, its) in wanted.items()})
-        members = self._members([n for n in wanted if committed[n] or wanted[n][0] != "subscriber"])
+        members = {
+            name: count
+            for name, (count, reads_deltas) in self._members(list(wanted)).items()
+            if committed[name] or reads_deltas or wanted[name][0] != "subscriber"
+        }
         self._subscribers = [name for name in members if wanted[name][0] == "subscriber"]
         if searching:
             self._search_at = time.monotonic() + _SEARCH_EVERY_SECONDS
@@ -56,7 +60,8 @@ class KafkaGroups:
             role, its = wanted[name]
             positions = committed[name]
             # Where another client starts on a partition without an offset is its own setting.
-            if role == "subscriber" and not any(position_in(at.note) for at in positions.values()):
+            foreign = not any(position_in(at.note) for at in positions.values())
+            if role == "subscriber" and foreign and positions:
                 its = list(positions)
             lags = [logs.lag(slot, positions.get(slot), epoch) for slot in its]
             appended_at |= self._date(lags, logs)
@@ -85,8 +90,21 @@ class KafkaGroups:
             for name, result in results.items()
         }
 
-    def _members(self, names: list[str]) -> dict[str, int]:
-        return {name: self._admin.members(name) for name in names}
+    def _members(self, names: list[str]) -> dict[str, tuple[int, bool]]:
+        """How many each group has, and whether one of them is assigned the feed's deltas."""
+        futures = {
+            name: future
+            for name in names
+            for future in self._admin.client.describe_consumer_groups(
+                [name], request_timeout=REQUEST_SECONDS
+            ).values()
+        }
+        found, deltas = {}, topic_name(self._feed, "deltas")
+        for name, future in futures.items():
+            members = getattr(self._admin.result(future, *_NOT_FOR_US), "members", [])
+            places = (at for member in members for at in member.assignment.topic_partitions)
+            found[name] = len(members), any(place.topic == deltas for place in places)
+        return found
 
     def _date(self, lags: list[Lag], logs: "_Logs") -> dict[tuple[Slot, int], float]:
         """Fill in each lag's age. Where only transaction markers are unread, there is no lag."""
@@ -148,11 +166,13 @@ class _Logs:
 
     def lag(self, slot: Slot, committed: Position | None, epoch: int | None) -> Lag:
         offset, end = committed.offset if committed else self.first[slot], self.end[slot]
+        position = position_in(committed.note) if committed else None
         replay_to = replay_of(committed.note, epoch) if committed else None
         return Lag(
             topic=slot.topic,
             partition=slot.partition,
             offset=offset,
+            done=position.seq if position else offset,
             messages=max(end - offset, 0),
             retention=self._retention.get(slot.topic),
             arriving=(end - self._recent[slot]) / self._window if self._recent[slot] >= 0 else 0,

@@ -128,6 +128,7 @@ def read_subscribers(database: Database, epoch: Epoch, now: float, window: float
             topic="ledger",
             partition=0,
             offset=seq,
+            done=seq,
             messages=max(head - seq, 0),
             seconds=entry_age(database, place, seq + 1, now) if seq < head else 0,
             arriving=(head - (earlier[0][0] if earlier else 0)) / window,

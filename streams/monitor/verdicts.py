@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from streams.feed import Feed
-from streams.monitor.facts import Finding, Group, Polls, Scope, Status, span
+from streams.monitor.facts import Finding, Group, Lag, Polls, Scope, Status, span
 
 MISSED_POLLS = 3
 WATCH_SECONDS_MIN = 6.0
@@ -136,13 +136,8 @@ def of_group(feed: Feed, group: Group, watched: float, usual: float) -> Iterator
     waiting = f"{group.messages:,} messages wait, the oldest for {span(group.seconds)}"
     watch = command("status", feed, "--watch")
     start = command(words, feed) if words else watch
-    overdue = [lag for lag in behind if lag.seconds > patience(feed)]
     seen_enough = watched >= WATCH_SECONDS_MIN
-    # A group may work through one partition at a time, so a short look must find them all still.
-    all_still = (
-        seen_enough and not group.reading and all(x.still_seconds >= watched for x in behind)
-    )
-    stuck = [lag for lag in overdue if all_still or lag.still_seconds > patience(feed)]
+    stuck = _stuck(feed, group, behind) if seen_enough else []
     if group.members == 0:
         cause = "no member of its group is running" + ("" if words else ": start it")
         yield Finding("consumer_stopped", f"{who} is stopped: {waiting}", cause, start, group.name)
@@ -176,6 +171,15 @@ def of_group(feed: Feed, group: Group, watched: float, usual: float) -> Iterator
         message = f"retention {when} messages that {who} has not read"
         cause = "it has been behind for too long: let it catch up, or raise retention in [topics]"
         yield Finding("retention_near", message, cause, start, group.name)
+
+
+def _stuck(feed: Feed, group: Group, behind: list[Lag]) -> list[Lag]:
+    """A member may work through one partition at a time, so one that waits proves little."""
+    overdue = [lag for lag in behind if lag.seconds > patience(feed)]
+    if not group.reading or min(lag.still_seconds for lag in behind) > patience(feed):
+        return overdue
+    limit = max(window(feed), patience(feed))
+    return [lag for lag in overdue if (group.members or 0) > 1 and lag.still_seconds > limit]
 
 
 def _some(scopes: list[str]) -> str:

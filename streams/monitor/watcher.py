@@ -143,7 +143,7 @@ class Watcher:
             for group in groups
         }
         for group in groups:
-            looks, done = self._progress[group.name], sum(x.offset for x in group.partitions)
+            looks, done = self._progress[group.name], sum(x.done for x in group.partitions)
             if looks and done < looks[-1][1]:  # it was rewound
                 looks.clear()
             looks.append((now, done))
@@ -153,8 +153,8 @@ class Watcher:
             group.reading = (done - looks[0][1]) / seconds if seconds else None
             for lag in (lag for lag in group.partitions if lag.messages):
                 place = group.name, lag.topic, lag.partition
-                offset, since = self._still_since.get(place, (lag.offset, now))
-                still_since[place] = lag.offset, since if offset == lag.offset else now
+                was, since = self._still_since.get(place, (lag.done, now))
+                still_since[place] = lag.done, since if was == lag.done else now
                 lag.still_seconds = now - still_since[place][1]
         self._still_since = still_since
         return watched

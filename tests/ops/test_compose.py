@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import pytest
+import yaml
 
 from ops.servers import DOCKER_COMPOSE, find_or_install
 from ops.servers.kafka import KAFKA_VERSION
@@ -15,6 +16,7 @@ from ops.servers.kafka import KAFKA_VERSION
 ROOT = Path(__file__).resolve().parents[2]
 SERVERS = ("kafka", "redis", "postgres")
 STAGES = {"poller": ["poll"], "differ": ["diff"], "ledger-writer": ["ledger", "write"]}
+METRICS = ["--metrics-port", "9464", "--metrics-host", "0.0.0.0"]
 
 
 def resolve_services(**variables: str) -> dict[str, Any]:
@@ -53,7 +55,7 @@ def test_server_has_a_health_check_and_a_volume(services, name):
 @pytest.mark.parametrize("name", STAGES)
 def test_stage_runs_the_read_only_feed_once_the_servers_are_healthy(services, name):
     stage = services[name]
-    assert stage["command"] == [*STAGES[name], "/feeds/feed.toml"]
+    assert stage["command"] == [*STAGES[name], "/feeds/feed.toml", *METRICS]
     assert Path(stage["build"]["context"], stage["build"]["dockerfile"]).is_file()
     [feeds] = stage["volumes"]
     assert Path(feeds["source"]) == ROOT / "examples/quickstart"
@@ -73,3 +75,22 @@ def test_overrides_reach_both_the_servers_and_their_clients():
 
 def test_kafka_is_the_version_that_the_tests_run_against(services):
     assert services["kafka"]["image"] == f"apache/kafka:{KAFKA_VERSION}"
+
+
+def test_the_monitoring_profile_scrapes_every_process_and_stays_on_loopback(services):
+    profiled = resolve_services(COMPOSE_PROFILES="monitoring")
+    assert profiled.keys() - services.keys() == {"monitor", "prometheus", "grafana"}
+    assert not profiled["monitor"].get("depends_on")
+    settings = yaml.safe_load((ROOT / "ops/monitoring/prometheus.yml").read_text())
+    scraped = {
+        (name, str(search["port"]))
+        for job in settings["scrape_configs"]
+        for search in job["dns_sd_configs"]
+        for name in search["names"]
+    }
+    serving = {name for name, it in profiled.items() if (it.get("command") or [])[-4:] == METRICS}
+    assert scraped == {(name, METRICS[1]) for name in serving}
+    for name in ("prometheus", "grafana"):
+        assert [port["host_ip"] for port in profiled[name]["ports"]] == ["127.0.0.1"]
+        files = [volume for volume in profiled[name]["volumes"] if volume["type"] == "bind"]
+        assert all(Path(file["source"]).exists() and file["read_only"] for file in files)

@@ -1,0 +1,255 @@
+# promtool test rules alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: PollerDead
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="poller_dead"}', values: 0 0 1x2 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x6 }
+    alert_rule_test:
+      - { alertname: StreamsPollerDead, eval_time: 3m, exp_alerts: [] }
+      - alertname: StreamsPollerDead
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: critical }
+            exp_annotations:
+              summary: "a: no poll is finishing"
+              runbook: docs/runbook.md#streamspollerdead
+      - { alertname: StreamsPollerDead, eval_time: 5m, exp_alerts: [] }
+
+  - name: ServerDown
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="server_down"}', values: 0 0 1x2 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x6 }
+    alert_rule_test:
+      - { alertname: StreamsServerDown, eval_time: 3m, exp_alerts: [] }
+      - alertname: StreamsServerDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: critical }
+            exp_annotations:
+              summary: "a: Kafka, Redis or the ledger does not answer"
+              runbook: docs/runbook.md#streamsserverdown
+      - { alertname: StreamsServerDown, eval_time: 5m, exp_alerts: [] }
+
+  - name: ConsumerStopped
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="consumer_stopped"}', values: 0 0 1x5 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x9 }
+    alert_rule_test:
+      - { alertname: StreamsConsumerStopped, eval_time: 6m, exp_alerts: [] }
+      - alertname: StreamsConsumerStopped
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: critical }
+            exp_annotations:
+              summary: "a: messages wait for a group with no members"
+              runbook: docs/runbook.md#streamsconsumerstopped
+      - { alertname: StreamsConsumerStopped, eval_time: 8m, exp_alerts: [] }
+
+  - name: ConsumerStuck
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="consumer_stuck"}', values: 0 0 1x5 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x9 }
+    alert_rule_test:
+      - { alertname: StreamsConsumerStuck, eval_time: 6m, exp_alerts: [] }
+      - alertname: StreamsConsumerStuck
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: critical }
+            exp_annotations:
+              summary: "a: a running group does not move"
+              runbook: docs/runbook.md#streamsconsumerstuck
+      - { alertname: StreamsConsumerStuck, eval_time: 8m, exp_alerts: [] }
+
+  - name: RetentionNear
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="retention_near"}', values: 0 0 1x2 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x6 }
+    alert_rule_test:
+      - { alertname: StreamsRetentionNear, eval_time: 3m, exp_alerts: [] }
+      - alertname: StreamsRetentionNear
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: critical }
+            exp_annotations:
+              summary: "a: retention is about to remove unread messages"
+              runbook: docs/runbook.md#streamsretentionnear
+      - { alertname: StreamsRetentionNear, eval_time: 5m, exp_alerts: [] }
+
+  - name: SnapshotsLost
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="snapshots_lost"}', values: 0 0 1 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x4 }
+    alert_rule_test:
+      - { alertname: StreamsSnapshotsLost, eval_time: 1m, exp_alerts: [] }
+      - alertname: StreamsSnapshotsLost
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: critical }
+            exp_annotations:
+              summary: "a: snapshots expired unread"
+              runbook: docs/runbook.md#streamssnapshotslost
+      - { alertname: StreamsSnapshotsLost, eval_time: 3m, exp_alerts: [] }
+
+  - name: FeedCannotRun
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="wrong_settings"}', values: 0 0 1x10 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x14 }
+    alert_rule_test:
+      - { alertname: StreamsFeedCannotRun, eval_time: 11m, exp_alerts: [] }
+      - alertname: StreamsFeedCannotRun
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: warning }
+            exp_annotations:
+              summary: "a: it has never run, or its settings do not fit"
+              runbook: docs/runbook.md#streamsfeedcannotrun
+      - { alertname: StreamsFeedCannotRun, eval_time: 13m, exp_alerts: [] }
+
+  - name: LagGrowing
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="lag_growing"}', values: 0 0 1x15 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x19 }
+    alert_rule_test:
+      - { alertname: StreamsLagGrowing, eval_time: 16m, exp_alerts: [] }
+      - alertname: StreamsLagGrowing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: warning }
+            exp_annotations:
+              summary: "a: a group falls further behind"
+              runbook: docs/runbook.md#streamslaggrowing
+      - { alertname: StreamsLagGrowing, eval_time: 18m, exp_alerts: [] }
+
+  - name: PollsFailing
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="poll_failed"}', values: 0 0 1x15 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x19 }
+    alert_rule_test:
+      - { alertname: StreamsPollsFailing, eval_time: 16m, exp_alerts: [] }
+      - alertname: StreamsPollsFailing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: warning }
+            exp_annotations:
+              summary: "a: polls fail"
+              runbook: docs/runbook.md#streamspollsfailing
+      - { alertname: StreamsPollsFailing, eval_time: 18m, exp_alerts: [] }
+
+  - name: DeletesWithheld
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="deletes_withheld"}', values: 0 0 1x15 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x19 }
+    alert_rule_test:
+      - { alertname: StreamsDeletesWithheld, eval_time: 16m, exp_alerts: [] }
+      - alertname: StreamsDeletesWithheld
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: warning }
+            exp_annotations:
+              summary: "a: deletes are withheld"
+              runbook: docs/runbook.md#streamsdeleteswithheld
+      - { alertname: StreamsDeletesWithheld, eval_time: 18m, exp_alerts: [] }
+
+  - name: RowsQuarantined
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="rows_quarantined"}', values: 0 0 1x30 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x34 }
+    alert_rule_test:
+      - { alertname: StreamsRowsQuarantined, eval_time: 31m, exp_alerts: [] }
+      - alertname: StreamsRowsQuarantined
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: warning }
+            exp_annotations:
+              summary: "a: rows are set aside"
+              runbook: docs/runbook.md#streamsrowsquarantined
+      - { alertname: StreamsRowsQuarantined, eval_time: 33m, exp_alerts: [] }
+
+  - name: UndecodableMessages
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="undecodable_messages"}', values: 0 0 1 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x4 }
+    alert_rule_test:
+      - { alertname: StreamsUndecodableMessages, eval_time: 1m, exp_alerts: [] }
+      - alertname: StreamsUndecodableMessages
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: warning }
+            exp_annotations:
+              summary: "a: another program writes to its topics"
+              runbook: docs/runbook.md#streamsundecodablemessages
+      - { alertname: StreamsUndecodableMessages, eval_time: 3m, exp_alerts: [] }
+
+  - name: ChangeStorm
+    interval: 1m
+    input_series:
+      - { series: 'streams_findings{feed="a",code="change_storm"}', values: 0 0 1x30 0 0 }
+      - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x34 }
+    alert_rule_test:
+      - { alertname: StreamsChangeStorm, eval_time: 31m, exp_alerts: [] }
+      - alertname: StreamsChangeStorm
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: { feed: a, severity: info }
+            exp_annotations:
+              summary: "a: nearly every row changes"
+              runbook: docs/runbook.md#streamschangestorm
+      - { alertname: StreamsChangeStorm, eval_time: 33m, exp_alerts: [] }
+
+  - name: StageNotReady
+    interval: 1m
+    input_series:
+      - { series: 'streams_stage_ready{feed="a",stage="differ",instance="one"}', values: 1 0 1 0x5 1 }
+      - { series: 'streams_stage_ready{feed="a",stage="differ",instance="two"}', values: 1x9 }
+    alert_rule_test:
+      - { alertname: StreamsStageNotReady, eval_time: 7m, exp_alerts: [] }
+      - alertname: StreamsStageNotReady
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { feed: a, stage: differ, severity: warning }
+            exp_annotations:
+              summary: "a: a differ cannot reach its servers"
+              runbook: docs/runbook.md#streamsstagenotready
+      - { alertname: StreamsStageNotReady, eval_time: 9m, exp_alerts: [] }
+
+  - name: a monitor that hangs
+    interval: 1m
+    input_series:
+      - { series: 'streams_monitor_last_look_timestamp_seconds{feed="a"}', values: 0+60x10 600x20 }
+    alert_rule_test:
+      - { alertname: StreamsMonitorSilent, eval_time: 19m, exp_alerts: [] }
+      - alertname: StreamsMonitorSilent
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: "no monitor is looking, so the other alerts are blind"
+              runbook: docs/runbook.md#streamsmonitorsilent
+
+  - name: a monitor that is gone
+    interval: 1m
+    input_series:
+      - { series: 'streams_monitor_last_look_timestamp_seconds{feed="a"}', values: 0+60x10 stale }
+    alert_rule_test:
+      - { alertname: StreamsMonitorSilent, eval_time: 15m, exp_alerts: [] }
+      - alertname: StreamsMonitorSilent
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: "no monitor is looking, so the other alerts are blind"
+              runbook: docs/runbook.md#streamsmonitorsilent

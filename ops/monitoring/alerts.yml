@@ -1,0 +1,122 @@
+# Each alert has an entry in docs/runbook.md. The verdicts come from `streams monitor`, which
+# tells a burst or a replay from trouble, so no rule here sets a threshold on lag.
+groups:
+  - name: snapshot-streams
+    rules:
+      - alert: StreamsPollerDead
+        expr: max by (feed) (streams_findings{code="poller_dead"}) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.feed }}: no poll is finishing"
+          runbook: docs/runbook.md#streamspollerdead
+
+      - alert: StreamsServerDown
+        expr: max by (feed) (streams_findings{code="server_down"}) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.feed }}: Kafka, Redis or the ledger does not answer"
+          runbook: docs/runbook.md#streamsserverdown
+
+      - alert: StreamsConsumerStopped
+        expr: max by (feed) (streams_findings{code="consumer_stopped"}) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.feed }}: messages wait for a group with no members"
+          runbook: docs/runbook.md#streamsconsumerstopped
+
+      - alert: StreamsConsumerStuck
+        expr: max by (feed) (streams_findings{code="consumer_stuck"}) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.feed }}: a running group does not move"
+          runbook: docs/runbook.md#streamsconsumerstuck
+
+      - alert: StreamsRetentionNear
+        expr: max by (feed) (streams_findings{code="retention_near"}) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.feed }}: retention is about to remove unread messages"
+          runbook: docs/runbook.md#streamsretentionnear
+
+      - alert: StreamsSnapshotsLost
+        expr: max by (feed) (streams_findings{code="snapshots_lost"}) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.feed }}: snapshots expired unread"
+          runbook: docs/runbook.md#streamssnapshotslost
+
+      - alert: StreamsFeedCannotRun
+        expr: max by (feed) (streams_findings{code=~"wrong_settings|never_run"}) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.feed }}: it has never run, or its settings do not fit"
+          runbook: docs/runbook.md#streamsfeedcannotrun
+
+      - alert: StreamsLagGrowing
+        expr: max by (feed) (streams_findings{code="lag_growing"}) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.feed }}: a group falls further behind"
+          runbook: docs/runbook.md#streamslaggrowing
+
+      - alert: StreamsPollsFailing
+        expr: max by (feed) (streams_findings{code="poll_failed"}) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.feed }}: polls fail"
+          runbook: docs/runbook.md#streamspollsfailing
+
+      - alert: StreamsDeletesWithheld
+        expr: max by (feed) (streams_findings{code="deletes_withheld"}) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.feed }}: deletes are withheld"
+          runbook: docs/runbook.md#streamsdeleteswithheld
+
+      - alert: StreamsRowsQuarantined
+        expr: max by (feed) (streams_findings{code="rows_quarantined"}) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.feed }}: rows are set aside"
+          runbook: docs/runbook.md#streamsrowsquarantined
+
+      - alert: StreamsUndecodableMessages
+        expr: max by (feed) (streams_findings{code="undecodable_messages"}) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.feed }}: another program writes to its topics"
+          runbook: docs/runbook.md#streamsundecodablemessages
+
+      - alert: StreamsChangeStorm
+        expr: max by (feed) (streams_findings{code="change_storm"}) > 0
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.feed }}: nearly every row changes"
+          runbook: docs/runbook.md#streamschangestorm
+
+      - alert: StreamsStageNotReady
+        expr: min by (feed, stage) (streams_stage_ready) == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.feed }}: a {{ $labels.stage }} cannot reach its servers"
+          runbook: docs/runbook.md#streamsstagenotready
+
+      - alert: StreamsMonitorSilent
+        expr: absent(time() - streams_monitor_last_look_timestamp_seconds < 300)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "no monitor is looking, so the other alerts are blind"
+          runbook: docs/runbook.md#streamsmonitorsilent

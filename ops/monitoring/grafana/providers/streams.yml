@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - { name: snapshot-streams, type: file, options: { path: /dashboards } }
