@@ -1,5 +1,7 @@
 """A key as it is typed on the command line."""
 
+from collections.abc import Callable
+
 from streams.core.errors import SettingsError
 from streams.feed import Feed
 
@@ -18,3 +20,15 @@ def named_parts(fields: tuple[str, ...], parts: list[str]) -> dict[str, str]:
     if given.keys() == set(fields):
         return {name: given[name] for name in fields}
     return dict(zip(fields, parts, strict=True))
+
+
+def key_filter(parts: list[str]) -> Callable[[dict[str, str]], bool]:
+    """For a whole key, or for some of its fields as name=value. No parts match every key."""
+    given = {name: text for name, equals, text in (p.partition("=") for p in parts) if equals}
+
+    def matches(key: dict[str, str]) -> bool:
+        if len(given) == len(parts) and given.keys() <= key.keys():
+            return given.items() <= key.items()
+        return key == named_parts(tuple(key), parts)
+
+    return matches

@@ -1,14 +1,17 @@
-"""Checks a feed's chains, in every epoch."""
+"""Checks a feed's chains: in the database or in an export, and against heads kept elsewhere."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from zlib import crc32
 
 import msgspec
 
-from streams.core.chain import Head, flaw
-from streams.core.errors import StreamsError
+from streams.core.chain import Head, LedgerEntry, flaw
+from streams.core.errors import SettingsError, StreamsError
 from streams.core.records import Place
 from streams.ledger import entries, epochs
 from streams.ledger.database import Database, Row
+from streams.ledger.heads import Heads
 
 
 class Break(msgspec.Struct, frozen=True):
@@ -21,44 +24,97 @@ class Break(msgspec.Struct, frozen=True):
 
 
 class Verification(msgspec.Struct, kw_only=True):
-    entries: int = 0
+    feed: str
+    entries: int
     """How many were found sound."""
-    breaks: list[Break] = []
+    breaks: list[Break]
 
     @property
     def ok(self) -> bool:
         return not self.breaks
 
 
-def verify(database: Database, feed: str) -> Verification:
-    epochs.required(database, feed)
-    result = Verification()
-    for epoch in epochs.listed(database, feed):
-        for place in epoch.places:
-            sound, reason = _walk(database, place)
-            result.entries += sound.seq
-            if reason:
-                result.breaks.append(Break(place.epoch, place.partition, sound.seq + 1, reason))
-    return result
+class Chains:
+    """Give it each chain's entries in order. With `epoch`, only that epoch's heads count."""
+
+    def __init__(self, feed: str, kept: Sequence[Heads], epoch: int | None) -> None:
+        self._feed = feed
+        self._sound: defaultdict[Place, Head] = defaultdict(Head)
+        self._breaks: dict[Place, Break] = {}
+        self._kept: defaultdict[Place, defaultdict[int, set[str]]] = defaultdict(
+            lambda: defaultdict(set)
+        )
+        for heads in kept:
+            for place, head in heads.of(feed).items():
+                if epoch in (None, place.epoch):
+                    self._kept[place][head.seq].add(head.hash)
+        if kept and not self._kept:
+            raise SettingsError(f"the head has nothing of epoch {epoch}: it was taken before it")
+
+    def add(self, place: Place, entry: LedgerEntry) -> bool:
+        """Whether the chain is still sound."""
+        if place in self._breaks:
+            return False
+        if reason := flaw(self._sound[place], entry):
+            return self.fail(place, reason)
+        kept = self._kept[place]
+        if (seq := entry.delta.seq) in kept and kept[seq] != {entry.hash}:
+            first = max((earlier for earlier in kept if earlier < seq), default=0) + 1
+            return self.fail(
+                place,
+                f"its hash is not the head's: the chain was rewritten between seq {first} and here",
+            )
+        self._sound[place] = Head(seq, entry.hash)
+        return True
+
+    def fail(self, place: Place, reason: str) -> bool:
+        """The chain's next entry is bad."""
+        seq = self._sound[place].seq + 1
+        self._breaks.setdefault(place, Break(place.epoch, place.partition, seq, reason))
+        return False
+
+    def result(self) -> Verification:
+        for place, kept in self._kept.items():
+            if (last := max(kept, default=0)) > self._sound[place].seq:
+                self.fail(place, f"it is missing: the chain was cut, and had reached seq {last}")
+        return Verification(
+            feed=self._feed,
+            entries=sum(head.seq for head in self._sound.values()),
+            breaks=sorted(self._breaks.values(), key=lambda bad: (bad.epoch, bad.partition)),
+        )
 
 
-def _walk(database: Database, place: Place) -> tuple[Head, str | None]:
-    sound = Head()
-    for rows in entries.pages(database, place, after_seq=-(2**63)):
-        for row in rows:
-            if reason := _flaw_in(sound, row):
-                return sound, reason
-            sound = Head(sound.seq + 1, row[-2])
-    return sound, None
+def verify(
+    database: Database, feed: str, kept: Sequence[Heads] = (), epoch: int | None = None
+) -> Verification:
+    if not kept:  # a head shows that there was a feed, whatever the ledger now says
+        epochs.required(database, feed, epoch)
+    chains = Chains(feed, kept, epoch)
+    for place in places(database, feed, epoch):
+        for rows in entries.pages(database, place, after_seq=-(2**63)):
+            if not all(_add(chains, place, row) for row in rows):
+                break
+    return chains.result()
 
 
-def _flaw_in(previous: Head, row: Row) -> str | None:
+def places(database: Database, feed: str, epoch: int | None) -> Iterator[Place]:
+    """Those with entries. The `epochs` table is not asked, since no hash covers it."""
+    sql = """SELECT epoch, partition FROM entries WHERE feed = ? AND epoch = ? AND partition > ?
+        ORDER BY partition LIMIT 1"""
+    later = "SELECT min(epoch) FROM entries WHERE feed = ? AND epoch > ?"
+    number = -(2**31)
+    while (number := database.query(later, feed, number)[0][0]) is not None:
+        partition = -(2**31)
+        while epoch in (None, number) and (rows := database.query(sql, feed, number, partition)):
+            partition = rows[0][1]
+            yield Place(feed, number, partition)
+
+
+def _add(chains: Chains, place: Place, row: Row) -> bool:
     try:
         entry = entries.from_row(row)
-    except StreamsError:
-        return "one of its JSON columns cannot be read"
-    if reason := flaw(previous, entry):
-        return reason
-    if crc32(entry.delta.key_bytes) != row[-1]:
-        return "its `key_crc` does not match its key"
-    return None
+        if crc32(entry.delta.key_bytes) != row[-1]:
+            return chains.fail(place, "its `key_crc` does not match its key")
+        return chains.add(place, entry)
+    except (StreamsError, TypeError, AttributeError):  # SQLite takes any type in any column
+        return chains.fail(place, "one of its columns cannot be read")

@@ -29,10 +29,13 @@ class _Member(Member):
 
 
 class TopicReader(Reader):
+    """Without `commits`, the group moves only through `commit_in`."""
+
     _fallback: Fallback
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, commits: bool = True) -> None:
         super().__init__(request)
+        self._commits = commits
         self._admin = Admin(Cluster(request.connections))
         self._name = topic_name(request.feed, "deltas")
         self._topic: Topic | None = None
@@ -42,7 +45,7 @@ class TopicReader(Reader):
         self._fetched_at = self._checked_at = 0.0
 
     def commit(self) -> None:
-        if self._member is None:
+        if self._member is None or not self._commits:
             return
         now = {slot: self._position(slot, self.finished[slot.partition]) for slot in self._lanes}
         self._member.commit({s: at for s, at in now.items() if at != self._committed.get(s)})
@@ -54,7 +57,7 @@ class TopicReader(Reader):
         slot = Slot(self._name, last.partition)
         position = self._position(slot, self.finished[last.partition].advanced(last.seq))
         offsets = [TopicPartition(*slot, *position)]
-        transaction.send_offsets_to_transaction(offsets, self._member.identity(), _STALL_SECONDS)
+        transaction.send_offsets_to_transaction(offsets, self._member.identity(), 30)
 
     def _position(self, slot: Slot, position: ReaderPosition) -> Position:
         return Position(max(self._lanes[slot].offset, position.seq), position.text)
@@ -134,20 +137,26 @@ class TopicReader(Reader):
         self._committed.pop(slot, None)
 
     def _checked_topic(self) -> Topic:
-        found = self._describe()
-        if self._topic and found is None:
-            time.sleep(2)  # a broker that has just started may not know it yet
-            found = self._describe()
-        if self._topic and (found is None or found.id != self._topic.id):
-            raise new_epoch(self.request.feed, self.epoch or 1, None)
-        if found is None:
-            raise StreamsError(f"there is no topic {self._name}: check the name, or run the feed")
-        self._topic, self._checked_at = found, time.monotonic()
-        return found
+        if self._topic is None:
+            self._topic = deltas_topic(self._admin, self.request.feed)
+        elif (found := describe(self._admin, self._name)) != self._topic:
+            if found is None:
+                time.sleep(2)  # a broker that has just started may not know it yet
+            if describe(self._admin, self._name) != self._topic:
+                raise new_epoch(self.request.feed, self.epoch or 1, None)
+        self._checked_at = time.monotonic()
+        return self._topic
 
-    def _describe(self) -> Topic | None:
-        """It asks for this topic alone, since a subscriber may have no right to the others."""
-        names = TopicCollection([self._name])
-        futures = self._admin.client.describe_topics(names, request_timeout=REQUEST_SECONDS)
-        topic = self._admin.result(futures[self._name], KafkaError.UNKNOWN_TOPIC_OR_PART)
-        return Topic(str(topic.topic_id), len(topic.partitions)) if topic else None
+
+def describe(admin: Admin, name: str) -> Topic | None:
+    """It asks for this topic alone, since a subscriber may have no right to the others."""
+    futures = admin.client.describe_topics(TopicCollection([name]), request_timeout=REQUEST_SECONDS)
+    topic = admin.result(futures[name], KafkaError.UNKNOWN_TOPIC_OR_PART)
+    return Topic(str(topic.topic_id), len(topic.partitions)) if topic else None
+
+
+def deltas_topic(admin: Admin, feed: str) -> Topic:
+    name = topic_name(feed, "deltas")
+    if found := describe(admin, name):
+        return found
+    raise StreamsError(f"there is no topic {name}: check the feed's name, or run it first")

@@ -1,13 +1,17 @@
 """Subscribers' groups: their names, and in embedded mode their positions."""
 
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from streams.core.errors import SettingsError
+from streams.core.groups import subscriber_lease
 from streams.core.position import ReaderPosition
 from streams.feed import NAME
 from streams.ledger.database import Database
 
 _LEASE_SECONDS = 86_400
+_LEASE_TRIES = 10
 
 
 def check_group(group: str) -> None:
@@ -17,9 +21,15 @@ def check_group(group: str) -> None:
         raise SettingsError(f"{group} is named like a stage's own group: choose another name")
 
 
-def running(database: Database, feed: str, group: str) -> AbstractContextManager[bool]:
-    """The lease that a running group holds."""
-    return database.lease(f"subscriber {feed} {group}", _LEASE_SECONDS)
+@contextmanager
+def running(database: Database, feed: str, group: str) -> Iterator[bool]:
+    """The lease that a running group holds. `streams status` takes it too, for a moment."""
+    for tries_left in reversed(range(_LEASE_TRIES)):
+        with database.lease(subscriber_lease(feed, group), _LEASE_SECONDS) as ours:
+            if ours or not tries_left:
+                yield ours
+                return
+        time.sleep(0.05)
 
 
 def load(database: Database, feed: str, group: str) -> ReaderPosition | None:

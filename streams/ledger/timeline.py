@@ -1,0 +1,89 @@
+"""What the entries add up to: at a time, for all keys, or for one."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from streams.core.chain import LedgerEntry
+from streams.core.records import DeltaRecord, Place
+from streams.ledger import entries, holds, polls
+from streams.ledger.database import Database
+from streams.ledger.entries import AT_PLACE, SELECT
+from streams.ledger.epochs import Epoch
+
+_PAGE_KEYS = 10_000
+_PAGE_ENTRIES = 64
+_REPORTS_MAX = 500
+
+
+def seqs_before(database: Database, epoch: Epoch, time: str | None) -> list[int]:
+    """By partition, the last `seq` before any poll that began at `time` or later; or the heads."""
+    seqs = []
+    for place in epoch.places:
+        seq = entries.head(database, place).seq
+        if time is not None:
+            sql = f"SELECT min(seq) FROM entries WHERE {AT_PLACE} AND polled_at >= ?"
+            ((first,),) = database.query(sql, *place.columns, time)
+            seq = seq if first is None else min(seq, first - 1)
+        seqs.append(seq)
+    return seqs
+
+
+def last_seqs(database: Database, place: Place, until: int, *, deleted: bool = False) -> list[int]:
+    """Each key's last `seq` up to `until`, in order. Its memory grows with the keys alone."""
+    last: dict[tuple[str, str], int] = {}
+    sql = f"""SELECT scope, key, op, seq FROM entries
+        WHERE {AT_PLACE} AND seq > ? AND seq <= ? ORDER BY seq"""
+    for after in range(0, until, _PAGE_KEYS):
+        rows = database.query(sql, *place.columns, after, min(until, after + _PAGE_KEYS))
+        for scope, key, op, seq in rows:
+            last.pop((scope, key), None)
+            if deleted or op != "deleted":
+                last[scope, key] = seq
+    return list(last.values())
+
+
+def at_seqs(database: Database, place: Place, seqs: Iterable[int]) -> Iterator[LedgerEntry]:
+    remaining = iter(seqs)
+    while listed := ",".join(f"{seq:d}" for seq in islice(remaining, _PAGE_ENTRIES)):
+        sql = f"{SELECT} WHERE {AT_PLACE} AND seq IN ({listed}) ORDER BY seq"
+        yield from map(entries.from_row, database.query(sql, *place.columns))
+
+
+def history(
+    database: Database, epoch: Epoch, scope: str, key: dict[str, str]
+) -> Iterator[tuple[LedgerEntry, str | None]]:
+    """One key's entries in one epoch, oldest first; the last, with when the key was last seen."""
+    condition, parameters = entries.at_key(epoch.feed, scope, key)
+    sql = f"SELECT epoch, partition, seq FROM entries WHERE {condition}"
+    found = sorted(row[1:] for row in database.query(sql, *parameters) if row[0] == epoch.number)
+    if not found:
+        return
+    live = None
+    for entry in at_seqs(database, epoch.place(found[0][0]), (seq for _, seq in found)):
+        delta = entry.delta
+        live = delta if delta.after else live or delta
+        is_last = delta.seq == found[-1][1]
+        yield entry, _last_seen(database, live, None if delta.after else delta) if is_last else None
+
+
+def _last_seen(database: Database, live: DeltaRecord, deletion: DeltaRecord | None) -> str:
+    """When the last poll began that provably listed the key, whose last row came in `live`.
+
+    An unchanged row leaves no entry. But a finished snapshot that missed no known key had it.
+    """
+    events = holds.events(database, live.feed, live.scope)
+    ever_held = any(event.key_bytes == live.key_bytes for event in events)
+    # The sums keep the planner on the index by scope and time.
+    condition = """feed = ? AND epoch = ? AND scope = ? AND partition + 0 = ? AND outcome = ?
+        AND seq + 0 >= ? AND seq + 0 < ? ORDER BY finished_at DESC LIMIT ?"""
+    at = live.feed, live.epoch, live.scope, live.partition
+    span = live.seq, deletion.seq if deletion else 2**62
+    if live.order is not None:  # a cursor poll lists only what is new
+        return live.polled_at
+    for newer, report in enumerate(
+        polls.where(database, condition, *at, "finished", *span, _REPORTS_MAX)
+    ):
+        if not (report.counts.missing or (ever_held and report.counts.deletes_held)):
+            same = [] if newer else polls.where(database, condition, *at, "not_modified", *span, 1)
+            return max(live.polled_at, *(item.polled_at for item in [report, *same]))
+    return live.polled_at
