@@ -95,7 +95,9 @@ class Sender:
         while queue:
             scheduler.pause()
             for _ in range(scheduler.between(1, len(queue))):
-                if scheduler.goes_wrong("message rejected") if scheduler.chance(0.4) else False:
+                if (queue[0][0] == "deltas" or scheduler.chance(0.2)) and scheduler.goes_wrong(
+                    "message rejected"
+                ):
                     failed = True
                     del queue[0]
                 else:

@@ -102,8 +102,12 @@ class Pipeline:
         scheduler.pause()
         if self.is_spoiled():
             raise redis.WatchError
+        writes = self._commands[-1][0] == "SET"
+        if writes and scheduler.goes_wrong("Redis's last write lost"):
+            client.restarts += 1
+            return []
         replies = [client.run(*command) for command in self._commands]
-        if self._commands[-1][0] == "SET":
+        if writes:
             if scheduler.error_rate and scheduler.chance(0.5):
                 client.dump()
             scheduler.pause()

@@ -119,7 +119,7 @@ def _storm(world: World) -> None:
     weights = [FAULTS[name][1] for name in names]
     fault_rate = random.choice([0.02, 0.04, 0.07]) / scheduler.switch_rate**0.7
     poll_rate = random.choice([0.02, 0.1, 0.5])
-    scheduler.error_rate = random.choice([0.005, 0.03, 0.08])
+    scheduler.error_rate = random.choice([0.005, 0.03, 0.06, 0.15])
     polls_left, turns_left, busy = scheduler.between(3, 7), scheduler.between(10, 80), False
     while polls_left or (turns_left := turns_left - 1):
         if scheduler.chance(fault_rate):

@@ -120,7 +120,7 @@ def _quarantine_last(publish: Any, self: _PartitionLog, step: Step) -> Any:
 
 
 @_instead("fold", PartitionWorker, "_fold_published")
-def _fold_nothing(_fold_published: Any, self: PartitionWorker) -> int:
+def _fold_nothing(_fold_published: Any, self: PartitionWorker, _offset: int) -> int:
     return self.checkpoint.seq
 
 

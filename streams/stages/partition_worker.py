@@ -60,7 +60,10 @@ class PartitionWorker:
         # An earlier owner may still be at work. So the start is asked for before its output is
         # read, and the end afterwards.
         first, end = self._log.snapshot_bounds()
-        highest_seq = self._fold_published()
+        # After a rollback, copies can have carried `deltas_offset` past later deltas. That only
+        # matters if their snapshots are gone, so that they cannot be made again.
+        gone = self.checkpoint.resume < first
+        highest_seq = self._fold_published(0 if gone else self.checkpoint.deltas_offset)
         start = self.checkpoint
         if self.folded or start.resume < first or (end and not start.offset):
             reports = self._log.last_reports(start.seq)
@@ -92,11 +95,10 @@ class PartitionWorker:
         self._store.write(step)
         self.checkpoint = step.checkpoint
 
-    def _fold_published(self) -> int:
+    def _fold_published(self, offset: int) -> int:
         """Add the unbroken run of deltas beyond the checkpoint. Gives the highest `seq` met."""
         sequencer = Sequencer(self.checkpoint.seq)
         first, end = self._log.delta_bounds()
-        offset = self.checkpoint.deltas_offset
         if offset < first:
             for deltas in self._log.ledger_after(sequencer.seq):
                 self._fold(sequencer.take(deltas))

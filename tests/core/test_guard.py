@@ -1,0 +1,74 @@
+import pytest
+
+from streams.core.guard import SAMPLE_KEYS_MAX, Census, Sample, Thresholds
+from streams.core.keys import encode_key
+
+
+def keys(*span):
+    return [encode_key("", [str(number)]) for number in range(*span)]
+
+
+def sample(of):
+    drawn = Sample()
+    drawn.add_keys(of)
+    return drawn
+
+
+def census(known, seen):
+    taken = Census(sample(known))
+    taken.admit(seen)
+    return taken
+
+
+@pytest.mark.parametrize(
+    ("known", "missing", "doubted"),
+    [(100, 20, False), (100, 21, True), (12, 10, False), (12, 11, True), (1, 1, True)],
+)
+def test_deletes_are_withheld_past_both_thresholds_or_if_nothing_is_left(known, missing, doubted):
+    assert bool(census(keys(known), keys(missing, known)).doubt(Thresholds(), 0)) == doubted
+
+
+def test_new_keys_do_not_make_up_for_missing_ones():
+    assert "50% of the known" in census(keys(100), keys(50, 500)).doubt(Thresholds(), 0).reason
+
+
+@pytest.mark.parametrize(("missing", "doubted"), [(8000, False), (12_000, True)])
+def test_a_large_scope_is_judged_by_a_bounded_sample(missing, doubted):
+    taken = census(keys(50_000), keys(missing, 50_000))
+    assert SAMPLE_KEYS_MAX / 4 < len(taken.known.hashes) <= SAMPLE_KEYS_MAX
+    assert bool(taken.doubt(Thresholds(), 0)) == doubted
+
+
+def test_a_union_is_the_sample_of_all_the_keys():
+    assert sample(keys(10)).union(sample(keys(10, 9000))) == sample(keys(9000))
+
+
+def test_more_unreadable_rows_than_before_are_a_doubt():
+    taken = census(keys(5), keys(5))
+    taken.unreadable = 2
+    assert taken.doubt(Thresholds(), 2) is None
+    assert "2 rows were unreadable" in taken.doubt(Thresholds(), 1).reason
+
+
+def test_a_contradiction_or_a_missing_sample_is_a_doubt_that_repeating_cannot_settle():
+    contradicted, blind = census(keys(5), keys(5)), Census(None)
+    contradicted.contradiction = "its count is off"
+    blind.admit(keys(5))
+    assert [each.doubt(Thresholds(), 0).missing for each in (contradicted, blind)] == [None, None]
+
+
+def test_a_doubt_tells_which_keys_are_missing():
+    one, again, other = (
+        census(keys(100), seen).doubt(Thresholds(), 0).missing
+        for seen in (keys(50), keys(50) + keys(200, 205), keys(1, 51))
+    )
+    assert one == again != other
+
+
+def test_a_row_that_is_set_aside_is_not_missing_and_brings_no_key_in():
+    taken = Census(sample(keys(2)))
+    for key in keys(3):
+        taken.set_aside(key)
+    assert not taken.lacks_known_keys
+    assert taken.doubt(Thresholds(), 0) is None
+    assert taken.sample == sample(keys(2))
