@@ -181,7 +181,7 @@ class _Repeater(Poller):
                 passage.end("finished", allowed, None if allowed else _UNSURE)
             else:
                 passage.end("failed", False, "the original poll did not finish")
-        return count if allowed and poll.outcome == "finished" else keyless
+        return count if keyless is None or allowed else keyless
 
     def _screened(self, screen: Screen, old: Rows, policy: str) -> Iterator[Rows]:
         """Each row under the new settings, with what the poller learned from the outside world."""

@@ -1,0 +1,150 @@
+"""What the database refuses, and what shows when its superuser does it anyway."""
+
+import uuid
+from contextlib import closing
+
+import msgspec
+import psycopg
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from harness import Project
+from readers.reading import ONE_PARTITION, rows
+
+from streams.core.errors import StreamsError
+from streams.core.records import identity
+from streams.ledger import entries, heads
+from streams.ledger.verify import verify
+
+APPEND_ONLY = ("epochs", "entries", "policies", "polls", "quarantine", "holds")
+
+
+@pytest.fixture(scope="module", params=["embedded", "kafka"])
+def audited(request, tmp_path_factory, servers):
+    """Six entries, in a database of its own, since the tests take its guards off."""
+    name, url = f"audit_{uuid.uuid4().hex}", servers["STREAMS_DATABASE_URL"]
+    own = servers | {"STREAMS_DATABASE_URL": f"{url.rpartition('/')[0]}/{name}"}
+    with psycopg.connect(url, autocommit=True) as server:
+        if request.param == "kafka":
+            server.execute(f"CREATE DATABASE {name}")
+        folder = tmp_path_factory.mktemp("audited")
+        with closing(Project(folder, own if request.param == "kafka" else {})) as project:
+            project.configure(ONE_PARTITION)
+            project.poll([*rows(3), {"no": "key"}])
+            project.poll(rows(3, value=1))
+            project.call("hold add", 1, "--reason", "a case")
+            yield project
+        server.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+
+
+class Undo(Exception):
+    """Rolls the tampering back."""
+
+
+def breaks_after(project, tamper):
+    """The bad entries that `verify` names: without a head, and with one."""
+    with project.database() as database, pytest.raises(Undo) as undone:  # noqa: PT012
+        kept = heads.take(database, project.name)
+        with database.transaction("test"):
+            if database.dialect == "postgres":
+                database.execute("ALTER TABLE entries DISABLE TRIGGER append_only")
+            else:
+                database.execute("DROP TRIGGER entries_no_update")
+                database.execute("DROP TRIGGER entries_no_delete")
+            tamper(database)
+            raise Undo(*(verify(database, project.name, given).breaks for given in ([], [kept])))
+    return [[bad.seq for bad in found] for found in undone.value.args]
+
+
+def test_the_database_refuses_to_change_the_ledger(audited):
+    with audited.database() as database:
+        for table in APPEND_ONLY:
+            column = "id" if table == "policies" else "feed"
+            statements = [f"UPDATE {table} SET {column} = 'x'", f"DELETE FROM {table}"]
+            if database.dialect == "postgres":  # SQLite has no TRUNCATE
+                database.execute("SET session_replication_role = replica")
+                statements.append(f"TRUNCATE {table}")
+            for statement in statements:
+                with pytest.raises(StreamsError, match="append-only"):
+                    database.execute(statement)
+        assert verify(database, audited.name).entries == 6
+
+
+def test_an_edit_of_any_column_is_named(audited):
+    numbers = ("version", "source_offset", "key_crc")
+    for column in set(entries.COLUMNS) - {"feed", "epoch", "partition", "seq"}:
+        value = f"{column} + 1" if column in numbers else f"coalesce({column}, '') || '0'"
+        sql = f"UPDATE entries SET {column} = {value} WHERE seq = 5"
+        assert breaks_after(audited, lambda db, sql=sql: db.execute(sql)) == [[5], [5]], column
+
+
+@pytest.mark.parametrize(
+    ("script", "alone", "with_head"),
+    [
+        pytest.param("DELETE FROM entries WHERE seq = 3", [3], [3], id="removal"),
+        pytest.param(
+            "UPDATE entries SET seq = -seq WHERE seq IN (2, 3);"
+            "UPDATE entries SET seq = 5 + seq WHERE seq < 0",
+            [2],
+            [2],
+            id="reordering",
+        ),
+        pytest.param("DELETE FROM entries WHERE seq > 4", [], [5], id="cut"),
+        pytest.param("DELETE FROM entries", [], [1], id="emptied"),
+        pytest.param("UPDATE entries SET partition = 7 WHERE seq = 6", [1], [6, 1], id="moved"),
+    ],
+)
+def test_a_missing_or_misplaced_entry_is_named(audited, script, alone, with_head):
+    found = breaks_after(audited, lambda db: [db.execute(sql) for sql in script.split(";")])
+    assert found == [alone, with_head]
+
+
+def test_a_rewritten_chain_shows_against_a_head(audited):
+    deltas, place = audited.ledger(), audited.epoch().place(0)
+    deltas[1].after = '{"id": 1, "value": "forged"}'
+    deltas[1].id = deltas[1].expected_id()
+
+    def rewrite(database):
+        database.execute("DELETE FROM entries")
+        entries.append(database, place, deltas)
+
+    assert breaks_after(audited, rewrite) == [[], [6]]
+
+
+def test_an_export_is_verified_without_a_database(embedded):
+    embedded.poll(rows(4))
+    (embedded.folder / "head.json").write_text(embedded.call("ledger head").stdout)
+    lines = embedded.call("ledger export").stdout.splitlines(keepends=True)
+    embedded.settings["STREAMS_HOME"] = str(embedded.folder / "nowhere")
+
+    def check(kept, status):
+        (embedded.folder / "export").write_text("".join(kept))
+        flags = "--file", "export", "--head", "head.json"
+        return embedded.call("ledger verify", *flags, status=status)
+
+    assert "4 entries" in check(lines, 0).stdout
+    assert "seq 2: its `after`" in check([lines[0], lines[1].replace("value", "rate")], 1).stdout
+    assert "seq 4: it is missing" in check(lines[:3], 1).stdout
+    assert "line 4" in check([*lines[:3], lines[3][:50]], 1).stderr
+
+
+def test_a_head_must_bear_the_right_signature(embedded):
+    embedded.poll(rows(1))
+    key, pem = Ed25519PrivateKey.generate(), serialization.Encoding.PEM
+    private, public, file = (embedded.folder / name for name in ("private", "public", "head"))
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    private.write_bytes(key.private_bytes(pem, *plain))
+    public.write_bytes(
+        key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+    )
+    with embedded.database() as database:
+        signed = heads.take(database, embedded.name, private)
+        with pytest.raises(StreamsError, match="not an Ed25519 private key"):
+            heads.take(database, embedded.name, public)
+    fields = msgspec.to_builtins(signed)
+    as_documented = identity("head/1", fields["feed"], fields["taken_at"], fields["heads"])
+    key.public_key().verify(bytes.fromhex(signed.signature), as_documented.encode())
+    for change, message in [({"heads": []}, "was changed"), ({"signature": None}, "not signed")]:
+        file.write_bytes(msgspec.json.encode(fields | change))
+        with pytest.raises(StreamsError, match=message):
+            heads.read(file, public)

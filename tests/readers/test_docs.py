@@ -1,0 +1,62 @@
+"""The pages for subscribers and auditors, followed from top to bottom."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+BLOCK = re.compile(r"(?:as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+
+
+def follow(project, text):
+    """Save each named block. Run each command, whose comment must be in its output."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for name, language, body in BLOCK.findall(text):
+        if language != "sh":
+            (project.folder / name).write_text(body, encoding="utf-8")
+            continue
+        for line in body.splitlines():
+            done = subprocess.run(
+                ["bash", "-o", "pipefail", "-c", line],
+                cwd=project.folder,
+                env=project.environment | {"PATH": path},
+                capture_output=True,
+                encoding="utf-8",
+            )
+            assert done.returncode == 0, (line, done.stdout, done.stderr)
+            assert line.partition("  # ")[2] in done.stdout, (line, done.stdout)
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def test_subscribers(project):
+    text = page("subscribers.md").replace("inventory", project.name)
+    text = re.sub(r'(group[= ]"?)pricing', rf"\1{project.name}", text)
+    follow(project, text.split("\n## With a broker")[0] if project.connections.embedded else text)
+    assert len(project.ledger()) == 5
+
+
+def test_auditors(project):
+    follow(project, page("auditors.md").replace('"awards"', f'"{project.name}"'))
+    assert len(project.ledger()) == 4
+
+
+@pytest.mark.parametrize("key", ['"\\\n\x00\x1f\x7f', "é\u2028😀"])
+def test_the_auditors_checker_agrees_on_awkward_text_and_catches_an_edit(embedded, key):
+    embedded.file.write_text(embedded.file.read_text().replace('"id"', '"😀", "～"'), "utf-8")
+    embedded.poll([{"😀": key, "～": 1, key: "old"}])
+    embedded.poll([{"😀": key, "～": 1, key: "other"}])
+    [checker] = [body for name, _, body in BLOCK.findall(page("auditors.md")) if name == "check.py"]
+    exported = embedded.call("ledger export").stdout
+    verdicts = [
+        subprocess.run([sys.executable, "-c", checker], input=text.encode(), capture_output=True)
+        for text in (exported, exported.replace("other", "forged"))
+    ]
+    assert [done.returncode for done in verdicts] == [0, 1]
+    assert b"seq 2" in verdicts[1].stderr
