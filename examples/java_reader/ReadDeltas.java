@@ -30,23 +30,24 @@ public class ReadDeltas {
       consumer.assign(partitions);
       consumer.seekToBeginning(partitions);
       Map<TopicPartition, Long> ends = consumer.endOffsets(partitions);
-      Map<Integer, Long> handled = new HashMap<>();
-      Map<Integer, Long> highest = new HashMap<>();
+      Map<Long, Long> handled = new HashMap<>();
+      Map<List<Long>, GenericRecord> early = new HashMap<>();
       while (partitions.stream().anyMatch(each -> consumer.position(each) < ends.get(each))) {
         for (var message : consumer.poll(Duration.ofSeconds(1))) {
           GenericRecord delta = decoder.decode(message.value());
+          long partition = message.partition();
           long seq = (Long) delta.get("seq");
-          highest.merge(message.partition(), seq, Math::max);
-          // A lower seq is a copy. A higher one has passed a delta that will be sent again.
-          if (seq == handled.getOrDefault(message.partition(), 0L) + 1) {
-            handled.put(message.partition(), seq);
+          long last = handled.getOrDefault(partition, 0L);
+          if (seq <= last) continue; // a copy
+          early.put(List.of(partition, seq), delta);
+          while ((delta = early.remove(List.of(partition, last + 1))) != null) {
             System.out.println(delta);
+            handled.put(partition, ++last);
           }
+          if (early.size() > 50_000) throw new IllegalStateException("a gap after " + handled);
         }
       }
-      if (!handled.equals(highest)) {
-        throw new IllegalStateException("a gap: handled " + handled + " of " + highest);
-      }
+      if (!early.isEmpty()) throw new IllegalStateException("a gap after " + handled);
     }
   }
 }

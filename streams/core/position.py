@@ -7,6 +7,13 @@ import msgspec
 from streams.core.errors import SettingsError
 
 FORMAT = 1
+OVERTAKEN_MAX = 50_000
+"""How many lost deltas a later one can pass: a producer has no more than this unacknowledged."""
+
+
+def safe_offset(seq: int) -> int:
+    """No delta beyond `seq` lies below it, since each delta up to `seq` takes up an offset."""
+    return max(0, seq - OVERTAKEN_MAX)
 
 
 class ReaderPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -56,8 +63,7 @@ class ReaderPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 class FeedPosition(msgspec.Struct, frozen=True, kw_only=True):
     """A place on every partition. As JSON: what an export gives, and what a caller keeps.
 
-    It needs no offsets: the deltas up to `seq` take up at least `seq` offsets, so a reader that
-    starts at that offset misses nothing.
+    The offsets follow from it, by `safe_offset`.
     """
 
     format: Literal[1]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from streams.core.errors import StreamsError
 from streams.core.position import ReaderPosition
@@ -51,8 +51,9 @@ class LedgerReader(Reader):
             self._database = database
             try:
                 yield from self._read(database)
-                self.commit()
             finally:
+                with suppress(StreamsError):  # what is not committed comes again
+                    self.commit()
                 self._database = None
 
     def _read(self, database: Database) -> Iterator[list[DeltaRecord]]:

@@ -1,13 +1,13 @@
 """Reading the deltas topic: as a member of a group, or alone on every partition."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from confluent_kafka import KafkaError, TopicCollection, TopicPartition
 
 from streams.core.errors import StreamsError, Unavailable
-from streams.core.position import ReaderPosition
+from streams.core.position import ReaderPosition, safe_offset
 from streams.core.records import DeltaRecord, Place
 from streams.kafka.cluster import REQUEST_SECONDS, Cluster
 from streams.kafka.consumer import Member, Position, Receiver, Slot
@@ -60,7 +60,7 @@ class TopicReader(Reader):
         transaction.send_offsets_to_transaction(offsets, self._member.identity(), 30)
 
     def _position(self, slot: Slot, position: ReaderPosition) -> Position:
-        return Position(max(self._lanes[slot].offset, position.seq), position.text)
+        return Position(max(self._lanes[slot].offset, safe_offset(position.seq)), position.text)
 
     def _overdue(self) -> bool:
         return self._member is not None and time.monotonic() - self._fetched_at > TURN_SECONDS
@@ -74,6 +74,8 @@ class TopicReader(Reader):
             try:
                 yield from self._read(receiver)
             finally:
+                with suppress(StreamsError):  # what is not committed comes again
+                    self.commit()
                 self._member = None
 
     def _receiver(self) -> Receiver:
@@ -115,7 +117,7 @@ class TopicReader(Reader):
         stored = ReaderPosition.parse(committed.note, group) if committed else None
         self._fallback.check_epoch(self.epoch or (stored.epoch if stored else 1))
         position = self._resume(slot.partition, stored)
-        offset = position.seq
+        offset = lowest = position.seq if self.request.hasty else safe_offset(position.seq)
         if committed and stored and stored.epoch == position.epoch:
             offset = max(offset, committed.offset)
         first, end = self._admin.bounds(*slot)
@@ -125,7 +127,7 @@ class TopicReader(Reader):
                 f"partition {slot.partition} has not reached. If `streams epoch list` shows a new "
                 "epoch, clear what you built and start again; if not, check STREAMS_KAFKA"
             )
-        offset = offset if offset <= end else position.seq
+        offset = offset if offset <= end else lowest
         place = Place(feed, position.epoch, slot.partition)
         self._lanes[slot] = lane = Lane(place, position.seq, offset, self._fallback)
         if offset < first:

@@ -8,7 +8,7 @@ from confluent_kafka import Message
 
 from streams.core.messages import Undecodable
 from streams.core.records import DeltaRecord, Place
-from streams.core.sequence import Sequencer
+from streams.core.sequence import Backlog, Sequencer
 from streams.kafka.avro import NotOurs
 from streams.kafka.wire import decode_all, decode_delta
 from streams.log import log
@@ -24,6 +24,7 @@ class Lane:
         self.offset = offset
         """Nothing below it is still needed, once the runs so far are finished."""
         self.sequencer = Sequencer(seq)
+        self._backlog = Backlog()
         self._place = place
         self._fallback = fallback
         self._next_offset = offset
@@ -45,8 +46,10 @@ class Lane:
             if not at_end:
                 return
             sequencer.highest = max(sequencer.highest, self._fallback.last_seq(place))
+        deltas = self._backlog.merged(deltas)
         follow = sequencer.follow(deltas, lambda seq: self._fallback.deltas_after(place, seq))
         yield from filter(None, follow)
+        self._backlog.keep_beyond(sequencer.seq)
         if sequencer.has_gap:
             self._wait_or_stop()
         else:

@@ -4,7 +4,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from streams.connections import Connections
@@ -28,6 +28,8 @@ class Request:
     """Where to begin, unless the group has a position in this epoch."""
     epoch: int | None = None
     follow: bool = True
+    hasty: bool = False
+    """Begin at once, and leave to the ledger any delta that lies on the topic ahead of its turn."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Looked at, never waited on: a signal handler that set it would block on the waiter's lock."""
 
@@ -50,12 +52,8 @@ class Reader(ABC):
         while not self.request.stop.is_set():
             try:
                 with closing(self._session()) as session:
-                    try:
-                        if (yield from self._hand_out(session, size)):
-                            return
-                    finally:
-                        with suppress(Unavailable):
-                            self.commit()
+                    if (yield from self._hand_out(session, size)):
+                        return
             except Unavailable as error:
                 if not (self.request.follow and self.finished):
                     raise
@@ -118,7 +116,7 @@ class Reader(ABC):
 
     @abstractmethod
     def _session(self) -> Runs:
-        """From one connection. An empty run says that all so far is handed out."""
+        """From one connection. An empty run is a pause. However it ends, it commits."""
 
     @abstractmethod
     def commit(self) -> None:

@@ -7,7 +7,7 @@ import msgspec
 
 from streams.connections import Connections
 from streams.core.errors import SettingsError, StreamsError
-from streams.core.position import ReaderPosition
+from streams.core.position import ReaderPosition, safe_offset
 from streams.ledger import entries, epochs, open_database, timeline
 from streams.ledger.database import Database
 from streams.ledger.epochs import Epoch
@@ -101,7 +101,7 @@ def _on_topic(
     moves, moved = _plan(database, epoch, group, stored, since)
     if not dry_run:
         # The broker refuses this if a member has joined in the meantime.
-        places = [TopicPartition(topic, n, at.seq, at.text) for n, at in moved.items()]
+        places = [TopicPartition(topic, n, safe_offset(at.seq), at.text) for n, at in moved.items()]
         told = admin.client.alter_consumer_group_offsets(
             [ConsumerGroupTopicPartitions(group, places)], request_timeout=REQUEST_SECONDS
         )

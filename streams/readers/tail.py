@@ -35,5 +35,5 @@ def tail(
         seqs = [0] * chosen.partitions
         if since or not (from_start or over):
             seqs = timeline.seqs_before(database, chosen, since)
-    request = replace(request, start=FeedPosition.at(feed, chosen.number, seqs))
+    request = replace(request, start=FeedPosition.at(feed, chosen.number, seqs), hasty=True)
     return (LedgerReader(request, closed=True) if over else open_reader(request)).runs(_RUN_DELTAS)

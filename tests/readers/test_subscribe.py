@@ -9,8 +9,9 @@ from decimal import Decimal
 
 import msgspec
 import pytest
+from confluent_kafka import TopicPartition
 from harness import eventually
-from readers.reading import ONE_PARTITION, expire, ids, publish, rows, subscribe
+from readers.reading import ONE_PARTITION, admin, expire, ids, publish, rows, subscribe
 
 import streams
 from streams.kafka.wire import encode_delta
@@ -135,6 +136,24 @@ def test_copies_strays_and_deltas_out_of_turn(kafka, capsys, monkeypatch):
     assert [delta.seq for delta in subscribe(kafka, **options)] == [5, 6]
 
 
+def test_a_delta_that_came_early_is_kept_until_its_turn(kafka):
+    kafka.configure(ONE_PARTITION)
+    kafka.poll(rows(1))
+    sent = [msgspec.structs.replace(kafka.ledger()[0], seq=seq) for seq in (3, 4, 2)]
+    for delta in sent:
+        delta.id = delta.expected_id()
+    publish(kafka, map(encode_delta, sent[:2]))
+    with subscribe(kafka, connections=without_ledger(kafka)) as subscription:
+        loop = iter(subscription)
+        assert next(loop).seq == 1
+        publish(kafka, [encode_delta(sent[2])])
+        assert next(loop).seq == 2
+        position = subscription.position
+        assert [delta.seq for delta in loop] == [3, 4]
+    later = subscribe(kafka, start=position, connections=without_ledger(kafka))
+    assert [delta.seq for delta in later] == [3, 4]
+
+
 @pytest.mark.parametrize("before", [3, None])
 def test_what_retention_removed_comes_from_the_ledger_or_stops_the_reader(kafka, before):
     kafka.configure(ONE_PARTITION)
@@ -144,6 +163,19 @@ def test_what_retention_removed_comes_from_the_ledger_or_stops_the_reader(kafka,
         list(subscribe(kafka, group=kafka.name, connections=without_ledger(kafka)))
     assert [delta.seq for delta in subscribe(kafka, group=kafka.name)] == [1, 2, 3, 4, 5, 6]
     assert list(subscribe(kafka, group=kafka.name, connections=without_ledger(kafka))) == []
+
+
+def test_what_was_finished_before_a_gap_does_not_come_again(kafka):
+    kafka.poll(rows(20))
+    last = TopicPartition(f"{kafka.name}.deltas", 3, 1)
+    client = admin(kafka).client
+    for future in client.delete_records([last]).values():
+        future.result()
+    done = []
+    with pytest.raises(streams.Gap):
+        done.extend(subscribe(kafka, group=kafka.name, connections=without_ledger(kafka)))
+    done += subscribe(kafka, group=kafka.name)
+    assert ids(done) == ids(kafka.ledger())
 
 
 def test_expired_copies_are_no_gap(kafka):
