@@ -84,7 +84,7 @@ def init(
     for variable, meaning in made.variables.items():
         say(("  set ", "yellow"), (variable, "bold"), f" to {meaning}: it is not in the file")
     say(("next: ", "dim"), (f"streams run {shlex.quote(str(output))} --once", "cyan"))
-    raise typer.Exit(LOOK if proposal.repeats else DONE)
+    raise typer.Exit(LOOK if made.needs_mending else DONE)
 
 
 def check(

@@ -50,6 +50,7 @@ class Draft:
     variables: dict[str, str]
     """The environment variables that the file needs, and what each must hold."""
     notes: list[str]
+    needs_mending: bool
 
 
 def draft(addresses: Sequence[str], wishes: Wishes) -> Draft:
@@ -83,7 +84,14 @@ def draft(addresses: Sequence[str], wishes: Wishes) -> Draft:
     lines = _lines(wishes.name or _name(place), table, proposal, rows, vault.meanings, notes)
     text = "\n".join(lines) + "\n"
     used = {name: what for name, what in vault.meanings.items() if f"${{{name}}}" in text}
-    return Draft(text=text, rows=rows, proposal=proposal, variables=used, notes=notes)
+    return Draft(
+        text=text,
+        rows=rows,
+        proposal=proposal,
+        variables=used,
+        notes=notes,
+        needs_mending=bool(proposal.repeats) or layout.partial,
+    )
 
 
 def _source(address: str, headers: dict[str, str], vault: Vault) -> dict[str, Any]:
@@ -120,6 +128,7 @@ def _read(source: dict[str, Any], layout: Layout) -> samples.Sample:
             raise
         # With the count, a poll of the first page alone says that it is not the whole.
         layout.settings |= {"total_at": paging["total_at"]} if "total_at" in paging else {}
+        layout.partial = True
         layout.notes = [note for note in layout.notes if "`param`" not in note]
         layout.notes.append(
             f"Only the first page is read: add [source.paging]. {_inline(paging)} failed: {error}."

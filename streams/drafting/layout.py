@@ -36,6 +36,8 @@ class Layout:
     envelope: dict[str, Any] = field(default_factory=dict)
     """A JSON document's single values outside the rows, by path."""
     rows: int = 0
+    partial: bool = False
+    """Whether there are pages that the settings do not reach."""
     notes: list[str] = field(default_factory=list)
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, islice
 from math import prod
 from typing import Any
 
@@ -22,6 +22,7 @@ _CANDIDATES_MAX = 14
 _FIELDS_MAX = 300
 _FINALISTS_MAX = 12
 _ROWS_COMPARED = 2000
+_ROWS_TRIED_MAX = 3_000_000
 _FILLED = 0.98
 _IDENTIFYING = {"id", "uuid", "guid", "key", "pk", "sku", "isbn", "symbol", "ticker", "slug"}
 _CODED = {"code", "number", "no", "nr", "num", "ref", "reference", "identifier", "iso", "ean"}
@@ -64,6 +65,7 @@ class _Read:
     def __init__(self, rows: Sequence[Row]) -> None:
         by_text = {encode(row): row for row in rows}
         self.texts, self.rows = by_text.keys(), list(by_text.values())
+        self.rows_tried = 0
         self.columns: dict[str, list[str | None]] = {}
         for index, row in enumerate(self.rows):
             for path, text in _leaves(row):
@@ -72,12 +74,23 @@ class _Read:
                 if path in self.columns:
                     self.columns[path][index] = text
 
-    def keys(self, key: Key, limit: int | None = None) -> list[tuple[str | None, ...]]:
-        return list(zip(*(self.columns[path][:limit] for path in key), strict=True))
+    def keys(self, key: Key) -> Iterator[tuple[str | None, ...]]:
+        return zip(*(self.columns[path] for path in key), strict=True)
 
-    def repeats(self, key: Key, limit: int | None = None) -> int:
-        keys = [parts for parts in self.keys(key, limit) if None not in parts and any(parts)]
+    def repeats(self, key: Key) -> int:
+        keys = [parts for parts in self.keys(key) if None not in parts and any(parts)]
         return len(keys) - len(set(keys))
+
+    def is_unique(self, key: Key) -> bool:
+        """It stops at the first repeat, since thousands of keys may be tried."""
+        keys, seen, count = self.keys(key), set[tuple[str | None, ...]](), 0
+        while some := list(islice(keys, 250)):
+            whole = [parts for parts in some if None not in parts and any(parts)]
+            seen.update(whole)
+            self.rows_tried += len(some)
+            if len(seen) < (count := count + len(whole)):
+                return False
+        return True
 
     def is_filled(self, path: str) -> bool:
         """But for a row of totals, or a few bad rows."""
@@ -136,7 +149,8 @@ def _cost(path: str, values: Sequence[str | None], position: int) -> float:
 
 def propose(old_rows: Sequence[Row], new_rows: Sequence[Row], key: Key = ()) -> Proposal | None:
     """None if no field is in nearly every row. A `key` that is given stands."""
-    old, new = _Read(old_rows), _Read(new_rows)
+    new = _Read(new_rows)
+    old = new if old_rows == new_rows else _Read(old_rows)
     tested = old.texts != new.texts
     proposal = Proposal(key) if key else _choose_key(old, new, tested)
     if proposal is None or not all(p in read.columns for p in proposal.key for read in (old, new)):
@@ -158,7 +172,7 @@ def _choose_key(old: _Read, new: _Read, tested: bool) -> Proposal | None:
         return None
     variety = {path: len(set(new.columns[path])) for path in costs}
     singles: list[Key] = [
-        (path,) for path in costs if not old.repeats((path,)) + new.repeats((path,))
+        (path,) for path in costs if new.is_unique((path,)) and old.is_unique((path,))
     ]
     parts = [p for p in sorted(costs, key=costs.__getitem__) if variety[p] > 1]
     parts = [path for path in parts if (path,) not in singles][:_CANDIDATES_MAX]
@@ -170,12 +184,12 @@ def _choose_key(old: _Read, new: _Read, tested: bool) -> Proposal | None:
     finalists = sorted(singles, key=cost)[:_FINALISTS_MAX]
     found: list[Key] = []
     for key in sorted(composites, key=cost):
-        if len(found) == 4:
+        if len(found) == 4 or new.rows_tried > _ROWS_TRIED_MAX:
             break
         if prod(map(variety.__getitem__, key)) < _FILLED * len(new.rows):
             continue
         minimal = not any(set(other) <= set(key) for other in found)
-        if minimal and not (new.repeats(key, 1000) or new.repeats(key) or old.repeats(key)):
+        if minimal and new.is_unique(key) and old.is_unique(key):
             found.append(key)
     # A sound id with a few clashes beats a key that is unique by accident.
     few = max(1, (1 - _FILLED) * len(new.rows))
@@ -188,7 +202,7 @@ def _choose_key(old: _Read, new: _Read, tested: bool) -> Proposal | None:
     agreement = {key: _agreement(old, new, key) if tested else 1 for key in finalists}
     stable = [key for key in finalists if agreement[key] >= 0.8 * max(agreement.values())]
     best, *others = (tuple(path for path in new.columns if path in key) for key in stable)
-    unstable = [key[0] for key in singles if agreement.get(key, 1e9) < agreement[stable[0]] / 2]
+    unstable = [key[0] for key in singles if key in agreement and key not in stable]
     plausible = [key for key in others if cost(key) < 9][:3]
     return Proposal(best, others=plausible, unstable=[p for p in unstable if costs[p] < 20])
 

@@ -163,7 +163,7 @@ def test_without_a_unique_key_it_says_so():
         ("[]", "no rows"),
         ("[1, 2]", "not a JSON object"),
         ('{"a": 1}', "no list of objects"),
-        ('{"rows": [{"a": 1}, {', "rows"),
+        ('{"rows": [{"a": 1}, {', "cut short"),
         (b"%PDF-1.7", "export it"),
     ],
 )
@@ -226,7 +226,7 @@ def test_an_apis_paging_and_noise_are_found(api, style):
 
 
 def test_paging_that_cannot_be_guessed_is_owned_up_to(api):
-    feed = init(f"http://{api}/unknown")
+    feed = init(f"http://{api}/unknown", status=3)
     assert "Only the first page is read" in feed["said"]
     assert feed["source"]["total_at"] == "total"
 

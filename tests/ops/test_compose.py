@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,7 +21,8 @@ METRICS = ["--metrics-port", "9464", "--metrics-host", "0.0.0.0"]
 
 
 def resolve_services(**variables: str) -> dict[str, Any]:
-    compose = find_or_install(DOCKER_COMPOSE)
+    # conda-forge's build gives its version as "dev".
+    compose = find_or_install(replace(DOCKER_COMPOSE, oldest=0))
     result = subprocess.run(
         [compose, "--file", ROOT / "docker-compose.yml", "config", "--format", "json"],
         env={"PATH": os.environ["PATH"], "HOME": str(Path.home()), **variables},
