@@ -74,7 +74,7 @@ def published(bootstrap: str, feed: str) -> list[Delta]:
     for _, raw in raw_messages(bootstrap, f"{feed}.deltas"):
         record = decode(raw)
         record |= {"key": record["key"]["id"], "polled_at": seconds(record["polled_at"])}
-        deltas.append(Delta(*(record[name] for name in Delta._fields[:-1]), raw))
+        deltas.append(Delta._make([*(record[name] for name in Delta._fields[:-1]), raw]))
     return deltas
 
 

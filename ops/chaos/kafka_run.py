@@ -35,7 +35,7 @@ class KafkaRun(Run):
         self._redis = Redis(folder / "redis")
         self._postgres = Postgres(folder / "postgres")
         self._connection: psycopg.Connection[Any] | None = None
-        self._admin = AdminClient({"bootstrap.servers": self._kafka.bootstrap, "log_level": 0})
+        self._admin = self._new_admin()
         self._exactly_once = delivery == "exactly-once"
         self._tripwire = folder / "tripwire"
         (folder / "client.properties").write_text(_QUICK_CLIENT)
@@ -182,11 +182,15 @@ class KafkaRun(Run):
             client.save()
         return self._redis.dump.read_bytes()
 
+    def _new_admin(self) -> AdminClient:
+        return AdminClient({"bootstrap.servers": self._kafka.bootstrap, "log_level": 0})
+
     def _differs_share(self) -> bool:
-        (future,) = self._admin.describe_consumer_groups([f"{FEED}.differ"]).values()
+        name = f"{FEED}.differ"
         try:
-            group = future.result()
+            group = self._admin.describe_consumer_groups([name], request_timeout=2)[name].result()
         except KafkaException:
+            self._admin = self._new_admin()  # the old one may stay with a dead coordinator
             return False
         shares = [len(member.assignment.topic_partitions) for member in group.members]
         return group.state == ConsumerGroupState.STABLE and shares == [2, 2]

@@ -108,8 +108,8 @@ def _judge_history(evidence: Evidence, deltas: list[Delta], flaws: dict[str, lis
     for delta in deltas:
         by_read[bisect_left(times, delta.polled_at)].append(delta)
     flaws[FALSE] += (f"no read gave {delta}" for delta in by_read[len(times)])
-    if not evidence.polls:
-        flaws[LOST].append("no poll was finished")
+    if not any(finished[number].deletes_allowed for number in sorted(finished)[-2:]):
+        flaws[LOST].append("the run did not end with a finished poll that could delete")
     last: dict[str, Delta] = {}
     for number, read in enumerate(evidence.reads):
         for delta in by_read[number]:

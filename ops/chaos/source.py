@@ -15,11 +15,13 @@ _KEYS = 150
 _ABSENT_MAX = 15  # so that the delete guard's thresholds are never passed
 _PAGES = 3
 _PAGE_SECONDS = 0.05  # so that most faults find a poll open
+# One differ must keep up alone, and a poll costs it a transaction or two on each partition.
+_EVERY = {"at-least-once": "0.3s", "exactly-once": "1s"}
 
 _FEED = """\
 name = "{name}"
 key = ["id"]
-every = "0.3s"
+every = "{every}"
 delivery = "{delivery}"
 
 [source]
@@ -68,7 +70,8 @@ class Source:
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def feed_file(self, name: str, delivery: str) -> str:
-        return _FEED.format(name=name, delivery=delivery, host=HOST, port=self._server.server_port)
+        every, port = _EVERY[delivery], self._server.server_port
+        return _FEED.format(name=name, every=every, delivery=delivery, host=HOST, port=port)
 
     def close(self) -> None:
         self._server.shutdown()

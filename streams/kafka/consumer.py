@@ -70,6 +70,7 @@ class Receiver:
     def __init__(self, cluster: Cluster, group: str, *, ends: bool = True) -> None:
         self.at_end: set[Slot] = set()
         """The partitions in which the last thing that we met was the end."""
+        self._ends: dict[Slot, int] = {}
         self._cluster = cluster
         fixed = _FIXED | {"group.id": group, "enable.partition.eof": ends}
         with cluster.errors():
@@ -99,11 +100,14 @@ class Receiver:
         checked = ((Slot(*slot), self._without_events(found)) for slot, found in by_slot.items())
         return {slot: found for slot, found in checked if found}
 
-    def scan(self, slot: Slot, start: int) -> Iterator[list[Message]]:
-        """One partition from `start` to its end. Nothing else may be assigned."""
+    def scan(self, slot: Slot, start: int, end: int = 0) -> Iterator[list[Message]]:
+        """One partition from `start` to its end. Nothing else may be assigned.
+
+        An end short of `end`, which a new leader or an open transaction can show, is waited out.
+        """
         self.assign({slot: start})
         heard_at = time.monotonic()
-        while slot not in self.at_end:
+        while slot not in self.at_end or self._ends[slot] < end:
             if messages := self.fetch().get(slot):
                 yield messages
                 heard_at = time.monotonic()
@@ -121,6 +125,7 @@ class Receiver:
                 raise self._cluster.explained(error)
         if messages[-1].error():
             self.at_end.add(slot)
+            self._ends[slot] = messages[-1].offset()
         return [message for message in messages if not message.error()]
 
     def close(self) -> None:

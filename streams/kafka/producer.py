@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
+from confluent_kafka import KafkaError, Message, Producer
 
-from streams.core.errors import Unavailable
+from streams.core.errors import StreamsError, Unavailable
 from streams.kafka.cluster import Cluster
 
 DELIVERY_SECONDS = 20
@@ -82,7 +82,7 @@ class Sender:
 
     def close(self) -> None:
         """What was not yet acknowledged is dropped."""
-        with suppress(KafkaException):
+        with suppress(StreamsError), self._cluster.errors():
             self._producer.purge(blocking=False)
             self._producer.poll(0)
             if self._transactional:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 from confluent_kafka import Message
@@ -28,6 +29,7 @@ from streams.stages.topology import Topology
 from streams.state.redis import RedisServer
 
 _RECENT_REPORTS = 1000
+_TRANSACTIONS_AT_ONCE = 8
 
 
 def differ_group(feed: str) -> str:
@@ -76,10 +78,15 @@ class DifferStage:
             member = stack.enter_context(
                 Member(self._cluster, group, topics, self._start, self._release)
             )
+            pool = stack.enter_context(ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE))
             committed: dict[Slot, int] = {}
             while not self._stop.is_set():
-                for slot, messages in member.fetch().items():
-                    self._handle(slot, messages)
+                batch = member.fetch()
+                if self._feed.delivery == "exactly-once":  # a transaction is mostly waiting
+                    list(pool.map(self._handle, batch, batch.values()))
+                else:
+                    for slot, messages in batch.items():
+                        self._handle(slot, messages)
                 offsets = {slot: worker.checkpoint.offset for slot, worker in self._workers.items()}
                 member.commit(
                     {slot: Position(at) for slot, at in offsets.items() - committed.items()}
@@ -162,7 +169,7 @@ class _PartitionLog:
         return self._topology.admin.bounds(*self._slot("deltas"))
 
     def deltas_from(self, offset: int) -> Iterator[tuple[list[DeltaRecord], int]]:
-        for messages in self._scan("deltas", offset):
+        for messages in self._scan("deltas", offset, self.delta_bounds()[1]):
             deltas, _ = decode_all(DeltaRecord, self._place, messages)
             yield deltas, (messages[-1].offset() or 0) + 1
 
@@ -176,7 +183,7 @@ class _PartitionLog:
         first, end = self._topology.admin.bounds(*self._slot("polls"))
         start = max(first, end - _RECENT_REPORTS)
         reports = []
-        for messages in self._scan("polls", start) if start < end else []:
+        for messages in self._scan("polls", start, end) if start < end else []:
             reports += decode_all(Report, self._place, messages)[0]
         if start and all(report.seq > seq for report in reports):
             with open_database(self._connections) as database:
@@ -205,9 +212,9 @@ class _PartitionLog:
     def _slot(self, kind: Kind) -> Slot:
         return Slot(self._topology.topic(kind), self._place.partition)
 
-    def _scan(self, kind: Kind, offset: int) -> Iterator[list[Message]]:
+    def _scan(self, kind: Kind, offset: int, end: int) -> Iterator[list[Message]]:
         with Receiver(self._topology.cluster, differ_group(self._place.feed)) as receiver:
-            for messages in receiver.scan(self._slot(kind), offset):
+            for messages in receiver.scan(self._slot(kind), offset, end):
                 self._check_stop()
                 yield messages
 

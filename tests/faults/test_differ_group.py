@@ -69,7 +69,8 @@ def test_a_differ_killed_between_producing_and_committing(kafka):
 
 
 @pytest.mark.parametrize(
-    ("delivery", "moment"), [("at-least-once", "produce"), ("exactly-once", "commit")]
+    ("delivery", "moment"),
+    [("at-least-once", "produce"), ("exactly-once", "produce"), ("exactly-once", "commit")],
 )
 def test_an_evicted_differ_wakes_with_stale_deltas(kafka, delivery, moment):
     kafka.configure(ONE_PARTITION, top=f'delivery = "{delivery}"')
