@@ -62,7 +62,7 @@ class Receiver:
     def __init__(self, broker: Broker, _group: str) -> None:
         self._broker = broker
 
-    def scan(self, slot: tuple[str, int], offset: int) -> Iterator[list[Any]]:
+    def scan(self, slot: tuple[str, int], offset: int, _end: int) -> Iterator[list[Any]]:
         while batch := self._broker.fetch(*slot, offset):
             offset += len(batch)
             yield batch

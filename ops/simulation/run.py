@@ -50,7 +50,7 @@ def run_seeds(
         for seed in seeds:
             scheduler = Scheduler(seed, trace)
             # Chunks of a few keys, so that a few rows are enough to need several.
-            chunk = scheduler.random.choice([1, 2, 3, 1000])
+            chunk = scheduler.random.choice([1, 1, 2, 1000])
             vars(comparison)["READ_KEYS_MAX"] = vars(differ)["READ_KEYS_MAX"] = chunk
             vars(poller)["time"] = vars(items)["time"] = scheduler
             database.execute("BEGIN")
@@ -132,7 +132,7 @@ def _storm(world: World) -> None:
             if all(process.evicted for process in world.running(f"poller {scope}")):
                 polls_left -= 1
                 world.table.change(scope)
-                world.start_poll(scope, Orders(allow_deletes=scheduler.chance(0.3)))
+                world.start_poll(scope, Orders(allow_deletes=scheduler.chance(0.5)))
         busy = scheduler.step()
         if not busy or scheduler.chance(0.2):
             world.start_services()

@@ -37,9 +37,11 @@ class Table:
 
     def change(self, scope: str) -> None:
         scheduler, rows = self._scheduler, self.rows[scope]
-        count = scheduler.random.choice([0, 1, 2, 3, 7]) if rows else len(self.ids)
-        deleting = 0.9 if rows and scheduler.chance(0.25) else 0.15
-        for name in scheduler.random.choices(self.ids, k=count):
+        if len(rows) < 2 or scheduler.chance(0.3):
+            names, deleting = self.ids, 0.8 if len(rows) > 1 else 0.1
+        else:
+            names, deleting = scheduler.random.choices(self.ids, k=scheduler.between(0, 4)), 0.2
+        for name in names:
             self._versions[scope] += 1
             self._clock += 1
             row = rows.pop(name, None) or {"id": name, "value": 0, "noise": 0}

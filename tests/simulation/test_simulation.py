@@ -1,0 +1,51 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ops.simulation.faults import FAULTS
+from ops.simulation.run import run_seeds
+from ops.simulation.safeguards import SAFEGUARDS
+
+ROOT = Path(__file__).parents[2]
+
+
+def simulate(*arguments):
+    command = [sys.executable, "-m", "ops.simulation", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_the_promises_hold_under_every_kind_of_fault():
+    result = run_seeds(range(300))
+    assert result.failures == {}
+    assert result.faults.keys() > FAULTS.keys()
+    assert result.totals["deltas"] > 1500
+
+
+@pytest.mark.parametrize("safeguard", SAFEGUARDS)
+def test_taking_out_a_safeguard_is_caught(safeguard):
+    ((seed, problem),) = run_seeds(range(3000), safeguard, stop_early=True).failures.items()
+    assert "Traceback" not in problem, "the way to take it out no longer fits the code"
+    assert run_seeds(range(seed, seed + 1)).failures == {}
+
+
+def test_a_failure_is_replayed_from_its_seed_in_another_process():
+    found = simulate("--seeds", "30", "--without", "compare-and-set")
+    assert found.returncode == 1
+    seed = int(re.search(r"--seed (\d+) --without compare-and-set", found.stdout)[1])
+    events = []
+    run_seeds(range(seed, seed + 1), "compare-and-set", events.append)
+    replay = simulate("--seed", str(seed), "--without", "compare-and-set")
+    assert replay.returncode == 1
+    assert without_poll_ids("\n".join(events)) in without_poll_ids(replay.stdout)
+
+
+def without_poll_ids(text):
+    return re.sub("[0-9a-f]{32}", "", text)
+
+
+def test_the_page_lists_every_safeguard():
+    page = (ROOT / "docs/simulation.md").read_text()
+    assert set(re.findall(r"^\| `([a-z-]+)`", page, re.MULTILINE)) == set(SAFEGUARDS)
