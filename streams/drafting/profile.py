@@ -157,7 +157,7 @@ def propose(old_rows: Sequence[Row], new_rows: Sequence[Row], key: Key = ()) -> 
         return None
     proposal.tested, proposal.repeats = tested, new.repeats(proposal.key)
     matches = _matches(old, new, proposal.key)
-    proposal.kept = len(matches) / min(len(old.rows), len(new.rows))
+    proposal.kept = len(matches) / min(len(set(read.keys(proposal.key))) for read in (old, new))
     _find_noise(proposal, old, new, matches[:: len(matches) // _ROWS_COMPARED + 1])
     return proposal
 
@@ -208,8 +208,12 @@ def _choose_key(old: _Read, new: _Read, tested: bool) -> Proposal | None:
 
 
 def _matches(old: _Read, new: _Read, key: Key) -> list[tuple[int, int]]:
-    before = {parts: index for index, parts in enumerate(old.keys(key)) if None not in parts}
-    return [(before[parts], at) for at, parts in enumerate(new.keys(key)) if parts in before]
+    """As in a poll, the first row with a key wins."""
+    before, after = (
+        {parts: at for at, parts in reversed(list(enumerate(read.keys(key)))) if None not in parts}
+        for read in (old, new)
+    )
+    return [(before[parts], at) for parts, at in after.items() if parts in before]
 
 
 def _agreement(old: _Read, new: _Read, key: Key) -> float:

@@ -151,8 +151,14 @@ def test_names_with_quotes_and_control_characters_stay_text():
 
 
 def test_without_a_unique_key_it_says_so():
-    feed = init(save("log.csv", "id,note\n1,a\n1,b\n2,a\n"), "--key", "id", status=3)
+    feed = init(
+        save("log.csv", "id,note\n1,a\n2,a\n" + "".join(f"1,b{n}\n" for n in range(30))),
+        "--key",
+        "id",
+        status=3,
+    )
     assert "The key is not unique" in feed["said"]
+    assert "noise" not in feed["said"]
 
 
 @pytest.mark.parametrize(

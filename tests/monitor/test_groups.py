@@ -8,12 +8,10 @@ from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from harness import eventually
 
 import streams
-from streams.core.position import ReaderPosition
 from streams.kafka.cluster import Cluster
 from streams.kafka.topics import END, Admin
 from streams.monitor import verdicts
 from streams.monitor.watcher import Watcher
-from streams.readers import groups
 
 
 def rows(count):
@@ -28,9 +26,9 @@ def read_all(project, group):
         return len(list(reading))
 
 
-def commit(project, group, offsets, notes=None):
+def commit(project, group, offsets):
     admin, topic = Admin(Cluster(project.connections)), f"{project.name}.deltas"
-    places = [TopicPartition(topic, n, at, (notes or {}).get(n, "")) for n, at in offsets.items()]
+    places = [TopicPartition(topic, n, at) for n, at in offsets.items()]
     request = ConsumerGroupTopicPartitions(group, places)
     admin.result(admin.client.alter_consumer_group_offsets([request])[group])
 
@@ -96,14 +94,8 @@ def test_a_burst_raises_no_alarm_but_lag_that_grows_across_polls_does(kafka, out
 def test_a_replay_is_no_alarm_until_newer_deltas_have_waited(project, outside, monkeypatch):
     group = f"{project.name}-app"
     project.poll(rows(20))
-    if project.connections.embedded:
-        with project.database() as database:
-            groups.save(database, project.name, group, ReaderPosition.first(1, 20).rewound(0))
-    else:
-        notes = {
-            n: ReaderPosition.first(1, end).rewound(0).text for n, end in ends(project).items()
-        }
-        commit(project, group, dict.fromkeys(notes, 0), notes)
+    read_all(project, group)
+    project.call("replay", "--group", group, "--from", "start")
     monkeypatch.setattr(verdicts, "patience", lambda feed: 0)
     seen = outside(project)
     assert ("consumer_stopped", group) not in seen.look()
