@@ -78,11 +78,10 @@ def judge(evidence: Evidence) -> Verdict:
     flaws = verdict.flaws
     firsts: dict[tuple[int, int], Delta] = {}
     for delta in evidence.published:
-        if (first := firsts.setdefault(delta[:2], delta)) is not delta:
-            if first != delta:
-                flaws[DIFFERS].append(str(delta))
-            if evidence.exactly_once:
-                flaws[COPIED].append(str(delta))
+        if evidence.exactly_once and delta[:2] in firsts:
+            flaws[COPIED].append(str(delta))
+        if firsts.setdefault(delta[:2], delta) != delta:
+            flaws[DIFFERS].append(str(delta))
     deltas = sorted(firsts.values())
     _judge_history(evidence, deltas, flaws)
     wanted, written = Counter(d._replace(raw=b"") for d in deltas), Counter(evidence.ledger)

@@ -91,14 +91,10 @@ class Cluster:
             yield
         except KafkaException as exception:
             raise self.explained(exception.args[0]) from None
-        except SystemError as exception:
-            # A fatal error, such as being fenced, comes so if a callback ran after it was set.
-            cause = exception.__cause__
-            while isinstance(cause, SystemError):
-                cause = cause.__cause__
-            if not isinstance(cause, KafkaException):
-                raise
-            raise self.explained(cause.args[0]) from None
+        except SystemError:
+            # How confluent-kafka gives a fatal error if a delivery callback runs after it.
+            fatal = KafkaError(KafkaError._FATAL, "the client was fenced, or has failed for good")
+            raise self.explained(fatal) from None
 
     def explained(self, error: KafkaError) -> StreamsError:
         cause = error.str()
