@@ -48,6 +48,8 @@ class Client:
         fields = self.data.setdefault(name, {})
         if command == "HMGET":
             return list(map(fields.get, arguments))
+        if command == "HLEN":
+            return len(fields)
         if command == "HSET":
             return fields.update(zip(arguments[::2], arguments[1::2], strict=True))
         if command == "HDEL":

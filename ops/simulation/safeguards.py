@@ -54,8 +54,8 @@ def _read_unfenced(_read: Any, self: RedisState, *command: Any) -> Any:
     return self._with_checkpoint(*command)[1]
 
 
-@_instead("fenced-scan", RedisState, "live_keys")
-def _scan_unfenced(_live_keys: Any, self: RedisState, scope: str) -> Iterator[list[bytes]]:
+@_instead("fenced-scan", RedisState, "_fenced_scan")
+def _scan_unfenced(_fenced_scan: Any, self: RedisState, scope: str) -> Iterator[Any]:
     return (keys for _, keys in self._scan(scope))
 
 

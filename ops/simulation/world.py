@@ -144,7 +144,8 @@ class World:
             return offset < len(messages)
 
         with closing(sender), suppress(Unavailable):
-            worker = PartitionWorker(place, self.state(number), _PartitionLog(*parts))
+            cached_keys = scheduler.random.choice([0, 3, 1000])
+            worker = PartitionWorker(place, self.state(number), _PartitionLog(*parts), cached_keys)
             worker.recover(scheduler.now_ms)
             offset = worker.checkpoint.resume
             scheduler.note("recovered", worker.checkpoint)

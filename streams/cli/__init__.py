@@ -3,10 +3,13 @@
 Commands import what they need when they run, so that `--help` stays quick.
 """
 
+import gc
 import sys
 
 
 def main() -> None:
+    # Our batches are many small objects without cycles, which the default would scan too often.
+    gc.set_threshold(100_000)
     from streams.cli.app import app
     from streams.cli.exits import complain
     from streams.core.errors import StreamsError

@@ -4,6 +4,7 @@ A parsed number is an `int`, or a `msgspec.Raw` that holds its canonical spellin
 """
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -14,10 +15,11 @@ from streams.core.errors import BadRow
 
 NESTING_MAX = 100
 EXPONENT_DIGITS_MAX = 9
+SHORT_ROW_BYTES = 1024
 # Past this many zeros beside its digits, a number is written with an exponent. So the canonical
 # form of a row is never much longer than the row.
 _ZEROS_MAX = 20
-_LONG_ZEROS = b"0" * (_ZEROS_MAX + 1)
+LONG_ZEROS = b"0" * (_ZEROS_MAX + 1)
 _NUMBER = re.compile(r"([+-]?)(\d*)\.?(\d*)(?:[eE]([+-]?)0*(\d+))?", re.ASCII)
 _OPEN_BRACKET = ord("[")
 _TOO_DEEP = f"the row is nested more than {NESTING_MAX} levels deep"
@@ -50,14 +52,23 @@ def number_text(text: str) -> str:
 
 
 def number(text: str) -> msgspec.Raw:
-    return msgspec.Raw(number_text(text).encode())
+    """A number as JSON spells it, in its canonical spelling."""
+    if len(text) > _ZEROS_MAX or text[-1] == "0" or "e" in text or "E" in text:
+        text = number_text(text)
+    return msgspec.Raw(text.encode())
 
 
 _remembered_number = lru_cache(maxsize=65_536)(number)
-# Only short rows use the cache, so that it cannot fill up with very long numbers.
-_decode_short = msgspec.json.Decoder(float_hook=_remembered_number).decode
-_decode_long = msgspec.json.Decoder(float_hook=number).decode
-_SHORT_ROW_BYTES = 1024
+
+
+def decoders(kind: Any) -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]:
+    """For short rows, and for long ones, whose numbers might be too long to keep in a cache."""
+    hooks = (_remembered_number, number)
+    short, long = (msgspec.json.Decoder(kind, float_hook=hook).decode for hook in hooks)
+    return short, long
+
+
+_decode_short, _decode_long = decoders(Any)
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 decode_exact = msgspec.json.Decoder(float_hook=Decimal).decode
@@ -68,7 +79,7 @@ encode_exact = msgspec.json.Encoder(decimal_format="number").encode
 def parse(row: bytes) -> dict[str, Any]:
     """A row's fields, or `BadRow`."""
     try:
-        value = _decode_short(row) if len(row) < _SHORT_ROW_BYTES else _decode_long(row)
+        value = _decode_short(row) if len(row) < SHORT_ROW_BYTES else _decode_long(row)
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
     except msgspec.ValidationError:
@@ -80,6 +91,14 @@ def parse(row: bytes) -> dict[str, Any]:
     if _OPEN_BRACKET in row or row.rfind(b"{") > 0:
         _check_nesting(row, value)
     return value
+
+
+def may_nest_too_deep(rows: list[bytes]) -> bool:
+    """False only if `parse` would refuse none of these objects for its nesting."""
+    text = b"".join(rows)
+    if _OPEN_BRACKET not in text and text.count(b"{") < len(rows) + NESTING_MAX:
+        return False
+    return any(row.count(b"{") + row.count(b"[") > NESTING_MAX for row in rows)
 
 
 def _check_nesting(row: bytes, value: Any) -> None:
@@ -96,7 +115,7 @@ def _check_nesting(row: bytes, value: Any) -> None:
 def encode(value: Any) -> bytes:
     """Compact UTF-8 JSON, with names in code point order."""
     text = _encode(value)
-    if text.find(_LONG_ZEROS) >= 0:
+    if text.find(LONG_ZEROS) >= 0:
         return _encode(_respell_integers(value))
     return text
 

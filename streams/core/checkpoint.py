@@ -89,3 +89,9 @@ class State(Protocol):
 
     def live_keys(self, scope: str) -> Iterator[list[bytes]]:
         """In batches, in any order, and perhaps more than once each."""
+
+    def live_digests(self, scope: str) -> Iterator[Iterable[tuple[bytes, bytes]]]:
+        """As `live_keys`, each with its digest."""
+
+    def holds_more_than(self, scope: str, keys: int) -> bool:
+        """A hint: whether the scope has too many keys to read them all."""

@@ -1,12 +1,14 @@
 """The differ's work on rows: each is compared with the last one emitted under its key."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from itertools import compress, count
 from operator import ne
 from typing import Any
 
-from streams.core.checkpoint import Checkpoint, Entry, State, Step
+from streams.core.checkpoint import Checkpoint, Entry, Step
+from streams.core.digest_cache import DigestCache
 from streams.core.errors import BadRow
 from streams.core.keys import KEYLESS
 from streams.core.messages import Rows, Stamp, Undecodable
@@ -33,9 +35,11 @@ View = dict[str, Any]
 class Comparison:
     """Gathers one step. It sees the stored state, overlaid with the step's own deltas."""
 
-    def __init__(self, place: Place, state: State, checkpoint: Checkpoint) -> None:
+    def __init__(self, place: Place, state: DigestCache, checkpoint: Checkpoint) -> None:
         self.step = Step()
         self.seq = checkpoint.seq
+        self.digests: defaultdict[str, dict[bytes, bytes | None]] = defaultdict(dict)
+        """By scope and key, the digests that this step stores; None for a delete."""
         self._place = place
         self._state = state
         self._handled = checkpoint.offset
@@ -59,6 +63,8 @@ class Comparison:
         aside = (index for index, stamp in rows.stamps.items() if stamp.kind in _NOT_ADMITTED)
         suspects = sorted(repeats.union(aside, self._unproven(poll, rows)))
         poll.counts.unchanged += len(rows.keys) - len(suspects)
+        if not (repeats or rows.stamps):
+            suspects = self._admit_first_load(poll, rows, suspects)
         for index, entry in self._with_entries(poll, rows, suspects):
             if index in repeats:
                 self._repeated_row(poll, rows, index, entry)
@@ -69,6 +75,32 @@ class Comparison:
         for key, entry in zip(keys, self._state.entries(poll.begin.scope, keys), strict=True):
             poll.counts.deleted += 1
             self._emit(poll, key, offset, entry or _NO_ENTRY, "deleted")
+
+    def _admit_first_load(self, poll: OpenPoll, rows: Rows, indexes: list[int]) -> list[int]:
+        """The short way for a run of plain rows under keys never met before. Gives the rest."""
+        if not indexes or len(indexes) < len(rows.keys) or rows.offsets[0] < self._handled:
+            return indexes
+        for start in range(0, len(indexes), READ_KEYS_MAX):
+            chunk = slice(start, start + READ_KEYS_MAX)
+            keys, digests = rows.keys[chunk], rows.digests[chunk]
+            if not self._emitted.keys().isdisjoint(keys):
+                return indexes[start:]
+            contents = [rows.contents[index] for index in indexes[chunk]]
+            if any(self._state.entries(poll.begin.scope, keys)) or not (
+                rows.trusted or poll.bears_out(keys, contents, digests)
+            ):
+                return indexes[start:]
+            deltas = poll.first_deltas(
+                self._place.partition,
+                self.seq,
+                zip(keys, contents, digests, rows.offsets[chunk], strict=True),
+            )
+            self.seq += len(deltas)
+            poll.counts.new += len(deltas)
+            self.step.deltas += deltas
+            self._emitted.update(zip(keys, deltas, strict=True))
+            self.digests[poll.begin.scope].update(zip(keys, digests, strict=True))
+        return []
 
     def _unproven(self, poll: OpenPoll, rows: Rows) -> Iterable[int]:
         """The rows that no stored digest proves to be unchanged."""
@@ -176,6 +208,7 @@ class Comparison:
         key = rows.keys[index]
         if key not in self._emitted and rows.offsets[index] >= self._handled:
             self.step.refreshed.append((poll.begin.scope, key, rows.digests[index]))
+            self.digests[poll.begin.scope][key] = rows.digests[index]
 
     def _damaged(self, poll: OpenPoll, rows: Rows, index: int) -> None:
         """Which row it was meant to be cannot be known, so its poll will delete nothing."""
@@ -234,6 +267,7 @@ class Comparison:
         )
         delta.id = delta.expected_id()
         self._emitted[key] = delta
+        self.digests[begin.scope][key] = delta.digest
         self.step.deltas.append(delta)
 
     def _late(self, rows: Rows) -> None:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streams.core.checkpoint import Checkpoint, State, Step, Tally
 from streams.core.comparison import READ_KEYS_MAX, Comparison
+from streams.core.digest_cache import CACHED_KEYS_MAX, DigestCache
 from streams.core.instants import stamp
 from streams.core.messages import Begin, End, Input, Marker, Rows
 from streams.core.open_poll import OpenPoll
@@ -26,12 +27,14 @@ class Differ:
     any failure, the differ is spent.
     """
 
-    def __init__(self, place: Place, state: State, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, place: Place, state: State, checkpoint: Checkpoint, cached_keys: int = CACHED_KEYS_MAX
+    ) -> None:
         self.checkpoint = checkpoint
         self._place = place
-        self._state = state
+        self._state = DigestCache(state, cached_keys)
         self._open: dict[str, OpenPoll] = {}
-        self._comparison = Comparison(place, state, checkpoint)
+        self._comparison = Comparison(place, self._state, checkpoint)
 
     def continue_from(self, checkpoint: Checkpoint) -> None:
         """Follow another differ's step on this partition, which must concern other scopes only."""
@@ -181,6 +184,8 @@ class Differ:
     def _step(self, next_offset: int, closed: dict[str, Tally] | None = None) -> Step:
         tallies = {poll_id: poll.tally for poll_id, poll in self._open.items()}
         step = self._comparison.step
+        for scope, digests in self._comparison.digests.items():
+            self._state.apply(scope, digests)
         step.checkpoint = Checkpoint(
             offset=next_offset,
             seq=self._comparison.seq,

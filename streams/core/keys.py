@@ -17,7 +17,8 @@ KEY_BYTES_MAX = 8192
 KEYLESS = b""
 # Not orjson: its results keep a far larger allocation than their length, and keys are kept.
 _dumps = msgspec.json.Encoder().encode
-_loads = msgspec.json.Decoder(list[str]).decode
+key_parts = msgspec.json.Decoder(list[str]).decode
+"""The scope, then each part."""
 
 
 def encode_key(scope: str, parts: Iterable[str]) -> bytes:
@@ -25,7 +26,7 @@ def encode_key(scope: str, parts: Iterable[str]) -> bytes:
 
 
 def decode_key(key: bytes) -> tuple[str, list[str]]:
-    scope, *parts = _loads(key)
+    scope, *parts = key_parts(key)
     return scope, parts
 
 

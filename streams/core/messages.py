@@ -73,6 +73,8 @@ class Rows:
     """By index."""
     offsets: Sequence[int] = ()
     """Empty until the rows have their place in a partition."""
+    trusted: bool = False
+    """Whether this process made the keys and digests, so that nothing can have damaged them."""
 
 
 @dataclass(frozen=True, slots=True)

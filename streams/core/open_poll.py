@@ -1,5 +1,7 @@
 """What a differ remembers of a poll between its two markers."""
 
+from collections.abc import Iterable
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -7,10 +9,11 @@ import msgspec
 from streams.core.canonical import parse
 from streams.core.checkpoint import Tally
 from streams.core.errors import BadRow
-from streams.core.keys import KEYLESS, decode_key, encode_key, key_of
+from streams.core.keys import KEYLESS, decode_key, encode_key, key_of, key_parts
 from streams.core.messages import Begin
-from streams.core.policy import comparer_for
-from streams.core.records import Counts
+from streams.core.policy import POLICY_ID_BYTES, comparer_for
+from streams.core.records import Counts, DeltaRecord
+from streams.core.shortcut import Shortcut
 
 # A poller stores its cursor only within the time allowed, by its own clock. The grace keeps a
 # poll open until that is surely over, by the broker's.
@@ -24,6 +27,7 @@ class OpenPoll:
         self.deadline_ms = timestamp_ms + begin.time_allowed_ms + begin.cursor * CURSOR_GRACE_MS
         self.comparer = comparer_for(begin.policy)
         self.policy_id = self.comparer.id.hex()
+        self._shortcut = Shortcut(self.comparer, begin.scope, begin.key_fields)
         self.received = 0
         self.damaged = 0
         """How many of its messages no poller can have written."""
@@ -66,8 +70,37 @@ class OpenPoll:
                 return None
         except BadRow:
             return None
+        self._shortcut.learn(fields)
         view = self.comparer.view(fields, strict=False)
         return view if digest is None or digest == self.comparer.digest(view) else None
+
+    def bears_out(self, keys: list[bytes], contents: list[bytes], digests: list[bytes]) -> bool:
+        """True only if `checked_view` would pass every one of these rows."""
+        if self._shortcut.decode is None:
+            self.checked_view(keys[0], contents[0], None)
+        fit = max(map(len, contents)) <= self.begin.row_bytes
+        return fit and self._shortcut.identify(contents) == (keys, digests)
+
+    def first_deltas(
+        self, partition: int, seq: int, rows: Iterable[tuple[bytes, bytes, bytes, int]]
+    ) -> list[DeltaRecord]:
+        """Version 1 of some keys, following `seq`. A row is its key, content, digest and offset."""
+        begin, policy_id = self.begin, self.policy_id
+        feed, epoch, scope, names = begin.feed, begin.epoch, begin.scope, begin.key_fields
+        poll_id, polled_at = begin.poll_id, begin.polled_at
+        deltas = []
+        for key, content, digest, offset in rows:
+            seq += 1
+            named = dict(zip(names, key_parts(key)[1:], strict=False))
+            # fmt: off
+            delta = DeltaRecord(
+                feed, epoch, scope, named, "new", 1, partition, seq, "", None, content.decode(), [],
+                digest[POLICY_ID_BYTES:].hex(), None, policy_id, poll_id, polled_at, offset,
+            )
+            # fmt: on
+            delta.id = delta.id_with(None, sha256(content).hexdigest())
+            deltas.append(delta)
+        return deltas
 
     def see(self, keys: list[bytes]) -> set[int]:
         """Take note of some keys, and give the indexes of those that were seen before."""

@@ -51,7 +51,7 @@ class Comparer:
         self._ignored_names = [path for path in policy.ignore if "." not in path]
         self._ignored_paths = [path for path in policy.ignore if "." in path]
         inner_first = sorted(policy.unordered, key=lambda path: -path.count("."))
-        self._rewrites: list[tuple[str, Callable[[Any], Any]]] = [
+        self.rewrites: list[tuple[str, Callable[[Any], Any]]] = [
             *((path, self._as_instant) for path in policy.timestamps),
             *((path, self._as_number) for path in policy.numbers),
             *((path, _as_multiset) for path in inner_first),
@@ -70,7 +70,7 @@ class Comparer:
         for path in self._ignored_paths:
             for container, index in reversed(locate(fields, path)):
                 del container[index]
-        for path, rewrite in self._rewrites:
+        for path, rewrite in self.rewrites:
             for container, index in locate(fields, path):
                 try:
                     container[index] = rewrite(container[index])

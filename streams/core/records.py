@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from streams.core.keys import encode_key
 from streams.core.messages import Document
 
 Op = Literal["new", "changed", "deleted"]
@@ -51,7 +50,7 @@ class DeltaRecord(msgspec.Struct, gc=False):
 
     @property
     def key_bytes(self) -> bytes:
-        return encode_key(self.scope, self.key.values())
+        return _encode([self.scope, *self.key.values()])  # `encode_key`, without its call
 
     @property
     def digest(self) -> bytes | None:

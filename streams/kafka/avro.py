@@ -44,8 +44,10 @@ class Schema:
 
 def length_prefix(length: int) -> bytes:
     """How Avro says that `length` bytes follow: a zigzag varint."""
-    rest, prefix = length << 1, bytearray()
+    rest = length << 1
+    prefix = bytearray()
     while rest > 0x7F:
         prefix.append(rest & 0x7F | 0x80)
         rest >>= 7
-    return bytes([*prefix, rest])
+    prefix.append(rest)
+    return bytes(prefix)

@@ -10,6 +10,7 @@ import msgspec
 from streams.core.instants import stamp
 from streams.core.messages import Document, Undecodable
 from streams.core.records import DeltaRecord, Place, Quarantined, Report
+from streams.kafka import plain_delta
 from streams.kafka.avro import NotOurs, Schema
 
 DELTA = Schema("delta")
@@ -41,18 +42,22 @@ def delta_fields(delta: DeltaRecord) -> dict[str, Any]:
 
 
 def encode_delta(delta: DeltaRecord) -> bytes:
-    return DELTA.encode(delta_fields(delta))
+    quick = plain_delta.encode(DELTA.header, delta, _micros(delta.polled_at))
+    return quick or DELTA.encode(delta_fields(delta))
 
 
 def decode_delta(message: bytes) -> DeltaRecord:
-    fields = DELTA.decode(message)
+    delta = plain_delta.decode(DELTA.header, message)
+    if delta is None:
+        fields = DELTA.decode(message)
+        if fields["document"]:
+            fields["document"] = Document(**fields["document"])
+        delta = DeltaRecord(**fields)
     try:
-        fields["polled_at"] = _time(fields["polled_at"])
+        delta.polled_at = _time(delta.polled_at)
     except OverflowError:
         raise NotOurs from None
-    if fields["document"]:
-        fields["document"] = Document(**fields["document"])
-    return DeltaRecord(**fields)
+    return delta
 
 
 def encode_record(record: Report | Quarantined) -> bytes:

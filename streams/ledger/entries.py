@@ -1,6 +1,8 @@
 """The `entries` table: each delta once, in order, chained by hash."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -23,6 +25,7 @@ SELECT = f"SELECT {', '.join(COLUMNS)} FROM entries"
 AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
 _PAGE_ENTRIES_MAX = 4096
 _PAGE_CHARS = 4 << 20
+_hashes_of = attrgetter("before_sha256", "after_sha256", "hash")
 _encode = msgspec.json.Encoder().encode
 _decode_key = msgspec.json.Decoder(dict[str, str]).decode
 _decode_fields = msgspec.json.Decoder(list[str]).decode
@@ -41,7 +44,7 @@ def append(database: Database, place: Place, deltas: Sequence[DeltaRecord]) -> H
         last = head(database, place)
         entries = extend(last, Sequencer(last.seq).take(deltas))
         if entries:
-            database.append("entries", COLUMNS, map(_as_row, entries))
+            _insert(database, entries)
             last = Head(entries[-1].delta.seq, entries[-1].hash)
         if len(entries) < len(deltas):
             _check_copies(database, place, [delta for delta in deltas if delta.seq <= last.seq])
@@ -105,17 +108,22 @@ def key_text(key: dict[str, str]) -> str:
     return _encode(key).decode()
 
 
-def _as_row(entry: LedgerEntry) -> Row:
-    delta = entry.delta
-    return (
-        *(delta.feed, delta.epoch, delta.scope, key_text(delta.key), delta.op, delta.version),
-        *(delta.partition, delta.seq, delta.id, delta.before, delta.after),
-        _encode(delta.changed_fields).decode(),
-        *(delta.fingerprint, delta.previous_fingerprint, delta.policy_id, delta.poll_id),
-        *(delta.polled_at, delta.source_offset, delta.order),
-        delta.document and _encode(delta.document).decode(),
-        *(entry.before_sha256, entry.after_sha256, entry.hash, crc32(delta.key_bytes)),
-    )
+def _insert(database: Database, entries: list[LedgerEntry]) -> None:
+    """By column, and without those that are null throughout: nulls are slow to bind."""
+    deltas = [entry.delta for entry in entries]
+    values: list[Any] = list(zip(*map(msgspec.structs.astuple, deltas), strict=True))
+    values += zip(*map(_hashes_of, entries), strict=True)
+    values.append([crc32(delta.key_bytes) for delta in deltas])
+    columns = dict(zip(COLUMNS, values, strict=True))
+    for name in ("key", "changed_fields"):
+        columns[name] = list(map(bytes.decode, map(_encode, columns[name])))
+    columns["document"] = [item and _encode(item).decode() for item in columns["document"]]
+    filled = {name: column for name, column in columns.items() if _is_filled(column)}
+    database.append("entries", list(filled), zip(*filled.values(), strict=True))
+
+
+def _is_filled(column: Sequence[Any]) -> bool:
+    return column[0] is not None or column.count(None) < len(column)
 
 
 def from_row(row: Row) -> LedgerEntry:

@@ -38,10 +38,11 @@ class Sqlite(Database):
             )
             self._connection.execute("PRAGMA synchronous = FULL")
             self._connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
-            self._connection.execute("PRAGMA wal_autocheckpoint = 16000")
+            self._connection.execute("PRAGMA wal_autocheckpoint = 4000")
             if create:
                 # Switching to WAL does not wait for another process that is doing the same.
                 with FileLock(self._locks / "create", timeout=_BUSY_SECONDS):
+                    self._connection.execute("PRAGMA page_size = 16384")
                     self._connection.execute("PRAGMA journal_mode = WAL")
         self._migrate(allowed=create)
 

@@ -10,6 +10,7 @@ from confluent_kafka import Message
 
 from streams.connections import Connections
 from streams.core.checkpoint import Step
+from streams.core.digest_cache import CACHED_KEYS_MAX
 from streams.core.errors import Unavailable
 from streams.core.keys import encode_key
 from streams.core.records import DeltaRecord, Place, Report
@@ -104,7 +105,7 @@ class DifferStage:
         topics = _PartitionLog(
             self._topology, place, self._sender(place), self._connections, self._stop
         )
-        worker = PartitionWorker(place, state, topics)
+        worker = PartitionWorker(place, state, topics, CACHED_KEYS_MAX // epoch.partitions)
         lost = worker.recover(time.time_ns() // 1_000_000)
         if lost:
             log.error("snapshots.lost", feed=place.feed, reason=lost.reason)

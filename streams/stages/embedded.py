@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from streams.core.checkpoint import Checkpoint
 from streams.core.differ import Differ
+from streams.core.digest_cache import CACHED_KEYS_MAX
 from streams.core.messages import Begin, End, Ending, Marker, Rows
 from streams.core.records import Place
 from streams.feed import Feed
@@ -14,6 +15,8 @@ from streams.ledger.database import Database
 from streams.ledger.epochs import Epoch
 from streams.stages.reporting import log_poll, log_quarantined
 from streams.state.sqlite import SqliteState
+
+_SCOPES_AT_ONCE = 8
 
 
 def ensure_epoch(database: Database, feed: Feed) -> Epoch:
@@ -43,7 +46,8 @@ class _Passage:
         self._begin = begin
         self._place = Place(begin.feed, begin.epoch, 0)
         self._state = SqliteState(database, self._place)
-        self._differ = Differ(self._place, self._state, Checkpoint())
+        cached_keys = CACHED_KEYS_MAX // (_SCOPES_AT_ONCE if begin.scope else 1)
+        self._differ = Differ(self._place, self._state, Checkpoint(), cached_keys)
         self._count = 0
         self._handle(begin)
 
@@ -75,6 +79,7 @@ class _Passage:
             self._differ.continue_from(checkpoint)
             if isinstance(message, Rows):
                 message.offsets = range(checkpoint.offset, checkpoint.offset + len(message.keys))
+                message.trusted = True
                 item: Rows | Marker = message
             else:
                 item = Marker(message, checkpoint.offset, time.time_ns() // 1_000_000)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from streams.core.checkpoint import Checkpoint, State, Step
 from streams.core.differ import Differ
+from streams.core.digest_cache import CACHED_KEYS_MAX
 from streams.core.errors import StreamsError
 from streams.core.messages import Input
 from streams.core.records import DeltaRecord, Place, Report
@@ -46,13 +47,16 @@ class Log(Protocol):
 class PartitionWorker:
     """Call `recover`, then `handle` the snapshots from there. After any failure, start again."""
 
-    def __init__(self, place: Place, store: Store, log: Log) -> None:
+    def __init__(
+        self, place: Place, store: Store, log: Log, cached_keys: int = CACHED_KEYS_MAX
+    ) -> None:
         self.checkpoint = Checkpoint()
         self.folded = 0
         """How many deltas recovery found beyond the stored checkpoint."""
         self._place = place
         self._store = store
         self._log = log
+        self._cached_keys = cached_keys
 
     def recover(self, now_ms: int) -> Report | None:
         """Afterwards read from `checkpoint.resume`. Gives a report if snapshots were lost."""
@@ -73,7 +77,7 @@ class PartitionWorker:
         if self.checkpoint.offset > end:
             end = self._log.snapshot_bounds()[1]
         self._refuse_holes(first, end, highest_seq)
-        self._differ = Differ(self._place, self._store, self.checkpoint)
+        self._differ = Differ(self._place, self._store, self.checkpoint, self._cached_keys)
         if self.checkpoint.resume >= first:
             return None
         step = self._differ.lose(first, now_ms)

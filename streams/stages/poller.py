@@ -24,7 +24,6 @@ from streams.ledger.scopes import Baseline, Memory, ScopeRecord
 from streams.sources import Source, open_documents, open_validator
 from streams.sources.items import (
     Contradiction,
-    Item,
     Items,
     NotModified,
     PageEnd,
@@ -74,11 +73,13 @@ Event = Batch | PageEnd | Contradiction | Validators | NotModified
 
 def screened(items: Items, screen: Screen) -> Iterator[Event]:
     """A source's items with its rows in batches. Rows read before a failure still come out."""
-    item: Item
     failure = None
     try:
         with closing(items):
-            for item in items:
+            while (item := screen.absorb(items)) is not None:
+                if isinstance(item, str):
+                    yield Batch(*screen.take())
+                    continue
                 if type(item) is bytes:
                     try:
                         if screen.add(item):

@@ -179,6 +179,15 @@ class _Overlay:
         for state in self._states:
             yield from _unfenced(state, lambda state: list(state.live_keys(scope)))
 
+    def live_digests(self, scope: str) -> Iterator[list[tuple[bytes, bytes]]]:
+        for keys in self.live_keys(scope):
+            pairs = zip(keys, self.digests(scope, keys), strict=True) if keys else ()
+            yield [(key, digest) for key, digest in pairs if digest]
+
+    def holds_more_than(self, scope: str, keys: int) -> bool:
+        """So that nothing is cached from a state that a running differ may move."""
+        return True
+
     def _first(
         self, keys: Sequence[bytes], read: Callable[[_Stored], list[Result | None]]
     ) -> list[Result | None]:

@@ -1,10 +1,11 @@
 """The poller's work on each row: its key, its digest, and whatever needs the outside world."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from hashlib import sha256
-from typing import Any
+from itertools import islice
+from typing import Any, Literal
 
-from streams.core.canonical import parse
+from streams.core.canonical import SHORT_ROW_BYTES, parse
 from streams.core.errors import BadRow
 from streams.core.instants import read_instant
 from streams.core.keys import KEYLESS, key_of, part_text
@@ -13,9 +14,10 @@ from streams.core.order import ORDER_CHARS_MAX, rank
 from streams.core.paths import lookup
 from streams.core.policy import Comparer, fingerprint_in
 from streams.core.records import identity
+from streams.core.shortcut import MISFIT, Shortcut
 from streams.feed import Feed
 from streams.sources import Documents, Validator
-from streams.sources.items import Reading, Unreadable
+from streams.sources.items import Item, Reading, Unreadable
 
 BATCH_ROWS = 5000
 _BATCH_BYTES = 4 << 20
@@ -45,7 +47,36 @@ class Screen:
         self._comparer = Comparer(feed.policy)
         self._row_bytes = feed.limits.row_bytes
         self._plain = not (validator or documents or feed.cursor)
+        self._shortcut = Shortcut(self._comparer, reading.scope, feed.key)
         self._begin_batch()
+
+    def absorb(self, items: Iterator[Item]) -> Item | Literal["full"] | None:
+        """Take rows for as long as they are of a shape met before.
+
+        Gives the first item that is not, for the caller to handle; or None after the last.
+        """
+        short, long = self._shortcut.decode, self._shortcut.decode_long
+        if short is None or long is None:
+            return next(items, None)
+        rows: list[bytes] = []
+        shaped: list[Any] = []
+        room, row_bytes = _BATCH_BYTES - self._bytes, self._row_bytes
+        try:
+            for item in islice(items, BATCH_ROWS - len(self._keys)):
+                if type(item) is not bytes or (size := len(item)) > row_bytes:
+                    return item
+                try:
+                    shaped.append(short(item) if size < SHORT_ROW_BYTES else long(item))
+                except MISFIT:
+                    return item
+                rows.append(item)
+                room -= size
+                if room < 0:
+                    return "full"
+            return "full" if len(self._keys) + len(rows) >= BATCH_ROWS else None
+        finally:
+            if rows:
+                self._add_shaped(rows, shaped)
 
     def add(self, row: bytes) -> bool:
         """Whether the batch is now full. Raises `BadRow` only if `row` is no JSON object."""
@@ -55,6 +86,7 @@ class Screen:
             key = key_of(fields, self._reading.scope, self._feed.key)
             if not self._plain or key in self._held or len(row) > self._row_bytes:
                 return self._add_with_care(key, row, fields)
+            self._shortcut.learn(fields)
             digest = self._comparer.digest(self._comparer.view(fields))
         except BadRow as error:
             return self._put(key, b"", row, Stamp(kind="invalid", reason=str(error)))
@@ -86,6 +118,20 @@ class Screen:
         self._stamps: dict[int, Stamp] = {}
         self._deferred: dict[int, bytes] = {}
         self._bytes = 0
+
+    def _add_shaped(self, rows: list[bytes], shaped: list[Any]) -> None:
+        found = self._shortcut.finish(rows, shaped)
+        if found and not (self._held and any(map(self._held.__contains__, found[0]))):
+            self._keys += found[0]
+            self._digests += found[1]
+            self._contents += rows
+            self._bytes += sum(map(len, rows))
+            return
+        for row in rows:
+            try:
+                self.add(row)
+            except BadRow as error:  # the source has moved on, so its line is not known
+                self.add_unreadable(Unreadable(row, str(error)))
 
     def _put(self, key: bytes, digest: bytes, content: bytes, stamp: Stamp) -> bool:
         if len(content) > self._row_bytes:

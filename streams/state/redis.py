@@ -5,7 +5,7 @@ last row, or its tombstone. A partition's names share a hash tag.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -115,16 +115,20 @@ class RedisState:
         return [packed and _unpack_entry(packed) for packed in found]
 
     def live_keys(self, scope: str) -> Iterator[list[bytes]]:
-        for stored, keys in self._scan(scope):
-            self._require_ours(stored)
-            yield keys
+        return map(list, self._fenced_scan(scope))
+
+    def live_digests(self, scope: str) -> Iterator[Iterable[tuple[bytes, bytes]]]:
+        return map(dict.items, self._fenced_scan(scope))
+
+    def holds_more_than(self, scope: str, keys: int) -> bool:
+        return bool(self._read("HLEN", self._name("digests", scope)) > keys)
 
     def keys_since(self, scope: str, offset: int) -> Iterator[list[bytes]]:
         """For a reader that does not own the partition, and needs it handled up to `offset`."""
         for stored, keys in self._scan(scope):
             if (_mark(stored) or (0, 0))[0] < offset:
                 raise Fenced("the differ has not come as far as this poll")
-            yield keys
+            yield list(keys)
 
     def write(self, step: Step) -> None:
         digests: defaultdict[str, dict[bytes, bytes | None]] = defaultdict(dict)
@@ -169,13 +173,18 @@ class RedisState:
         self._require_ours(stored)
         return found
 
-    def _scan(self, scope: str) -> Iterator[tuple[bytes | None, list[bytes]]]:
+    def _fenced_scan(self, scope: str) -> Iterator[dict[bytes, bytes]]:
+        for stored, found in self._scan(scope):
+            self._require_ours(stored)
+            yield found
+
+    def _scan(self, scope: str) -> Iterator[tuple[bytes | None, dict[bytes, bytes]]]:
         name, cursor = self._name("digests", scope), 0
         while True:
             stored, (cursor, found) = self._with_checkpoint(
                 "HSCAN", name, cursor, "COUNT", _SCAN_KEYS
             )
-            yield stored, list(found)
+            yield stored, found
             if not cursor:
                 return
 

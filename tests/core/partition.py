@@ -130,6 +130,14 @@ class Output:
         live = [key for (_, key), entry in self._entries.items() if entry.row]
         yield [key for key in reversed(live) if decode_key(key)[0] == scope]
 
+    def live_digests(self, scope):
+        yield [
+            (key, digest) for (its, key), digest in self._digests.items() if digest and its == scope
+        ]
+
+    def holds_more_than(self, scope, keys):
+        return not self._cache or len(self._digests) > keys
+
     def _write(self, step):
         self.steps.append(step)
         self.deltas += step.deltas

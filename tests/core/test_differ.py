@@ -1,11 +1,12 @@
 import json
+from unittest.mock import patch
 
 import pytest
 from core.partition import TIME_ALLOWED_MS, Output, Partition
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streams.core.comparison import READ_KEYS_MAX
+from streams.core.comparison import READ_KEYS_MAX, Comparison
 from streams.core.messages import Stamp
 from streams.core.policy import Policy
 
@@ -202,7 +203,8 @@ def test_neither_the_digests_nor_the_batches_reach_the_output(polls):
         if rows and damage:
             getattr(run, damage[0])[0] = damage[1]
     fast = partition.run()
-    slow = Output(cache=False).take([partition.inputs])
+    with patch.object(Comparison, "_admit_first_load", lambda _self, _poll, _rows, rest: rest):
+        slow = Output(cache=False).take([partition.inputs])
     singly = Output().take([item] for item in partition.one_by_one())
     for other in (slow, singly):
         assert (other.deltas, other.reports) == (fast.deltas, fast.reports)

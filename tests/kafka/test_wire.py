@@ -15,9 +15,10 @@ from msgspec.structs import replace
 from streams.core.instants import stamp
 from streams.core.messages import Document, Marker, Rows, Stamp, Undecodable
 from streams.core.records import DeltaRecord, Quarantined, Report
+from streams.kafka import plain_delta
 from streams.kafka.avro import HEADER_BYTES
 from streams.kafka.snapshot_wire import ROW, decode_snapshots, encode_marker, encode_rows
-from streams.kafka.wire import DELTA, decode_all, encode_delta, encode_record
+from streams.kafka.wire import DELTA, decode_all, delta_fields, encode_delta, encode_record
 
 texts = st.text(max_size=8)
 longs = st.integers(0, 2**63 - 1)
@@ -112,9 +113,9 @@ def test_the_wire_changes_nothing_that_the_differ_puts_out(cursor):
             "after": st.none() | texts,
             "changed_fields": st.lists(texts, max_size=3),
             "polled_at": st.datetimes(timezones=st.just(UTC)).map(stamp),
-            "order": st.none() | texts,
-            "document": st.none() | documents,
-        }
+            "source_offset": longs,
+        },
+        optional={"order": texts, "document": documents},
     )
 )
 def test_a_delta_comes_back_as_it_was_sent(fields):
@@ -122,6 +123,17 @@ def test_a_delta_comes_back_as_it_was_sent(fields):
     delta.id = delta.expected_id()
     (decoded,), _ = decode_all(DeltaRecord, PLACE, as_messages([(None, encode_delta(delta))]))
     assert (decoded, decoded.key_bytes) == (delta, delta.key_bytes)
+    assert encode_delta(delta) == DELTA.encode(delta_fields(delta))
+
+
+@pytest.mark.parametrize("delta", OUTPUT.deltas)
+@given(st.data())
+def test_the_plain_reader_takes_nothing_that_fastavro_would_read_otherwise(delta, data):
+    message = DELTA.encode(delta_fields(delta))
+    assert plain_delta.decode(DELTA.header, message) is not None
+    message = data.draw(damaged(message))
+    if found := plain_delta.decode(DELTA.header, message):
+        assert msgspec.structs.asdict(found) == DELTA.decode(message)
 
 
 def test_apaches_own_reader_reads_a_delta():
