@@ -133,9 +133,8 @@ def _many_scopes(settings: dict[str, str]) -> Iterator[Figure]:
     for servers in ({}, settings):
         feed, seconds = Inventory(servers, _SCOPES * size), []
         scopes = [f"H{number:05}" for number in range(_SCOPES)]
-        feed.configure(
-            f'[source]\ntype = "file"\npath = "{{scope}}.jsonl"\n[scopes]\nlist = {json.dumps(scopes)}'
-        )
+        source = '[source]\ntype = "file"\npath = "{scope}.jsonl"'
+        feed.configure(f"{source}\n[scopes]\nlist = {json.dumps(scopes)}")
         for snapshot, changes in ((1, {"new": feed.count}), (2, {"changed": feed.count // 100})):
             for index, scope in enumerate(scopes):
                 rows = (workload.row(index * size + n, snapshot) for n in range(size))

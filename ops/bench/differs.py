@@ -53,7 +53,7 @@ def race(settings: dict[str, str], count: int, repeats: int) -> str:
 | Our speed, beside | First load | Second snapshot |
 |---|--:|--:|
 | Quix Streams | {times(QUIX, 1)} | {times(QUIX, 2)} |
-| Kafka Streams, per CPU second | {times(JAVA_STREAMS, 1, "cpu")} | {times(JAVA_STREAMS, 2, "cpu")} |
+| Kafka Streams, by CPU time | {times(JAVA_STREAMS, 1, "cpu")} | {times(JAVA_STREAMS, 2, "cpu")} |
 | The bare loop | {times(BARE, 1)} | {times(BARE, 2)} |"""
 
 

@@ -22,7 +22,6 @@ class Program:
     conda: str | None = None
     oldest: int = 0
     """The lowest major version that will do."""
-    version_argument: str = "--version"
     folders: tuple[str, ...] = ()
     """Glob patterns of folders to search after PATH."""
 
@@ -37,8 +36,6 @@ JAVA = Program(
 DOCKER_COMPOSE = Program(
     "docker-compose",
     conda="docker-compose",
-    oldest=2,
-    version_argument="version",
     folders=("~/.docker/cli-plugins", "/usr/lib*/docker/cli-plugins"),
 )
 
@@ -91,7 +88,7 @@ def _recent_enough(path: Path, program: Program) -> bool:
     if not program.oldest:
         return True
     try:
-        output = run([path, program.version_argument])
+        output = run([path, "--version"])
     except StackError:
         return False
     # The JVM first echoes options that it picked up from the environment, which may hold numbers.

@@ -34,7 +34,7 @@ class Policy(
     unordered: tuple[str, ...] = ()
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
-    currency: str | None = None
+    currency: str = "$"
 
     def __post_init__(self) -> None:
         if self.ignore and self.only:

@@ -27,6 +27,7 @@ _REFUSED = {
     "auto.offset.reset": "messages that retention removed would be skipped in silence",
     "isolation.level": "deltas of aborted transactions would be read",
     "allow.auto.create.topics": "topics would be made with the broker's partitions and retention",
+    "queue.buffering.max.messages": "readers rely on how far one delta can overtake another",
     "partitioner": "a key must always reach the same partition",
     **dict.fromkeys(("group.id", "transactional.id", "enable.partition.eof"), _OURS),
     **dict.fromkeys(("group.protocol", "partition.assignment.strategy"), _OURS),

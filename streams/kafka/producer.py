@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 from confluent_kafka import KafkaError, Message, Producer
@@ -26,15 +27,27 @@ Outgoing = tuple[int, bytes | None, bytes | None]
 """Partition, key and value."""
 
 
+class _Outcomes(dict[int, Any]):
+    """Each partition's delivery callback: a dict's own method, so that no Python code runs."""
+
+    def __init__(self) -> None:
+        self.last: dict[int, dict[KafkaError | None, Message]] = {}
+        """By partition, the last message that met each error, or none."""
+
+    def __missing__(self, partition: int) -> Any:
+        self[partition] = self.last.setdefault(partition, {}).__setitem__
+        return self[partition]
+
+
 class Sender:
     """For one thread. After it has raised, close it and make another."""
 
     def __init__(self, cluster: Cluster, transactional_id: str | None = None) -> None:
         self._cluster = cluster
-        self._failure: KafkaError | None = None
-        self._next_offsets: dict[tuple[Any, Any], int] = {}
+        self._outcomes: dict[str, _Outcomes] = {}
         self._transactional = transactional_id is not None
         fixed: dict[str, Any] = {"enable.idempotence": True, "acks": "all"}
+        fixed["allow.auto.create.topics"] = False
         if transactional_id:
             fixed["transactional.id"] = transactional_id
         with cluster.errors():
@@ -44,14 +57,21 @@ class Sender:
                 self._producer.init_transactions(DELIVERY_SECONDS)
 
     def send(self, topic: str, messages: Iterable[Outgoing]) -> None:
-        produce, delivered = self._producer.produce, self._delivered
+        if topic not in self._outcomes:
+            self._outcomes[topic] = _Outcomes()
+            # Once to learn the brokers, and once to connect to one. Left to itself, a new producer
+            # does each at a timer's next tick, which takes up to a second.
+            with suppress(Unavailable), self._cluster.errors():
+                for _ in range(2):
+                    self._producer.list_topics(topic, timeout=1)
+        produce, callbacks = self._producer.produce, self._outcomes[topic]
         with self._cluster.errors():
             for partition, key, value in messages:
                 try:
-                    produce(topic, value, key, partition, delivered)
+                    produce(topic, value, key, partition, callbacks[partition])
                 except BufferError:
                     self.flush()
-                    produce(topic, value, key, partition, delivered)
+                    produce(topic, value, key, partition, callbacks[partition])
             self._producer.poll(0)
         self._check()
 
@@ -67,7 +87,7 @@ class Sender:
 
     def next_offset(self, topic: str, partition: int) -> int:
         """The offset that follows our last acknowledged message there."""
-        return self._next_offsets[topic, partition]
+        return (self._outcomes[topic].last[partition][None].offset() or 0) + 1
 
     @contextmanager
     def atomically(self) -> Iterator[Producer]:
@@ -89,12 +109,8 @@ class Sender:
                 self._producer.abort_transaction(2)
         del self._producer  # the client's threads end with its last reference
 
-    def _delivered(self, error: KafkaError | None, message: Message) -> None:
-        if error is None:
-            self._next_offsets[message.topic(), message.partition()] = (message.offset() or 0) + 1
-        elif self._failure is None:
-            self._failure = error
-
     def _check(self) -> None:
-        if self._failure is not None:
-            raise self._cluster.explained(self._failure)
+        for outcomes in self._outcomes.values():
+            for error in chain.from_iterable(outcomes.last.values()):
+                if error is not None:
+                    raise self._cluster.explained(error)

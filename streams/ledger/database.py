@@ -11,6 +11,10 @@ from streams.core.errors import StreamsError
 Row = tuple[Any, ...]
 
 
+class NoLedger(StreamsError):
+    """Nothing has set the ledger up yet."""
+
+
 class Database(ABC):
     """Safe to share between threads. Parameters are `?`. An outage raises `Unavailable`."""
 
@@ -59,7 +63,8 @@ class Database(ABC):
             return
         if not allowed:
             state = "is of an older format" if found else "is not there yet"
-            raise StreamsError(f"the ledger {state}: `streams run` or `ledger migrate` sets it up")
+            kind = StreamsError if found else NoLedger
+            raise kind(f"the ledger {state}: `streams run` or `ledger migrate` sets it up")
         with self.transaction("migrate"):
             for version in range(self._version(), len(scripts)):
                 self._apply(scripts[version].read_text(encoding="utf-8"), version + 1)

@@ -7,17 +7,15 @@ from typing import Any
 from streams.connections import Connections
 from streams.core.errors import StreamsError
 from streams.ledger import open_database
-from streams.ledger.database import Database, Row
+from streams.ledger.database import Database, NoLedger, Row
 
 
 def open_existing(connections: Connections) -> Database | None:
     """None if nothing has set the ledger up yet."""
     try:
         return open_database(connections)
-    except StreamsError as error:
-        if str(error).startswith(("there is no ledger", "the ledger is not there yet")):
-            return None
-        raise
+    except NoLedger:
+        return None
 
 
 class Untouched(Database):

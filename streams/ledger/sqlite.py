@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
-from streams.ledger.database import Database, Row, marks
+from streams.ledger.database import Database, NoLedger, Row, marks
 
 FILE_NAME = "streams.db"
 _BUSY_SECONDS = 30
@@ -26,7 +26,7 @@ class Sqlite(Database):
         self._locks = home / "locks"
         self._mutex = threading.RLock()
         if not create and not self.path.exists():
-            raise StreamsError(
+            raise NoLedger(
                 f"there is no ledger in {home}: run the feed first, or set STREAMS_HOME "
                 "(embedded mode) or STREAMS_KAFKA"
             )

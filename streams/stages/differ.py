@@ -12,12 +12,13 @@ from streams.connections import Connections
 from streams.core.checkpoint import Step
 from streams.core.digest_cache import CACHED_KEYS_MAX
 from streams.core.errors import Unavailable
+from streams.core.groups import differ_group
 from streams.core.keys import encode_key
 from streams.core.records import DeltaRecord, Place, Report
 from streams.feed import Feed
 from streams.kafka.cluster import Cluster
 from streams.kafka.consumer import Member, Position, Receiver, Slot
-from streams.kafka.producer import Sender
+from streams.kafka.producer import Outgoing, Sender
 from streams.kafka.snapshot_wire import decode_snapshots
 from streams.kafka.topics import Admin, Kind
 from streams.kafka.wire import decode_all, encode_delta, encode_record
@@ -31,10 +32,6 @@ from streams.state.redis import RedisServer
 
 _RECENT_REPORTS = 1000
 _TRANSACTIONS_AT_ONCE = 8
-
-
-def differ_group(feed: str) -> str:
-    return f"{feed}.differ"
 
 
 class DifferStage:
@@ -186,7 +183,9 @@ class _PartitionLog:
         reports = []
         for messages in self._scan("polls", start, end) if start < end else []:
             reports += decode_all(Report, self._place, messages)[0]
-        if start and all(report.seq > seq for report in reports):
+        # What retention has left may be only an evicted differ's stale copies.
+        needed = self.snapshot_bounds()[0]
+        if start and not any(r.seq <= seq and r.resume_offset >= needed for r in reports):
             with open_database(self._connections) as database:
                 reports += polls.latest_within(database, self._place, seq)
         return reports
@@ -196,18 +195,21 @@ class _PartitionLog:
             return None
         number = self._place.partition
         reports = [step.report] if step.report else []
-        stages: dict[Kind, list[tuple[bytes, bytes]]] = {
+        stages: dict[Kind, list[Outgoing]] = {
             "quarantine": [
-                (encode_key(item.scope, (item.key or {}).values()), encode_record(item))
+                (number, encode_key(item.scope, (item.key or {}).values()), encode_record(item))
                 for item in step.quarantine
             ],
-            "deltas": [(delta.key_bytes, encode_delta(delta)) for delta in step.deltas],
-            "polls": [(encode_key(item.scope, []), encode_record(item)) for item in reports],
+            "deltas": [(number, delta.key_bytes, encode_delta(delta)) for delta in step.deltas],
+            "polls": [
+                (number, encode_key(item.scope, []), encode_record(item)) for item in reports
+            ],
         }
         with self._sender.atomically():
-            for kind, pairs in stages.items():
-                self._sender.send(self._topology.topic(kind), ((number, *pair) for pair in pairs))
-                self._sender.flush()
+            for kind, messages in stages.items():
+                if messages:
+                    self._sender.send(self._topology.topic(kind), messages)
+                    self._sender.flush()
         return self._sender.next_offset(*self._slot("deltas")) if step.deltas else None
 
     def _slot(self, kind: Kind) -> Slot:

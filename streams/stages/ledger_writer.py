@@ -8,8 +8,10 @@ from confluent_kafka import Message
 
 from streams.connections import Connections
 from streams.core.errors import StreamsError, Unavailable
+from streams.core.groups import ledger_group
 from streams.core.messages import Undecodable
 from streams.core.records import DeltaRecord, Place, Quarantined, Report
+from streams.core.sequence import Backlog
 from streams.feed import Feed
 from streams.kafka.avro import NotOurs
 from streams.kafka.cluster import Cluster
@@ -26,10 +28,6 @@ from streams.stages.topology import Topology
 GAP_SECONDS = 120
 _KINDS: tuple[Kind, ...] = ("deltas", "polls", "quarantine")
 _BEHIND = "the ledger lacks what was written to it, as after a restore: the topics are read again"
-
-
-def ledger_group(feed: str) -> str:
-    return f"{feed}.ledger"
 
 
 class LedgerWriter:
@@ -123,7 +121,9 @@ class LedgerWriter:
     def _append(
         self, slot: Slot, place: Place, deltas: list[DeltaRecord], strays: list[Undecodable]
     ) -> None:
-        head = entries.append(self._database, place, deltas)
+        backlog = self._gaps[slot].backlog if slot in self._gaps else Backlog()
+        head = entries.append(self._database, place, backlog.merged(deltas))
+        backlog.keep_beyond(head.seq)
         for stray in strays:
             with suppress(NotOurs):
                 altered = decode_delta(stray.raw)
@@ -139,7 +139,7 @@ class LedgerWriter:
         if highest > head.seq:
             same = gap is not None and gap.seq == head.seq + 1
             self._gaps[slot] = gap = gap if gap and same else _Gap(place, head.seq + 1)
-            gap.highest = highest
+            gap.highest, gap.backlog = highest, backlog
 
 
 class _Gap:
@@ -147,6 +147,7 @@ class _Gap:
 
     def __init__(self, place: Place, seq: int) -> None:
         self.seq = self.highest = seq
+        self.backlog = Backlog()
         self._place = place
         self._since = time.monotonic()
         log.warning("ledger.gap", feed=place.feed, partition=place.partition, seq=seq)

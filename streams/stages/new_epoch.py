@@ -4,6 +4,7 @@ from contextlib import closing
 
 from streams.connections import Connections
 from streams.core.errors import StreamsError
+from streams.core.groups import differ_group, ledger_group
 from streams.feed import Feed
 from streams.ledger import entries, epochs, holds, open_database, scopes
 from streams.ledger.database import Database
@@ -34,8 +35,6 @@ def _on_new_topics(
 ) -> Epoch:
     from streams.kafka.cluster import Cluster
     from streams.kafka.topics import Admin, topic_name
-    from streams.stages.differ import differ_group
-    from streams.stages.ledger_writer import ledger_group
     from streams.stages.topology import epoch_of
     from streams.state.redis import RedisServer
 

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,8 +20,7 @@ METRICS = ["--metrics-port", "9464", "--metrics-host", "0.0.0.0"]
 
 
 def resolve_services(**variables: str) -> dict[str, Any]:
-    # conda-forge's build gives its version as "dev".
-    compose = find_or_install(replace(DOCKER_COMPOSE, oldest=0))
+    compose = find_or_install(DOCKER_COMPOSE)
     result = subprocess.run(
         [compose, "--file", ROOT / "docker-compose.yml", "config", "--format", "json"],
         env={"PATH": os.environ["PATH"], "HOME": str(Path.home()), **variables},
