@@ -16,7 +16,7 @@ WAIT_SECONDS = 0.1
 _BATCH_MESSAGES_MAX = 20_000
 _SCAN_STALL_SECONDS = 30
 _DEFAULTS = {
-    "session.timeout.ms": 10_000,
+    "session.timeout.ms": 8000,
     "heartbeat.interval.ms": 1000,
     "fetch.wait.max.ms": 100,
     "fetch.queue.backoff.ms": 5,

@@ -27,7 +27,7 @@ STAGES = ("poller", "differ", "ledger_writer", "reader")
 PASSWORD = f"p@ss/{secrets.token_hex(8)}"
 REDIS_RULES = {
     "poller": "+get +hscan +multi +exec",
-    "differ": "+info +get +set +hmget +hscan +hset +hdel +hvals +expire +del +scan +unlink "
+    "differ": "+info +get +set +hlen +hmget +hscan +hset +hdel +hvals +expire +del +scan +unlink "
     "+watch +unwatch +multi +exec",
 }
 
