@@ -6,6 +6,8 @@ from decimal import Decimal
 from streams.core.instants import read_instant
 
 ORDER_CHARS_MAX = 256
+TEXT = 3
+"""The first part of the rank of a value that is neither a number nor a time."""
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d{1,9})?", re.ASCII)
 
 Rank = tuple[int, str, Decimal]
@@ -19,4 +21,4 @@ def rank(order: str | None, date_order: str | None = None) -> Rank:
         return 1, "", Decimal(order)
     if instant := read_instant(order, date_order):
         return 2, instant[:19], Decimal("0" + instant[19:-1])
-    return 3, order, Decimal(0)
+    return TEXT, order, Decimal(0)

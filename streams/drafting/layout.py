@@ -45,7 +45,7 @@ class _AnyColumns(Columns):
     """Before a key is known, the header is the first row that is about as full as most."""
 
     def __init__(self) -> None:
-        self._required, self._declared = [], []
+        self._required, self._compared, self._declared = [], (), []
         self.header: list[str] = []
 
     def find_header(self, readings: Iterable[Sequence[list[str]]]) -> tuple[int, int]:

@@ -19,6 +19,11 @@ class Baseline(msgspec.Struct, frozen=True):
 
     sample: Sample | None = None
     unreadable: int = 0
+    footer: str | None = None
+    """The hash of the last line, if that was unreadable and had no line end."""
+
+    def with_sample(self, sample: Sample | None) -> "Baseline":
+        return msgspec.structs.replace(self, sample=sample)
 
 
 class Memory(msgspec.Struct, kw_only=True):
@@ -54,7 +59,7 @@ class ScopeRecord:
             if settled:
                 return memory
             # A poll broke off, and may have brought in keys that the sample lacks.
-            return Memory(baseline=Baseline(None, memory.baseline.unreadable), cursor=memory.cursor)
+            return Memory(baseline=memory.baseline.with_sample(None), cursor=memory.cursor)
         return None
 
     def claim(self, poll_id: str, polled_at: str) -> Memory | None:

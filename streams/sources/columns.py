@@ -8,6 +8,7 @@ import msgspec
 
 from streams.core.errors import BadRow, PollFailed
 from streams.feed import Feed
+from streams.sources.secrets import uncut
 
 HEADER_SEARCH_ROWS = 100
 _RIVAL_ROWS = 10
@@ -31,6 +32,7 @@ class Columns:
             feed.cursor.deleted if feed.cursor else None,
             *((documents.field, documents.sha256_at) if documents else ()),
         ]
+        self._compared = policy.only
         self._declared = list(dict.fromkeys([*self._required, *filter(None, optional)]))
 
     def missing(self, cells: Sequence[str], nested: bool = False) -> list[str]:
@@ -44,7 +46,7 @@ class Columns:
 
     def lack(self, cells: Sequence[str], nested: bool = False) -> PollFailed:
         names = ", ".join(f"`{name}`" for name in self.missing(cells, nested))
-        found = ", ".join(ascii(cell[:40]) for cell in cells[:20] if cell.strip())
+        found = ", ".join(ascii(uncut(cell)) for cell in cells[:20] if cell.strip())
         if not found:
             return PollFailed(f"it is empty: expected a header with {names}")
         return PollFailed(f"there is no column {names}, which the feed file names; found {found}")
@@ -62,11 +64,25 @@ class Columns:
             for way, cells in enumerate(ways):
                 if self.missing(cells):
                     nearest = max(nearest, cells, key=self._likeness)
-                elif best is None or _outranks((index, way, cells), best):
+                elif best is None or self._outranks((index, way, cells), best):
                     best = index, way, cells
         if best is None:
             raise self.lack(nearest)
         return best[:2]
+
+    def _outranks(self, rival: _Candidate, best: _Candidate) -> bool:
+        cells, above = rival[2], best[2]
+        if _filled(above) == 1 and _filled(cells) > 1:
+            return True
+        # A later row split by another delimiter is only a cell that happens to hold the key's name.
+        if rival[0] != best[0] and rival[1] != best[1]:
+            return False
+        # Blank cells at the end may pad a title, or be a header's columns without a name.
+        padded = self._spelled(cells) >= self._spelled(above)
+        return _reach(cells) > (_reach(above) if padded else len(above))
+
+    def _spelled(self, cells: list[str]) -> int:
+        return sum(name in cells for name in self._required)
 
     def _likeness(self, cells: list[str]) -> tuple[int, int]:
         return -len(self.missing(cells)), _filled(cells)
@@ -81,6 +97,12 @@ class Columns:
         for name, count in Counter(filter(None, names)).items():
             if count > 1:
                 raise PollFailed(f"{count} columns are named {name!r}: give each its own name")
+        roots = {root for path in self._compared for root in (path, path.partition(".")[0])}
+        if roots and roots.isdisjoint(names):
+            raise PollFailed(
+                f"there is no column `{'` or `'.join(self._compared)}`, so no change would show: "
+                "correct `only` under [policy]"
+            )
         return names
 
 
@@ -88,12 +110,8 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _outranks(rival: _Candidate, best: _Candidate) -> bool:
-    if _filled(best[2]) == 1 and _filled(rival[2]) > 1:
-        return True
-    # A later row split by another delimiter is only a cell that happens to hold the key's name.
-    comparable = rival[0] == best[0] or rival[1] == best[1]
-    return comparable and len(rival[2]) > len(best[2])
+def _reach(cells: Sequence[str]) -> int:
+    return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 class Header:

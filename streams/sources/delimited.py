@@ -8,7 +8,7 @@ from typing import Any
 from streams.core.errors import BadRow, PollFailed
 from streams.sources.columns import HEADER_SEARCH_ROWS, Columns, Header
 from streams.sources.content import ENCODING_HINT, HELD_BYTES_MAX, Content
-from streams.sources.items import Items, Unreadable
+from streams.sources.items import Cut, Items
 
 _HEADER_SEARCH_BYTES = 1 << 20
 _OPEN_QUOTE = "unexpected end of data"
@@ -49,14 +49,14 @@ class Delimited:
                         if row := make_row(cells):
                             yield row
                     except BadRow as error:
-                        yield self._unreadable(start, end, error)
+                        yield from self._unreadable(start, end, error)
                     start = end
             except csv.Error as error:
                 held = str(error) == _OPEN_QUOTE and sum(map(len, lines[start:])) < HELD_BYTES_MAX
                 if held and self._read_more(start):
                     start = 0
                     continue
-                yield self._unreadable(start, start + 1, _BAD_QUOTE)
+                yield from self._unreadable(start, start + 1, _BAD_QUOTE)
                 start, astray = start + 1, True
 
     def _find_header(self) -> tuple[Header, dict[str, Any], int]:
@@ -83,8 +83,9 @@ class Delimited:
         if "".join(lines[index:end]).count('"') % 2 and reader.line_num > 1:
             raise PollFailed(f"in the header, {_BAD_QUOTE}")
         dialect: dict[str, Any] = {"delimiter": self._delimiters[way]}
-        # Typed as "a, b, c", in the header and below it: those spaces belong to the delimiter.
-        if _is_spaced(cells) and _is_spaced(next(filter(None, reader), [])):
+        # Typed as "a, b, c", so those spaces belong to the delimiter. No row has a say in this,
+        # or an edit to that row would change how all the others are read.
+        if _is_spaced(cells):
             dialect["skipinitialspace"] = True
             cells = next(csv.reader(_from(lines, index), **dialect))
         return Header(self._columns, cells), dialect, end
@@ -99,9 +100,11 @@ class Delimited:
         self._lines_dropped += start
         return True
 
-    def _unreadable(self, start: int, end: int, reason: object) -> Unreadable:
+    def _unreadable(self, start: int, end: int, reason: object) -> Items:
         raw = "".join(self._lines[start:end]).removesuffix("\n").encode("utf-8", "surrogateescape")
-        return self._content.unreadable(raw, reason, self._lines_dropped + start + 1)
+        yield self._content.unreadable(raw, reason, self._lines_dropped + start + 1)
+        if not self._lines[end - 1].endswith("\n"):
+            yield Cut.at(raw)
 
 
 def _from(lines: list[str], start: int) -> Iterator[str]:
@@ -109,7 +112,8 @@ def _from(lines: list[str], start: int) -> Iterator[str]:
 
 
 def _is_spaced(cells: list[str]) -> bool:
-    return {cell[0] for cell in cells[1:] if cell} == {" "}
+    padded = any(cell != cell.rstrip() for cell in cells[:-1]) or cells[0].startswith(" ")
+    return not padded and {cell[0] for cell in cells[1:] if cell} == {" "}
 
 
 def _is_text(text: str) -> bool:

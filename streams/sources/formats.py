@@ -49,6 +49,7 @@ class RowReader:
         self._settings = settings
         self._columns = Columns(feed)
         self._wanted = wanted
+        self._with_comma = feed.policy.numbers if feed.policy.decimal == "," else ()
 
     def rows(
         self, file: IO[bytes], kind: Format, allowance: Allowance, found: dict[str, Any]
@@ -61,5 +62,5 @@ class RowReader:
         if kind == "jsonl":
             return read_json_lines(content)
         if kind == "xlsx":
-            return read_workbook(content, self._columns, settings.sheet)
+            return read_workbook(content, self._columns, settings.sheet, self._with_comma)
         return Delimited(content, self._columns, settings.delimiter or _DELIMITERS[kind]).rows()

@@ -18,7 +18,7 @@ from streams.sources.content import Allowance
 from streams.sources.formats import RowReader, format_of
 from streams.sources.http_addresses import Call, form, with_params
 from streams.sources.http_client import Client
-from streams.sources.http_paging import Count, Page, Pager, Position
+from streams.sources.http_paging import Count, Page, Pager, Position, next_link
 from streams.sources.http_waits import http_date
 from streams.sources.items import Contradiction, Items, NotModified, PageEnd, Reading, Validators
 from streams.sources.places import failing_poll
@@ -85,6 +85,10 @@ class HttpReader:
                 if page.response.status_code == 204:
                     return
                 yield from self._rows(body, page, allowance)
+            if not (self._settings.paging or is_cursor_feed) and next_link(page.response):
+                raise PollFailed(
+                    'the reply links to a next page: add paging = { type = "link" } under [source]'
+                )
             count.add(page)
             more = pager.advance(page, count)
             yield PageEnd(_token(pager.position) if self._resumes_by_token else None)
@@ -107,15 +111,16 @@ class HttpReader:
             or "json"
         )
         items = self._reader.rows(body, kind, allowance, page.found)
-        first = item = None
+        first = last = None
         for item in items:
-            page.rows += 1
-            first = first or item
+            if not isinstance(item, Contradiction):
+                page.rows += 1
+                first, last = first or item, item
             try:
                 yield item
             except BadRow as error:
                 yield items.throw(error)
-        page.edges = self._key(first), self._key(item)
+        page.edges = self._key(first), self._key(last)
 
     def _key(self, item: object) -> bytes:
         try:

@@ -131,7 +131,7 @@ def _more(paging: Paging, page: Page) -> bool | None:
 
 
 def _following(paging: Paging, page: Page) -> Position:
-    value = page.value_at(paging.next_at) if paging.next_at else _next_link(page.response)
+    value = page.value_at(paging.next_at) if paging.next_at else next_link(page.response)
     if value is None or value is False or value == "":
         return None
     if paging.type == "link" and isinstance(value, str):
@@ -141,7 +141,7 @@ def _following(paging: Paging, page: Page) -> Position:
     raise PollFailed(f"the value at `{paging.next_at}` is no {paging.type}: check `next_at`")
 
 
-def _next_link(response: httpx2.Response) -> str | None:
+def next_link(response: httpx2.Response) -> str | None:
     """httpx2's own `links` cuts an address at a semicolon, and misses `rel="next last"`."""
     for target, attributes in _LINK.findall(response.headers.get("Link", "")):
         for name, quoted, bare in _ATTRIBUTE.findall(attributes):

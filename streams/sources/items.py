@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Protocol
 
 from streams.core.errors import PollFailed
@@ -56,6 +57,18 @@ class Contradiction:
     """The source disagrees with itself, so this snapshot is no evidence of a delete."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Cut(Contradiction):
+    """The file stops inside a row. It is a footer if the last accepted poll ended just so."""
+
+    last_line_sha256: str
+
+    @classmethod
+    def at(cls, last_line: bytes) -> "Cut":
+        reason = "the last row is unfinished and has no line end, as in a file that was cut"
+        return cls(reason, sha256(last_line).hexdigest())
 
 
 @dataclass(frozen=True)

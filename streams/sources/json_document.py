@@ -11,6 +11,7 @@ from streams.core.paths import EACH, lookup
 from streams.sources.content import ENCODING_HINT, Content
 from streams.sources.items import Items
 from streams.sources.json_scanner import Scanner
+from streams.sources.secrets import uncut
 
 _NAMES_SHOWN = 12
 _ELSE = 'set `rows_at` under [source] to the path of their list, or format = "jsonl" for JSON Lines'
@@ -75,7 +76,7 @@ class JsonDocument:
             name = self._parse(scanner.value())
             scanner.expect(b":")
             if len(names) < _NAMES_SHOWN:
-                names.append(name[:40])
+                names.append(uncut(name))
             leads_on = path.startswith(f"{name}.") and scanner.peek() in (b"{", b"[")
             if path and (name == path or leads_on):
                 if entered:

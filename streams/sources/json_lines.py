@@ -2,7 +2,7 @@
 
 from streams.core.errors import BadRow
 from streams.sources.content import Content
-from streams.sources.items import Items
+from streams.sources.items import Cut, Items
 
 _OPEN_BRACE = ord("{")
 
@@ -18,3 +18,5 @@ def read_json_lines(content: Content) -> Items:
                 yield line
             except BadRow as error:
                 yield content.unreadable(line, error, number)
+                if not block.endswith(b"\n"):  # only the last line, in a block of its own
+                    yield Cut.at(line)

@@ -16,6 +16,7 @@ _FILE_CHARS_MAX = 1 << 16
 _SPELLINGS_MAX = 4096
 # Shorter values are taken out only where they stand alone, or no message could be read.
 _DISTINCT_CHARS = 6
+_QUOTED_CHARS_MAX = 80
 _PLACEHOLDER = re.compile(r"\$\{(?P<secret>[^}]*)\}|\{(?P<name>scope|cursor|document)\}")
 _PASSWORD = re.compile(r"://[^/:@]*:([^/]+)@")
 
@@ -115,3 +116,8 @@ def shown(address: str, scope: str = "") -> str:
     if "://" in address:
         address = re.sub(r"(?<=://)[^/]*@|[?#].*", "", address)
     return address.replace("{scope}", scope)
+
+
+def uncut(name: str) -> str:
+    """A source's own text, for a message: all of it or none, since half a secret would stay in."""
+    return name if len(name) <= _QUOTED_CHARS_MAX else "..."

@@ -7,7 +7,7 @@ import itertools
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from streams.core.canonical import number_text
 from streams.core.errors import BadRow, PollFailed
@@ -24,18 +24,23 @@ _EXTENT_WITHIN_BYTES = 4096
 _TOO_LARGE = f"the workbook unpacks to more than {UNPACKED_BYTES_MAX >> 30} GiB: export it as CSV"
 
 
-def read_workbook(content: Content, columns: Columns, sheet: str | None) -> Items:
+def read_workbook(
+    content: Content, columns: Columns, sheet: str | None, with_comma: Container[str] = ()
+) -> Items:
+    """The columns in `with_comma` are compared with a decimal comma, so their numbers get one."""
     rows = _rows(_unpackable(content), sheet)
     first = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
     try:
-        index, _ = columns.find_header([cells] for cells in first)
+        index, _ = columns.find_header([_texts(cells)] for cells in first)
     except PollFailed as error:
         raise PollFailed(f"{error}; `sheet` under [source] chooses the sheet") from None
-    header = Header(columns, first[index])
+    titles = _texts(first[index])
+    header = Header(columns, titles)
+    commas = [at for at, name in enumerate(columns.names(titles)) if name in with_comma]
     for number, cells in enumerate(itertools.chain(first[index + 1 :], rows), index + 2):
         if number % 4096 == 0:
             content.allowance.check(0)
-        if row := header.row(cells):
+        if row := header.row(_texts(cells, commas)):
             try:
                 yield row
             except BadRow as error:
@@ -75,7 +80,7 @@ def _check_extent(sheet_start: bytes) -> None:
             )
 
 
-def _rows(file: io.BytesIO, name: str | None) -> Iterator[list[str]]:
+def _rows(file: io.BytesIO, name: str | None) -> Iterator[Sequence[object]]:
     with needing_extra("xlsx"):
         import python_calamine as calamine
 
@@ -89,8 +94,15 @@ def _rows(file: io.BytesIO, name: str | None) -> Iterator[list[str]]:
     except calamine.CalamineError as error:
         raise PollFailed(f"the workbook cannot be read: {error}") from None
     if sheet.height:
-        for cells in sheet.iter_rows():
-            yield [cell if type(cell) is str else _text(cell) for cell in cells]
+        yield from sheet.iter_rows()
+
+
+def _texts(cells: Sequence[object], commas: Sequence[int] = ()) -> list[str]:
+    texts = [cell if type(cell) is str else _text(cell) for cell in cells]
+    for at in commas:
+        if isinstance(cells[at], float):
+            texts[at] = texts[at].replace(".", ",")
+    return texts
 
 
 def _text(cell: object) -> str:

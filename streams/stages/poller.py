@@ -20,7 +20,7 @@ from streams.feed import Feed
 from streams.ledger import holds
 from streams.ledger.database import Database
 from streams.ledger.epochs import Epoch
-from streams.ledger.scopes import Baseline, Memory, ScopeRecord
+from streams.ledger.scopes import Memory, ScopeRecord
 from streams.sources import Source, open_documents, open_validator
 from streams.sources.items import (
     Contradiction,
@@ -198,8 +198,7 @@ class _SnapshotPoll(_Poll):
         validators = memory.validators if settled and not orders.rewind else {}
         memory.validators = {}
         if memory.baseline.sample is None and not (self._is_first or orders.allow_deletes):
-            sample = drawn_sample(self._feed.name, passage)
-            memory.baseline = Baseline(sample, memory.baseline.unreadable)
+            memory.baseline = memory.baseline.with_sample(drawn_sample(self._feed.name, passage))
         guard = Guard(memory, self._held, paged=bool(getattr(self._feed.source, "paging", None)))
         try:
             validators = self._read_rows(passage, guard, validators)
@@ -227,7 +226,7 @@ class _SnapshotPoll(_Poll):
             elif isinstance(event, PageEnd):
                 guard.turn_page()
             elif isinstance(event, Contradiction):
-                guard.census.contradiction = event.reason
+                guard.note(event)
             elif isinstance(event, Validators):
                 validators = event.values
             else:

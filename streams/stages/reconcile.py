@@ -157,7 +157,7 @@ class _Reconciliation:
         served: dict[bytes, _Row] = {}
         for event in screened(self._source.read(reading), screen):
             reading.check()
-            if isinstance(event, Contradiction):
+            if type(event) is Contradiction:  # a cut row counts as keyless, like any unreadable one
                 raise PollFailed(f"the source contradicts itself, so try again: {event.reason}")
             if not isinstance(event, Batch):
                 continue

@@ -106,6 +106,11 @@ class Schedule:
             if scope in self._due:
                 self._due[scope] = time.monotonic()
             self._outage.wait(error)
+        except SettingsError as error:
+            if not self._polled:
+                raise
+            # The settings did work, so this may pass: a secret's file is empty while it is rotated.
+            log.error("poll.failed", feed=self._feed.name, scope=scope, reason=str(error))
 
     def _list_scopes(self, poller: Poller) -> None:
         now = time.monotonic()

@@ -10,7 +10,7 @@ from streams.core.errors import BadRow
 from streams.core.instants import read_instant
 from streams.core.keys import KEYLESS, key_of, part_text
 from streams.core.messages import Document, Rows, Stamp
-from streams.core.order import ORDER_CHARS_MAX, rank
+from streams.core.order import ORDER_CHARS_MAX, TEXT, rank
 from streams.core.paths import lookup
 from streams.core.policy import Comparer, fingerprint_in
 from streams.core.records import identity
@@ -181,7 +181,9 @@ class Screen:
         order = part_text(lookup(fields, name), name)
         if not 0 < len(order.strip()) <= ORDER_CHARS_MAX or not order.isprintable():
             raise BadRow(f"{name!r} must hold 1 to {ORDER_CHARS_MAX} printable characters")
-        rank(order, self._feed.policy.date_order)  # refuses an ambiguous date
+        # Text ranks above every time, so each later change of this row would seem stale.
+        if rank(order, self._feed.policy.date_order)[0] == TEXT:
+            raise BadRow(f"{name!r} holds {order!r}: `order` under [cursor] needs a time or number")
         return order
 
     def _is_deleted(self, fields: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from streams.ledger import polls
 from streams.ledger.database import Database
 from streams.ledger.scopes import Baseline, Memory
 from streams.log import log
+from streams.sources.items import Contradiction, Cut
 from streams.stages.outlet import Passage
 
 _SHIFTED = "a key was on two pages, so rows have shifted while the source was read"
@@ -48,6 +49,7 @@ class Guard:
         self._memory = memory
         self._earlier_pages: set[int] | None = set() if paged else None
         self._this_page: set[int] = set()
+        self._footer: str | None = None
         for key in held:
             self.census.spare(key)
 
@@ -63,6 +65,13 @@ class Guard:
         self.census.admit(admitted)
         if self._earlier_pages is not None:
             self._this_page.update(map(hash, filter(None, rows.keys)))
+
+    def note(self, contradiction: Contradiction) -> None:
+        if isinstance(contradiction, Cut):
+            self._footer = contradiction.last_line_sha256
+            if self._footer == self._memory.baseline.footer:
+                return
+        self.census.contradiction = contradiction.reason
 
     def turn_page(self) -> None:
         if self._earlier_pages is not None:
@@ -81,7 +90,7 @@ class Guard:
         memory.missing, memory.missing_times = missing, again + 1 if missing else 0
         if thresholds.confirm_after and memory.missing_times >= thresholds.confirm_after:
             doubt, memory.missing, memory.missing_times = None, None, 0
-        this_one = Baseline(self.census.sample, self.census.unreadable)
+        this_one = Baseline(self.census.sample, self.census.unreadable, self._footer)
         if doubt:
             self._widen()
             memory.candidate = this_one
@@ -97,4 +106,4 @@ class Guard:
         """Nothing was deleted, and this poll's keys came in."""
         before = self._memory.baseline
         sample = before.sample and before.sample.union(self.census.sample)
-        self._memory.baseline = Baseline(sample, before.unreadable)
+        self._memory.baseline = before.with_sample(sample)

@@ -114,3 +114,9 @@ def test_rows_out_of_order_move_the_cursor_only_at_the_end():
     bookmark = Bookmark("0", None)
     bookmark.watch(Rows("", [], [], [], dict(enumerate(Stamp(order=n) for n in ("9", "10", "5")))))
     assert (bookmark.cursor(), bookmark.cursor(finished=True)) == ("0", "9")
+
+
+def test_an_order_that_is_no_time_does_not_hide_later_changes(embedded):
+    embedded.configure('[cursor]\norder = "at"')
+    assert counts(embedded.poll([{"id": 1, "at": "0000-00-00"}])) == {"quarantined": 1}
+    assert counts(embedded.poll([{"id": 1, "at": at(1)}])) == {"new": 1}

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from harness import counts, eventually
 
 SOURCE = '[source]\ntype = "python"\nfunction = "portal:rows"'
@@ -96,3 +97,24 @@ def test_a_lost_sample_withholds_deletes_until_it_is_drawn_again(project):
         database.execute("DELETE FROM scopes WHERE feed = ?", project.name)
     assert counts(project.poll(ids(99))) == {"unchanged": 99, "missing": 1}
     assert counts(project.poll()) == {"unchanged": 99, "deleted": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "footer"),
+    [
+        ("a.csv", "id,a,b\n1,x,y\n2,x,y\n3,x,y\n", ",total,3\n"),
+        ("a.csv", "id,a,b\n1,x,y\n2,x,y\n3,x,y\n", "The end"),
+        ("a.jsonl", '{"id":1}\n{"id":2}\n{"id":3}\n', '{"total":3}\n'),
+        ("a.jsonl", '{"id":1}\n{"id":2}\n{"id":3}\n', "The end"),
+    ],
+)
+def test_a_cut_does_not_pass_for_the_footer_that_it_took_away(embedded, name, rows, footer):
+    def poll(text):
+        (embedded.folder / name).write_text(text)
+        return embedded.poll()
+
+    embedded.configure(source=f'[source]\ntype = "file"\npath = "{name}"')
+    poll(rows + footer)
+    report = poll(rows[:-4])
+    assert (report["deleted"], report["deletes_withheld"]) == (0, True)
+    assert poll("".join(rows.splitlines(True)[:-1]) + footer)["deleted"] == 1

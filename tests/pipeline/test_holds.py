@@ -35,3 +35,7 @@ def test_the_poll_fails_if_the_holds_cannot_be_read(embedded):
     with pytest.raises(StreamsError, match="holds"):
         embedded.poll([{"id": 2}])
     assert len(embedded.ledger()) == 1
+
+
+def test_an_argument_in_another_charset_is_refused(embedded):
+    assert "UTF-8" in embedded.call("hold add", "caf\udce9", "--reason", "r", status=2).stderr

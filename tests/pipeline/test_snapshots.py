@@ -97,3 +97,20 @@ def test_the_service_polls_on_schedule_and_tail_follows(project):
     eventually(lambda: tail.stdout.count("\n") == 4)
     assert json.loads(tail.stdout.splitlines()[-1])["after"] == {"id": 1, "rate": 7}
     assert (service.stop(), tail.stop()) == (0, 0)
+
+
+def test_a_service_outlives_a_secret_that_is_empty_for_a_while(embedded):
+    secret = embedded.folder / "secret"
+    secret.write_text("rows")
+    embedded.write([{"id": 1}])
+    embedded.configure(
+        top='every = "1s"', source='[source]\ntype = "file"\npath = "${file:secret}.jsonl"'
+    )
+    service = embedded.start("run")
+    eventually(lambda: service.events("poll.no_change"))
+    secret.write_text("")
+    eventually(lambda: service.events("poll.failed"))
+    embedded.write([{"id": 1}, {"id": 2}])
+    secret.write_text("rows")
+    eventually(lambda: len(embedded.ledger()) == 2)
+    assert service.stop() == 0

@@ -31,6 +31,7 @@ def _chunk_size(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch)
         'Stock, "as of" March\n\n ID ,note \n\n007,"a, b;\nc"\n,\n  \n2\n',
         'id, note\n007, "a, b;\nc"\n2, \n',
         'sep=;\nid;note;;\n007;"a, b;\nc";;\n2;;;\n',
+        'Sorted by,ID,\nnote,,id\n"a, b;\nc",,007\n,,2\n',
         'ID,\nid,note\n007,"a, b;\nc",\nid,note\n2,\n',
     ],
 )
@@ -156,3 +157,26 @@ def test_a_stray_cell_in_a_far_corner(tmp_path: Path) -> None:
 
 def test_a_cell_that_holds_the_name_of_the_key_is_no_header(tmp_path: Path) -> None:
     assert read_file(tmp_path, "a.csv", "id;v\n1;x,id,y\n2;id\n").ids == ["1", "2"]
+
+
+@pytest.mark.parametrize("text", ["ID,state\n1,ID,\n2,WA,\n", "id,state,\n1,ID,x\n2,WA,\n"])
+def test_a_row_from_idaho_is_no_header(tmp_path: Path, text: str) -> None:
+    assert read_file(tmp_path, "a.csv", text).ids == ["1", "2"]
+
+
+@pytest.mark.parametrize("first", ["1, a", "1,a", "1,"])
+def test_one_row_does_not_change_how_another_is_read(tmp_path: Path, first: str) -> None:
+    assert read_file(tmp_path, "a.csv", f"id, v\n{first}\n2, b\n").rows[1]["v"] == "b"
+
+
+def test_a_header_with_none_of_the_compared_columns(tmp_path: Path) -> None:
+    only = '[policy]\nonly = ["rate", "stock"]'
+    assert read_file(tmp_path, "a.csv", "id,Rate\n1,2\n", only).ids == ["1"]
+    with pytest.raises(PollFailed, match="no column `rate` or `stock`"):
+        read_file(tmp_path, "a.csv", "id,price\n1,2\n", only)
+
+
+def test_a_workbooks_numbers_take_the_decimal_mark_of_the_policy(tmp_path: Path) -> None:
+    data = workbook(A=[["id", "Rate"], [1.5, 1.234], [2, "1.234"]])
+    poll = read_file(tmp_path, "a.xlsx", data, '[policy]\nnumbers = ["rate"]\ndecimal = ","')
+    assert poll.rows == [{"id": "1.5", "rate": "1,234"}, {"id": "2", "rate": "1.234"}]

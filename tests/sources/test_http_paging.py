@@ -136,3 +136,20 @@ def test_no_validators_where_they_would_prove_nothing(tmp_path: Path, server: Se
         assert read(http_feed(tmp_path, server, settings)).of(Validators) == []
     server.on("/rows", Reply([], headers={"Last-Modified": LONG_AGO.replace("2020", "2999")}))
     assert read(http_feed(tmp_path, server)).of(Validators) == []
+
+
+def test_a_first_page_is_not_taken_for_the_whole(tmp_path: Path, server: Server) -> None:
+    server.on("/rows", Reply([{"id": 1}], headers={"Link": '</rows?p=2>; rel="next"'}))
+    with pytest.raises(PollFailed, match='type = "link"'):
+        read(http_feed(tmp_path, server))
+
+
+@pytest.mark.parametrize(("kind", "reply"), [("csv", "%s,b\n"), ("json", '{"%s": 1}')])
+def test_an_echoed_secret_is_not_quoted_in_part(
+    tmp_path: Path, server: Server, monkeypatch: pytest.MonkeyPatch, kind: str, reply: str
+) -> None:
+    monkeypatch.setenv("TOKEN", "s3cret" * 20)
+    server.on("/rows", (reply % ("bad token " + "s3cret" * 20)).encode())
+    with pytest.raises(PollFailed) as failure:
+        read(http_feed(tmp_path, server, f'format = "{kind}"\nheaders = {{A = "${{TOKEN}}"}}'))
+    assert "s3cret" not in str(failure.value)
