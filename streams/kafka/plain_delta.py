@@ -1,4 +1,4 @@
-"""The Avro bytes of a delta without `order` and `document`, at four times fastavro's speed.
+"""The Avro bytes of a delta without `order` and `document`, written and read by hand for speed.
 
 The tests hold both directions against fastavro, which handles every other delta.
 """
