@@ -12,6 +12,7 @@ from streams.ledger.epochs import Epoch
 
 _AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
 _PAGE_ROWS = 100
+_TAKEN_OVER = "another poller has taken the scope over"
 
 
 class Baseline(msgspec.Struct, frozen=True):
@@ -63,7 +64,7 @@ class ScopeRecord:
         return None
 
     def claim(self, poll_id: str, polled_at: str) -> Memory | None:
-        """From now on only this poll can save. Gives None if the scope is new."""
+        """From now on only this poll can save or park. Gives None if the scope is new."""
         self._poll_id = poll_id
         with self._database.transaction(f"scope {self._where}"):
             memory = self.read()
@@ -81,7 +82,7 @@ class ScopeRecord:
         sql = f"UPDATE scopes SET memory = ?, settled = ? WHERE {_AT_SCOPE} AND poll_id = ?"
         text = msgspec.json.encode(memory).decode()
         if not self._database.execute(sql, text, int(settled), *self._where, self._poll_id):
-            raise PollFailed("another poller has taken the scope over")
+            raise PollFailed(_TAKEN_OVER)
 
     def forget(self) -> None:
         with self._database.transaction(f"scope {self._where}"):
@@ -100,11 +101,19 @@ class ScopeRecord:
     def park(self, key: bytes, content: bytes) -> None:
         sql = """INSERT INTO parked VALUES (?, ?, ?, ?, ?)
             ON CONFLICT (feed, epoch, scope, key_sha256) DO UPDATE SET content = excluded.content"""
-        self._database.execute(sql, *self._where, sha256(key).hexdigest(), content)
+        self._while_ours(sql, sha256(key).hexdigest(), content)
 
     def unpark(self, key: bytes) -> None:
         sql = f"DELETE FROM parked WHERE {_AT_SCOPE} AND key_sha256 = ?"
-        self._database.execute(sql, *self._where, sha256(key).hexdigest())
+        self._while_ours(sql, sha256(key).hexdigest())
+
+    def _while_ours(self, sql: str, *parameters: str | bytes) -> None:
+        """A poll that has lost the scope must not replace or drop a later poll's newer row."""
+        owner = f"SELECT poll_id FROM scopes WHERE {_AT_SCOPE}"
+        with self._database.transaction(f"scope {self._where}"):
+            if self._database.query(owner, *self._where) != [(self._poll_id,)]:
+                raise PollFailed(_TAKEN_OVER)
+            self._database.execute(sql, *self._where, *parameters)
 
 
 def polled(database: Database, epoch: Epoch) -> dict[str, str]:

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from harness import counts
 
-from streams.core.errors import Unavailable
+from streams.core.errors import PollFailed, Unavailable
 from streams.core.messages import Rows, Stamp
 from streams.ledger.scopes import ScopeRecord
 from streams.stages.cursor_poll import Bookmark
@@ -94,6 +94,21 @@ def test_a_released_keys_latest_row_comes_although_the_cursor_has_passed(project
         "draft 2"
     ]
     assert counts(project.poll()) == {"duplicates": 1}
+
+
+def test_a_poll_that_has_lost_its_scope_leaves_the_parked_rows_alone(project):
+    Repository(project)
+    project.poll()
+    with project.database() as database:
+        stalled, later = (ScopeRecord(database, project.epoch(), "") for _ in range(2))
+        stalled.claim("stalled", at(1))
+        later.claim("later", at(2))
+        later.park(b"key", b"newer")
+        with pytest.raises(PollFailed, match="taken the scope over"):
+            stalled.park(b"key", b"older")
+        with pytest.raises(PollFailed, match="taken the scope over"):
+            stalled.unpark(b"key")
+        assert list(later.parked()) == [b"newer"]
 
 
 def test_a_failed_document_is_tried_again_although_the_cursor_has_passed(project):
