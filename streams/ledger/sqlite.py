@@ -37,13 +37,14 @@ class Sqlite(Database):
                 self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             self._connection.execute("PRAGMA synchronous = FULL")
-            self._connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             self._connection.execute("PRAGMA wal_autocheckpoint = 4000")
             if create:
                 # Switching to WAL does not wait for another process that is doing the same.
                 with FileLock(self._locks / "create", timeout=_BUSY_SECONDS):
                     self._connection.execute("PRAGMA page_size = 16384")
                     self._connection.execute("PRAGMA journal_mode = WAL")
+            # Last, since SQLite turns it into a number of pages and keeps that if they grow.
+            self._connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         self._migrate(allowed=create)
 
     @contextmanager
