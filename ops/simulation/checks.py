@@ -99,6 +99,8 @@ class Checks:
             )
             require(right, "a report is wrong", report, poll)
             copy = msgspec.structs.replace(report, counts=first.counts)
+            if first.resume_offset < min(self._lost_below, copy.resume_offset):  # at a lost poll
+                copy = msgspec.structs.replace(copy, resume_offset=first.resume_offset)
             require(copy == first, "a report's copy differs from the first", first, report)
         stored = polls.where(self._world.database, "partition = ?", self._number)
         for report in stored:
