@@ -13,7 +13,7 @@ from streams.core.errors import Unavailable
 from streams.kafka.cluster import REQUEST_SECONDS, Cluster
 
 WAIT_SECONDS = 0.1
-_BATCH_MESSAGES_MAX = 20_000
+_BATCH_MESSAGES_MAX = 10_000
 _SCAN_STALL_SECONDS = 30
 _DEFAULTS = {
     "session.timeout.ms": 8000,
