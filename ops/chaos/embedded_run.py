@@ -4,6 +4,7 @@ import random
 import resource
 import signal
 import sqlite3
+import struct
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -59,9 +60,8 @@ class EmbeddedRun(Run):
         """By a limit on the size of its files, which needs no privilege and cuts a write short."""
         assert self.poller.process
         pid, complaints = self.poller.process.pid, self._complaints()
-        written = self._database.with_name("streams.db-wal").stat().st_size
         usual = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-        room = written + chance.randrange(200_000)
+        room = self._written() + chance.randrange(200_000)
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (room, usual[1]))
         self.wait("the disk to be full", lambda: self._complaints() > complaints)
         if kill:
@@ -70,6 +70,17 @@ class EmbeddedRun(Run):
         else:
             resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
         yield time.monotonic()
+
+    def _written(self) -> int:
+        """Where SQLite next writes in its write-ahead log, kept within what a limit can stop.
+
+        The file's size does not tell: at about 64 MB, SQLite starts again from the top. The count
+        of frames is in the index's header, see https://sqlite.org/walformat.html.
+        """
+        header = self._database.with_name("streams.db-shm").read_bytes()
+        page_size, frames = struct.unpack_from("=HI", header, 14)
+        room_to_complain = self.poller.log.stat().st_size + 10_000
+        return int(min(max(frames * (page_size + 24), room_to_complain), 60_000_000))
 
     def _complaints(self) -> int:
         return self.poller.log.read_text().count("stage.waiting")
