@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from streams.core.protocol.messages import Document
     from streams.core.protocol.reader_errors import Gap, NewEpoch
     from streams.core.rows.policy import Policy
+    from streams.delivery.subscribers.delta import Delta
+    from streams.delivery.subscribers.subscription import Subscription, subscribe
     from streams.feed.connections import Connections
     from streams.queries.from_python import export, history, status, verify
     from streams.runtime.from_python import PollReport, fingerprint, poll
-    from streams.subscribers.delta import Delta
-    from streams.subscribers.subscription import Subscription, subscribe
 
 __all__ = [
     "Connections",
@@ -41,7 +41,7 @@ __all__ = [
 
 _HOMES = {
     "Connections": "feed.connections",
-    "Delta": "subscribers.delta",
+    "Delta": "delivery.subscribers.delta",
     "Document": "core.protocol.messages",
     "Gap": "core.protocol.reader_errors",
     "NewEpoch": "core.protocol.reader_errors",
@@ -50,14 +50,14 @@ _HOMES = {
     "PollReport": "runtime.from_python",
     "SettingsError": "core.errors",
     "StreamsError": "core.errors",
-    "Subscription": "subscribers.subscription",
+    "Subscription": "delivery.subscribers.subscription",
     "Unavailable": "core.errors",
     "export": "queries.from_python",
     "fingerprint": "runtime.from_python",
     "history": "queries.from_python",
     "poll": "runtime.from_python",
     "status": "queries.from_python",
-    "subscribe": "subscribers.subscription",
+    "subscribe": "delivery.subscribers.subscription",
     "verify": "queries.from_python",
 }
 

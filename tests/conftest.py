@@ -45,7 +45,7 @@ def project(request):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("streams.http.client.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("streams.clients.http.client.FIRST_PAUSE_SECONDS", 0.001)
     with closing(Server()) as server:
         yield server
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from streams.feed.connections import Connections
 from streams.feed.file import load_feed
-from streams.ledger import entries, epochs
 from streams.modes import choose_mode
-from streams.poller.poll import PollOptions
 from streams.runtime.pipeline import run_once
+from streams.stages.poller.poll import PollOptions
+from streams.store.ledger import entries, epochs
 
 ROOT = Path(__file__).resolve().parents[1]
 FILE_SOURCE = '[source]\ntype = "file"\npath = "rows.jsonl"\n'

@@ -13,11 +13,13 @@ from streams.core.health import moment_text
 from streams.core.protocol.records import Counts, DeltaRecord, Report, identity
 from streams.feed.file import Feed
 from streams.feed.source_settings import FileSource
-from streams.ledger import entries, epochs, heads, polls, proofs, retention
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.postgres import PostgresServer
-from streams.ledger.sqlite import Sqlite
+from streams.store.audit import heads, proofs
+from streams.store.db.database import Database
+from streams.store.db.postgres import PostgresServer
+from streams.store.db.sqlite import Sqlite
+from streams.store.ledger import entries, epochs, polls
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import retention
 
 _VERSIONS, _DAY_POLLS = 5, 1440
 # A proof reads nothing of the other entries but their ids, so they have no rows.

@@ -11,9 +11,9 @@ import psycopg
 from ops.bench.environment import Inventory
 from ops.bench.measure import check
 from ops.bench.results import Result, Target
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.topics import END, Admin
 from streams.feed.connections import Connections
-from streams.kafka.cluster import Cluster
-from streams.kafka.topics import END, Admin
 
 _PATIENCE_SECONDS = 1800
 _SINK = '[[sink]]\nname = "mirror"\ntype = "sql"\nurl = "{url}"\ntable = "public.mirror"\n'

@@ -15,9 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from streams.cli import main
+from streams.clients.kafka.producer import Outgoing, Sender
 from streams.core.protocol.checkpoint import Step
-from streams.differ.redis_state import RedisState
-from streams.kafka.producer import Outgoing, Sender
+from streams.store.state.redis_state import RedisState
 
 _send, _write = Sender.send, RedisState.write
 

@@ -12,19 +12,19 @@ from typing import Any
 import msgspec
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 
+from streams.clients.kafka import snapshot_wire, wire
 from streams.core.errors import BadRow, PollFailed
 from streams.core.protocol.messages import Begin, End, Marker, Rows, Stamp
 from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
 from streams.core.rows.canonical import parse
-from streams.differ.dry_run import DryRunLog
 from streams.feed.file import Feed
 from streams.feed.source_settings import FileSource
-from streams.formats import content, delimited, json_document, xml_document  # noqa: F401
-from streams.formats.blocks import RowBlock, Unreadable
-from streams.formats.items import ReadRequest
-from streams.formats.registry import RowReader
-from streams.kafka import snapshot_wire, wire
-from streams.poller.batcher import RowBatcher
+from streams.sources.formats import content
+from streams.sources.formats.blocks import RowBlock, Unreadable
+from streams.sources.formats.items import ReadRequest
+from streams.sources.formats.registry import RowReader
+from streams.stages.differ.dry_run import DryRunLog
+from streams.stages.poller.batcher import RowBatcher
 
 _PLACE = PartitionId("fuzz", 1, 0)
 _USUAL_CHUNK_BYTES = content.CHUNK_BYTES

@@ -7,9 +7,9 @@ from typing import Any
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 
 from ops.simulation.scheduler import Scheduler
+from streams.clients.kafka.producer import Outgoing
 from streams.core.errors import Unavailable
-from streams.kafka.producer import Outgoing
-from streams.ledger.epochs import Epoch
+from streams.store.ledger.epochs import Epoch
 
 KINDS = ("snapshots", "deltas", "polls", "quarantine")
 

@@ -9,12 +9,12 @@ import msgspec
 from ops.simulation.model import Change, Model, Poll
 from ops.simulation.scheduler import require
 from ops.simulation.world import World
+from streams.clients.kafka.snapshot_wire import partition_of
 from streams.core.protocol.chain import Head, flaw
 from streams.core.protocol.checkpoint import Entry
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, Report
 from streams.core.rows.keys import encode_key
-from streams.kafka.snapshot_wire import partition_of
-from streams.ledger import entries, polls
+from streams.store.ledger import entries, polls
 
 _NO_DELTA = ("unchanged", "duplicates", "quarantined")
 

@@ -9,10 +9,10 @@ from ops.simulation.scheduler import require
 from ops.simulation.world import World
 from streams.admin.erase import erase, lift
 from streams.core.errors import StreamsError
-from streams.ledger import entries, erasures, findings, polls
-from streams.ledger.erasures import Exclusion
-from streams.poller.poll import Polled, PollOptions
-from streams.poller.poller import Poller
+from streams.stages.poller.poll import Polled, PollOptions
+from streams.stages.poller.poller import Poller
+from streams.store.ledger import entries, erasures, findings, polls
+from streams.store.ledger.erasures import Exclusion
 
 _NEVER = threading.Event()
 _PATIENCE_TURNS = 600

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from ops.simulation.erasure import start_erasure
 from ops.simulation.world import POLICIES, Backup, World
+from streams.clients.kafka.snapshot_wire import ROW, STAMPED_ROW
 from streams.core.rows.keys import encode_key
-from streams.kafka.snapshot_wire import ROW, STAMPED_ROW
-from streams.ledger import holds
-from streams.poller.poll import PollOptions
+from streams.stages.poller.poll import PollOptions
+from streams.store.ledger import holds
 
 Fault = Callable[[World], object]
 """It gives something false if it found nothing to act on."""

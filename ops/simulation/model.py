@@ -11,8 +11,8 @@ from hashlib import blake2b, sha256
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from streams.kafka.avro import NotOurs
-from streams.kafka.snapshot_wire import BEGIN, END, ROW, STAMPED_ROW
+from streams.clients.kafka.avro import NotOurs
+from streams.clients.kafka.snapshot_wire import BEGIN, END, ROW, STAMPED_ROW
 
 _CURSOR_GRACE_MS = 600_000
 _SCHEMAS: dict[bytes, Any] = {schema.header: schema for schema in (ROW, STAMPED_ROW)}

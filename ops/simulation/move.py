@@ -8,10 +8,10 @@ from ops.simulation.scheduler import require
 from ops.simulation.world import World
 from streams.core.errors import Unavailable
 from streams.core.protocol.position import Earlier, ReaderPosition
-from streams.ledger import lineage
-from streams.ledger.epochs import Epoch
 from streams.modes.kafka.move_feed import move_on
 from streams.service.deadline import Deadline
+from streams.store.ledger import lineage
+from streams.store.ledger.epochs import Epoch
 
 _GROUP = "subscriber"
 

@@ -21,23 +21,22 @@ from ops.simulation.safeguards import SAFEGUARDS
 from ops.simulation.scheduler import Scheduler, Violation, require
 from ops.simulation.world import World
 from streams.core.errors import StreamsError
-from streams.core.protocol import differ, step_builder
-from streams.differ import partition_log
-from streams.ledger import holds
-from streams.ledger.database import Database
-from streams.ledger.sqlite import Sqlite
-from streams.ledger.verify import verify
-from streams.poller.poll import PollOptions
+from streams.stages.differ import differ, partition_log, step_builder
+from streams.stages.poller.poll import PollOptions
+from streams.store.audit.verify import verify
+from streams.store.db.database import Database
+from streams.store.db.sqlite import Sqlite
+from streams.store.ledger import holds
 
 _TURNS_MAX = 8000
 _REWIND_AFTER = ("snapshots lost", "row damaged", "policy changed", "key erased")
 _CLOCKS = (
-    "streams.formats.items.time",
-    "streams.ledger.decisions.datetime",
-    "streams.poller.cursor_poll.time",
-    "streams.poller.erasure_poll.datetime",
-    "streams.poller.poll.datetime",
-    "streams.poller.poll.time",
+    "streams.sources.formats.items.time",
+    "streams.store.ledger.decisions.datetime",
+    "streams.stages.poller.cursor_poll.time",
+    "streams.stages.poller.erasure_poll.datetime",
+    "streams.stages.poller.poll.datetime",
+    "streams.stages.poller.poll.time",
 )
 Trace = Callable[[str], None] | None
 
@@ -87,13 +86,13 @@ def run_seeds(
 def _rig(without: str | None) -> Iterator[Database]:
     """Each seed's ledger is a transaction that is rolled back, so it never leaves memory."""
     stand_ins: dict[str, Any] = {
-        "streams.differ.partition_log.Receiver": Receiver,
-        "streams.differ.partition_log.INHERITED_AT_ONCE": None,
+        "streams.stages.differ.partition_log.Receiver": Receiver,
+        "streams.stages.differ.partition_log.INHERITED_AT_ONCE": None,
         "streams.admin.erase.open_poller": erasure.open_poller,
-        "streams.ledger.sqlite.Sqlite.compact": lambda _: None,  # a seed is one transaction
+        "streams.store.db.sqlite.Sqlite.compact": lambda _: None,  # a seed is one transaction
         **dict.fromkeys(_CLOCKS),
-        "streams.core.protocol.step_builder.READ_KEYS_MAX": None,
-        "streams.core.protocol.differ.READ_KEYS_MAX": None,
+        "streams.stages.differ.step_builder.READ_KEYS_MAX": None,
+        "streams.stages.differ.differ.READ_KEYS_MAX": None,
         "streams.service.log.hushed": {"sample.not_drawn", "deletes.not_listed"},
     }
     with ExitStack() as stack:

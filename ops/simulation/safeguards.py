@@ -13,21 +13,21 @@ from msgspec.structs import replace
 from ops.simulation.redis_client import Pipeline
 from ops.simulation.source import LATE_SECONDS
 from streams.core.errors import Fenced
+from streams.core.guard.guard import Census
 from streams.core.protocol.checkpoint import Checkpoint, Step, Tally
 from streams.core.protocol.follower import Follower
-from streams.core.protocol.guard import Census
-from streams.core.protocol.open_poll import OpenPoll
-from streams.core.protocol.poll_life import PollLife
 from streams.core.protocol.records import DeltaRecord
-from streams.core.protocol.step_builder import Rereader
 from streams.core.rows.policy import CompiledPolicy, compiled_policy
-from streams.differ import redis_state
-from streams.differ.partition_log import PartitionLog
-from streams.differ.recovery import Recovery
-from streams.differ.redis_state import RedisState
-from streams.differ.worker import PartitionWorker
-from streams.poller.bookmark import Bookmark
-from streams.poller.kept_out import KeptOut
+from streams.stages.differ.open_poll import OpenPoll
+from streams.stages.differ.partition_log import PartitionLog
+from streams.stages.differ.poll_life import PollLife
+from streams.stages.differ.recovery import Recovery
+from streams.stages.differ.step_builder import Rereader
+from streams.stages.differ.worker import PartitionWorker
+from streams.stages.poller.bookmark import Bookmark
+from streams.stages.poller.kept_out import KeptOut
+from streams.store.state import redis_state
+from streams.store.state.redis_state import RedisState
 
 Removal = Callable[[], AbstractContextManager[Any]]
 SAFEGUARDS: dict[str, Removal] = {}
@@ -93,8 +93,8 @@ def _policy_from_the_feed_file() -> Iterator[None]:
         return latest[0] if latest else compiled_policy(text)
 
     with (
-        patch("streams.poller.poll.CompiledPolicy", remembered),
-        patch("streams.core.protocol.open_poll.compiled_policy", read),
+        patch("streams.stages.poller.poll.CompiledPolicy", remembered),
+        patch("streams.stages.differ.open_poll.compiled_policy", read),
     ):
         yield
 
@@ -107,7 +107,7 @@ def _deletes_in_any_order() -> AbstractContextManager[Any]:
         salt = next(salts)
         return sorted(keys, key=lambda key: crc32(key) * (2 * salt + 1) % 251)
 
-    return patch("streams.core.protocol.differ.sorted", shuffled, create=True)
+    return patch("streams.stages.differ.differ.sorted", shuffled, create=True)
 
 
 SAFEGUARDS["policy-in-log"] = _policy_from_the_feed_file
@@ -190,17 +190,17 @@ def _returning(name: str, target: str, value: Any) -> None:
     SAFEGUARDS[name] = lambda: patch(target, lambda *_, **__: value)
 
 
-_returning("state-sizes", "streams.differ.redis_state.RedisState._check_sizes", None)
-_returning("forecast", "streams.poller.snapshot_poll.forecast_of", None)
-_returning("outdated-memory", "streams.poller.snapshot_poll.is_outdated", False)
-_returning("source-identity", "streams.poller.snapshot_poll.has_changed", False)
-_returning("contradiction", "streams.poller.snapshot_guard.Guard.note", None)
-_returning("shifted-pages", "streams.poller.snapshot_guard.Guard.turn_page", None)
-_returning("future-rows", "streams.poller.cursor_poll.set_future_rows_aside", None)
-_returning("inherit", "streams.differ.recovery.Recovery._inherit_keys", None)
-_returning("kept-out", "streams.poller.poll.kept_out", KeptOut())
-_returning("erasure-on-topic", "streams.ledger.erasures.catch_up", None)
-_returning("seal", "streams.ledger.moves.seal_of", None)
+_returning("state-sizes", "streams.store.state.redis_state.RedisState._check_sizes", None)
+_returning("forecast", "streams.stages.poller.snapshot_poll.forecast_of", None)
+_returning("outdated-memory", "streams.stages.poller.snapshot_poll.is_outdated", False)
+_returning("source-identity", "streams.stages.poller.snapshot_poll.has_changed", False)
+_returning("contradiction", "streams.stages.poller.guard.snapshot_guard.Guard.note", None)
+_returning("shifted-pages", "streams.stages.poller.guard.snapshot_guard.Guard.turn_page", None)
+_returning("future-rows", "streams.stages.poller.cursor_poll.set_future_rows_aside", None)
+_returning("inherit", "streams.stages.differ.recovery.Recovery._inherit_keys", None)
+_returning("kept-out", "streams.stages.poller.poll.kept_out", KeptOut())
+_returning("erasure-on-topic", "streams.store.ledger.erasures.catch_up", None)
+_returning("seal", "streams.store.moves.seal_of", None)
 
 
 @_instead("lookback", Bookmark, "_edge")

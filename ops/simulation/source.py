@@ -6,8 +6,8 @@ from typing import Any
 
 from ops.simulation.scheduler import Scheduler
 from streams.core.errors import PollFailed
-from streams.formats.blocks import RowBlock
-from streams.formats.items import (
+from streams.sources.formats.blocks import RowBlock
+from streams.sources.formats.items import (
     CacheValidators,
     Contradiction,
     Items,

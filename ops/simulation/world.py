@@ -14,27 +14,28 @@ from ops.simulation.model import Model
 from ops.simulation.redis_client import Client
 from ops.simulation.scheduler import Process, Scheduler
 from ops.simulation.source import LATE_SECONDS, ROW_BYTES, Table
+from streams.clients.kafka.snapshot_wire import decode_snapshots
+from streams.clients.kafka.wire import decode_all
 from streams.core.errors import Unavailable
+from streams.core.guard.guard import Thresholds
 from streams.core.protocol.checkpoint import StateDamaged
 from streams.core.protocol.follower import Follower
-from streams.core.protocol.guard import Thresholds
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import DeltaRecord, Quarantined, Report
 from streams.core.rows.policy import Policy
-from streams.differ.partition_log import PartitionLog
-from streams.differ.recovery import Recovery
-from streams.differ.redis_state import RedisState
-from streams.differ.worker import PartitionWorker
 from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import Cursor, PythonSource
-from streams.kafka.snapshot_wire import decode_snapshots
-from streams.kafka.wire import decode_all
-from streams.ledger import entries, epochs, polls, quarantine
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.modes.kafka.snapshot_log import _PollWriter
-from streams.poller.poll import PollOptions
-from streams.poller.poller import Poller
+from streams.stages.differ.partition_log import PartitionLog
+from streams.stages.differ.recovery import Recovery
+from streams.stages.differ.worker import PartitionWorker
+from streams.stages.poller.poll import PollOptions
+from streams.stages.poller.poller import Poller
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs, polls
+from streams.store.ledger.epochs import Epoch
+from streams.store.state.redis_state import RedisState
+from streams.store.tables import quarantine
 
 POLICIES = (Policy(), Policy(ignore=("at", "noise")), Policy(only=("noise",)))
 _FEED = Feed(

@@ -4,10 +4,11 @@ import msgspec
 
 from streams.core.errors import StreamsError
 from streams.feed.file import Feed
-from streams.ledger import decisions, epochs, reviews
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.reviews import Kind, Review
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, epochs
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import reviews
+from streams.store.tables.reviews import Kind, Review
 
 _SCOPES_RECORDED = 1000
 

@@ -13,17 +13,18 @@ from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId
 from streams.feed.file import Feed
 from streams.feed.ledger_settings import AuditSettings
-from streams.ledger import audits, entries, epochs, findings, head_store, heads
-from streams.ledger.audits import Audit
-from streams.ledger.database import Database
-from streams.ledger.sweep import Marks, Sweep, current_heads, marks_of
-from streams.ledger.verify import Break, DecisionChain, check_decisions
 from streams.modes.mode import Mode
 from streams.monitor import verdicts
 from streams.runtime.services import Launch, Makers
 from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline
 from streams.service.log import log
+from streams.store.audit import audits, head_store, heads
+from streams.store.audit.audits import Audit
+from streams.store.audit.sweep import Marks, Sweep, current_heads, marks_of
+from streams.store.audit.verify import Break, DecisionChain, check_decisions
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs, findings
 
 TURN_SECONDS = 2.0
 _NEW_ENTRIES_A_TURN = 50_000

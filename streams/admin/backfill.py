@@ -17,15 +17,15 @@ from streams.feed.file import Feed
 from streams.feed.places import is_remote, path_step
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import FileSource, Formatted
-from streams.formats.registry import format_of
-from streams.ledger import decisions
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import Mode
-from streams.poller.past import check_past
-from streams.poller.poll import PollOptions
 from streams.runtime.pipeline import run_once
 from streams.sources.file import FileReader
+from streams.sources.formats.registry import format_of
+from streams.stages.poller.past import check_past
+from streams.stages.poller.poll import PollOptions
+from streams.store.db.database import Database
+from streams.store.ledger import decisions
+from streams.store.ledger.epochs import Epoch
 
 LOADED = "backfill.loaded"
 

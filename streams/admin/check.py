@@ -17,21 +17,22 @@ from streams.core.protocol.summary import Summary
 from streams.core.rows.canonical import parse
 from streams.core.rows.paths import locate
 from streams.core.rows.policy import Policy
-from streams.differ.dry_run import DryRunLog
+from streams.delivery.sinks.registry import make_sink
+from streams.delivery.sinks.sink import SinkContext
 from streams.feed.file import Feed
-from streams.ledger import entries, epochs, moves
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.read_only import ReadOnlyDatabase
-from streams.ledger.storms import SAMPLE_DELTAS
 from streams.modes.mode import Mode
-from streams.poller.poll import PollOptions
-from streams.poller.poller import Poller
-from streams.poller.scope_list import ScopeList
 from streams.service.deadline import Deadline
-from streams.sinks.registry import make_sink
-from streams.sinks.sink import SinkContext
 from streams.sources.registry import open_source
+from streams.stages.differ.dry_run import DryRunLog
+from streams.stages.poller.poll import PollOptions
+from streams.stages.poller.poller import Poller
+from streams.stages.poller.scope_list import ScopeList
+from streams.store import moves
+from streams.store.db.database import Database
+from streams.store.db.read_only import ReadOnlyDatabase
+from streams.store.ledger import entries, epochs
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables.storms import SAMPLE_DELTAS
 
 SCOPES_MAX = 10
 _SHOWN_MAX = 3

@@ -10,25 +10,25 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from streams.admin.drafting import samples
+from streams.admin.drafting.profile import propose
 from streams.admin.indexed_file import IndexedFile
 from streams.admin.same_records import SameRecords
 from streams.core.errors import BadRow, SettingsError
-from streams.core.protocol.guard import Thresholds
+from streams.core.guard.guard import Thresholds
 from streams.core.protocol.records import Counts
 from streams.core.protocol.summary import Summary
 from streams.core.rows.canonical import parse
 from streams.core.rows.keys import decode_key
 from streams.core.rows.policy import CompiledPolicy, Policy, changed_fields
-from streams.drafting import samples
-from streams.drafting.profile import propose
 from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import FileSource
-from streams.formats.blocks import RowBlock
-from streams.formats.items import Contradiction, Item, NoLineEnd, ReadRequest
-from streams.ledger.scopes import Memory
-from streams.poller.batcher import Batch, RowBatcher
-from streams.poller.snapshot_guard import Guard
+from streams.sources.formats.blocks import RowBlock
+from streams.sources.formats.items import Contradiction, Item, NoLineEnd, ReadRequest
 from streams.sources.registry import open_source
+from streams.stages.poller.batcher import Batch, RowBatcher
+from streams.stages.poller.guard.snapshot_guard import Guard
+from streams.store.tables.scopes import Memory
 
 _SAMPLE_ROWS = 2500
 _KEY_TRIES = 3

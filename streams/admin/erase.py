@@ -16,32 +16,22 @@ from streams.core.protocol.messages import Document
 from streams.core.protocol.records import ERASURE_POLL, DeltaRecord, Quarantined
 from streams.core.rows.canonical import parse
 from streams.core.rows.keys import key_of
+from streams.delivery.sinks.erasure import erase_in_sinks
+from streams.delivery.sinks.sink import SinkContext
 from streams.feed.file import Feed
-from streams.formats.items import NoSource, ReadRequest
-from streams.ledger import (
-    entries,
-    epochs,
-    erasures,
-    findings,
-    life,
-    moves,
-    polls,
-    quarantine,
-    scopes,
-    sink_states,
-    timeline,
-)
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.erasures import Exclusion
 from streams.modes.mode import Mode
-from streams.poller.document_store import DocumentStore
-from streams.poller.kept_out import legal_holds
-from streams.poller.poll import PollOptions
 from streams.runtime.pipeline import open_poller
 from streams.service.deadline import Deadline
-from streams.sinks.erasure import erase_in_sinks
-from streams.sinks.sink import SinkContext
+from streams.sources.formats.items import NoSource, ReadRequest
+from streams.stages.poller.document_store import DocumentStore
+from streams.stages.poller.kept_out import legal_holds
+from streams.stages.poller.poll import PollOptions
+from streams.store import moves
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs, erasures, findings, life, polls, timeline
+from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.erasures import Exclusion
+from streams.store.tables import quarantine, scopes, sink_states
 
 
 class Remainder(msgspec.Struct, frozen=True):

@@ -2,9 +2,10 @@
 
 from streams.core.errors import SettingsError, StreamsError
 from streams.feed.file import Feed
-from streams.ledger import decisions, epochs, life, scopes
-from streams.ledger.database import Database
-from streams.poller.scope_list import ScopeList
+from streams.stages.poller.scope_list import ScopeList
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, epochs, life
+from streams.store.tables import scopes
 
 
 def pause(

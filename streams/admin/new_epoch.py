@@ -4,10 +4,11 @@ from msgspec.structs import replace
 
 from streams.core.errors import SettingsError, StreamsError
 from streams.feed.file import Feed
-from streams.ledger import epochs, erasures, holds, scopes
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import Mode
-from streams.poller.schedule import lease
+from streams.stages.poller.schedule import lease
+from streams.store.ledger import epochs, erasures, holds
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import scopes
 
 
 def leaving(epoch: Epoch, cluster: str | None) -> Epoch:

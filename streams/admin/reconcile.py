@@ -13,27 +13,28 @@ import msgspec
 from streams.admin.findings import Findings
 from streams.admin.state_check import check_state
 from streams.core.errors import BadRow, PollFailed, SettingsError
+from streams.core.guard.window import KeyWindow
 from streams.core.protocol.messages import Stamp
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.core.protocol.window import KeyWindow
 from streams.core.rows.keys import KEYLESS, encode_key
 from streams.core.rows.order import Rank, rank
 from streams.core.rows.policy import CompiledPolicy
 from streams.feed.file import Feed
-from streams.formats.items import Contradiction, ReadRequest, Source
-from streams.ledger import entries, epochs, holds, lineage, quarantine, timeline, undelivered
-from streams.ledger.database import Database
-from streams.ledger.disk_map import DiskMap
-from streams.ledger.epochs import Epoch
-from streams.ledger.scopes import ScopeRecord
 from streams.modes.mode import Mode
-from streams.poller.batcher import Batch, RowBatcher
-from streams.poller.document_store import DocumentStore
-from streams.poller.documents import open_documents
-from streams.poller.kept_out import kept_out
-from streams.poller.scope_list import ScopeList
-from streams.poller.validator import open_validator
+from streams.service.disk_map import DiskMap
+from streams.sources.formats.items import Contradiction, ReadRequest, Source
 from streams.sources.registry import open_source
+from streams.stages.poller.batcher import Batch, RowBatcher
+from streams.stages.poller.document_store import DocumentStore
+from streams.stages.poller.documents import open_documents
+from streams.stages.poller.kept_out import kept_out
+from streams.stages.poller.scope_list import ScopeList
+from streams.stages.poller.validator import open_validator
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs, holds, lineage, timeline
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import quarantine, undelivered
+from streams.store.tables.scopes import ScopeRecord
 
 _NO_POLL = "0" * 32
 

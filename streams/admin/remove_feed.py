@@ -9,13 +9,14 @@ from streams.admin.feed_life import pause
 from streams.core.errors import StreamsError
 from streams.core.health import STAGES
 from streams.feed.file import Feed
-from streams.ledger import decisions, entries, epochs, findings, life, reviews, scopes
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import Mode
 from streams.monitor.watcher import Watcher
-from streams.poller.schedule import lease
 from streams.service.deadline import Deadline
+from streams.stages.poller.schedule import lease
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, entries, epochs, findings, life
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import reviews, scopes
 
 WAIT_SECONDS = 60
 _SINK_SECONDS = 10

@@ -7,12 +7,13 @@ from msgspec.structs import replace
 from streams.core.errors import SettingsError
 from streams.core.protocol.summary import Summary
 from streams.feed.file import Feed
-from streams.formats.items import Source
-from streams.ledger import epochs, scopes
 from streams.modes.mode import Mode
-from streams.poller.poll import PollOptions
-from streams.poller.scope_list import ScopeList
 from streams.runtime.pipeline import run_once
+from streams.sources.formats.items import Source
+from streams.stages.poller.poll import PollOptions
+from streams.stages.poller.scope_list import ScopeList
+from streams.store.ledger import epochs
+from streams.store.tables import scopes
 
 
 def remove_scope(feed: Feed, scope: str, mode: Mode, stop: threading.Event) -> Summary:

@@ -7,10 +7,11 @@ from streams.admin.subscribers import move_sink_back, sink_named, unknown
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.position import Earlier
 from streams.feed.file import Feed
-from streams.ledger import epochs, lineage, positions, sink_states, timeline
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import Mode, Positions
+from streams.store.db.database import Database
+from streams.store.ledger import epochs, lineage, timeline
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import positions, sink_states
 
 
 class Move(msgspec.Struct, frozen=True):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from streams.admin import snapshot_history
 from streams.admin.snapshot_history import RetainedPoll
+from streams.clients.kafka.consumer import Receiver
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.messages import Rows, Stamp, Window
 from streams.core.protocol.records import identity
@@ -22,19 +23,18 @@ from streams.core.rows.policy import CompiledPolicy
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
 from streams.feed.source_settings import DocumentSettings
-from streams.formats.items import NoSource, ReadRequest
-from streams.kafka.consumer import Receiver
-from streams.ledger import entries, epochs, erasures, holds, polls
-from streams.ledger.database import Database
-from streams.ledger.scopes import Memory, ScopeRecord
-from streams.ledger.topology import Topology
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
-from streams.poller.batcher import RowBatcher
-from streams.poller.documents import points_at_document
-from streams.poller.poll import Polled, PollOptions
-from streams.poller.poller import Poller
 from streams.runtime.pipeline import open_poller
+from streams.sources.formats.items import NoSource, ReadRequest
+from streams.stages.poller.batcher import RowBatcher
+from streams.stages.poller.documents import points_at_document
+from streams.stages.poller.poll import Polled, PollOptions
+from streams.stages.poller.poller import Poller
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs, erasures, holds, polls
+from streams.store.tables.scopes import Memory, ScopeRecord
+from streams.store.topology import Topology
 
 _UNSURE = "the snapshot allowed no deletes, or some of its rows cannot be placed under this key"
 

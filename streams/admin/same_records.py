@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import compress, count, repeat
 from operator import not_
 
-from streams.formats.blocks import RowBlock
-from streams.formats.items import Item
+from streams.sources.formats.blocks import RowBlock
+from streams.sources.formats.items import Item
 
 
 class SameRecords:

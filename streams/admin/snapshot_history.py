@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from streams.clients.kafka.consumer import Receiver, Slot
+from streams.clients.kafka.snapshot_wire import decode_snapshots
 from streams.core.errors import StreamsError
 from streams.core.protocol.messages import Approved, Begin, End, Forecast, Input, Marker, Rows
-from streams.core.protocol.poll_life import PollLife, closed_by, opened_by
-from streams.kafka.consumer import Receiver, Slot
-from streams.kafka.snapshot_wire import decode_snapshots
-from streams.ledger.topology import Topology
+from streams.stages.differ.poll_life import PollLife, closed_by, opened_by
+from streams.store.topology import Topology
 
 
 class Part(PollLife):

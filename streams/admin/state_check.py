@@ -9,10 +9,10 @@ from streams.core.protocol.checkpoint import Entry, StateDamaged, StoredState
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.core.rows.keys import KEYLESS
 from streams.core.rows.policy import POLICY_ID_BYTES
-from streams.differ.dry_run import read_beside_differ
-from streams.ledger import entries
-from streams.ledger.database import Database
 from streams.service.deadline import Deadline
+from streams.stages.differ.dry_run import read_beside_differ
+from streams.store.db.database import Database
+from streams.store.ledger import entries
 
 CATCH_UP_SECONDS = 15
 _CHUNK_KEYS = 200

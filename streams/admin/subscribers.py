@@ -9,19 +9,12 @@ from streams.core.protocol.records import DeltaRecord
 from streams.core.protocol.sink_position import SinkPosition
 from streams.feed.file import Feed
 from streams.feed.sink_settings import KafkaSettings, SinkSettings, SqlSettings
-from streams.ledger import (
-    dead_letters,
-    decisions,
-    epochs,
-    lineage,
-    positions,
-    sink_states,
-    timeline,
-)
-from streams.ledger.database import Database
-from streams.ledger.dead_letters import DeadLetter
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import Mode, Positions
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, epochs, lineage, timeline
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import dead_letters, positions, sink_states
+from streams.store.tables.dead_letters import DeadLetter
 
 SKIPPED = "skipped by a person"
 

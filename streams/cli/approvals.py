@@ -10,12 +10,12 @@ from streams.cli.json_lines import print_json
 from streams.cli.output import say
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.feed.file import Feed, load_feed
-from streams.ledger import reviews, scopes
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch, required
-from streams.ledger.reviews import Kind, Review
 from streams.modes import choose_mode
 from streams.service.log import log
+from streams.store.db.database import Database
+from streams.store.ledger.epochs import Epoch, required
+from streams.store.tables import reviews, scopes
+from streams.store.tables.reviews import Kind, Review
 
 Seen = Annotated[
     str | None,

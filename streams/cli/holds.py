@@ -11,10 +11,11 @@ from streams.cli.json_lines import print_json
 from streams.cli.output import key_label, say
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
-from streams.ledger import entries, epochs, holds, moves
-from streams.ledger.database import Database, NoLedger
 from streams.modes import choose_mode
 from streams.queries.keys import named_key
+from streams.store import moves
+from streams.store.db.database import Database, NoLedger
+from streams.store.ledger import entries, epochs, holds
 
 Reason = Annotated[str, typer.Option("--reason", help="Why; it is kept in the ledger's database.")]
 

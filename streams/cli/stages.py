@@ -25,16 +25,16 @@ from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import time_text
+from streams.delivery.sinks.catch_up import catch_up
 from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
-from streams.poller.poll import PollOptions
 from streams.runtime.serve import serve
 from streams.runtime.services import SERVICES
 from streams.service.log import hushed
 from streams.service.poll_log import POLL_EVENTS, listening
-from streams.sinks.catch_up import catch_up
+from streams.stages.poller.poll import PollOptions
 
 Once = Annotated[bool, typer.Option("--once", help="Poll each scope once, report, and exit.")]
 

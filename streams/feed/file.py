@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from streams.core.errors import SettingsError
-from streams.core.protocol.guard import Thresholds
-from streams.core.protocol.mass_change import ChangeLimits
+from streams.core.guard.guard import Thresholds
+from streams.core.guard.mass_change import ChangeLimits
 from streams.core.rows.policy import Policy
 from streams.feed import defaults
 from streams.feed.ledger_settings import AuditSettings, HoldSettings, LedgerSettings

@@ -8,11 +8,12 @@ from streams.core.protocol.follower import Follower
 from streams.core.protocol.position import ReaderPosition
 from streams.core.protocol.reader_errors import Gap, new_epoch
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.ledger import entries, epochs, lineage, positions
-from streams.ledger.database import Database, OpenDatabase
-from streams.ledger.epochs import Epoch
 from streams.modes.reader import Reader, Request, Runs
 from streams.service.deadline import Deadline
+from streams.store.db.database import Database, OpenDatabase
+from streams.store.ledger import entries, epochs, lineage
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import positions
 
 _PAUSE_SECONDS = 0.1
 

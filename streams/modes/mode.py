@@ -12,17 +12,17 @@ from streams.core.protocol.checkpoint import StoredState
 from streams.core.protocol.position import ReaderPosition
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
-from streams.ledger.database import Database, NoLedger
-from streams.ledger.epochs import Epoch
 from streams.modes.reader import Reader, Request
-from streams.poller.poll import Polled, PollOptions
-from streams.poller.poller import Poller
-from streams.poller.snapshot_log import SnapshotLog
 from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline
+from streams.stages.poller.poll import Polled, PollOptions
+from streams.stages.poller.poller import Poller
+from streams.stages.poller.snapshot_log import SnapshotLog
+from streams.store.db.database import Database, NoLedger
+from streams.store.ledger.epochs import Epoch
 
 if TYPE_CHECKING:
-    from streams.kafka.topics import Admin
+    from streams.clients.kafka.topics import Admin
 
 Positions = Mapping[int, ReaderPosition]
 """A subscriber's position on each partition."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from streams.core.health import Finding, span
 from streams.feed.file import Feed
-from streams.ledger.audits import Audit
 from streams.monitor.verdicts import command
+from streams.store.audit.audits import Audit
 
 _GRACE_SECONDS = 60
 

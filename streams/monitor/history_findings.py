@@ -5,10 +5,11 @@ from itertools import islice
 
 from streams.core.health import Finding, Status, moment, span
 from streams.feed.file import Feed
-from streams.ledger import entries, erasures, poll_times, undelivered
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.monitor.verdicts import command, with_path
+from streams.store.db.database import Database
+from streams.store.ledger import entries, erasures, poll_times
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import undelivered
 
 _COUNTED_MAX = 100
 

@@ -9,9 +9,10 @@ from streams.core.health import Polls, Scope, moment, moment_text
 from streams.core.protocol.records import COMPLETE, Report
 from streams.core.protocol.summary import Summary, is_whole
 from streams.feed.file import Feed
-from streams.ledger import entries, polls, storms
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
+from streams.store.db.database import Database
+from streams.store.ledger import entries, polls
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import storms
 
 REMEMBERED_SECONDS = 86_400
 """For how long a loss or an undecodable message stays a finding."""

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from streams.core.errors import StreamsError
 from streams.core.health import Finding, Status
 from streams.feed.folder import BrokenFile, FeedFolder
-from streams.ledger import findings
 from streams.modes.mode import Mode
 from streams.monitor import verdicts
 from streams.monitor.watcher import Watcher
 from streams.service.deadline import Deadline
+from streams.store.ledger import findings
 
 _THREADS_MAX = 16
 _SCAN_SECONDS = 1

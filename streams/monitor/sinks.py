@@ -4,11 +4,12 @@ from collections import Counter
 
 from streams.core.health import Finding, Group, Lag, Status
 from streams.feed.file import Feed
-from streams.ledger import dead_letters, entries, sink_states
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.sink_states import SinkState
 from streams.monitor.verdicts import command
+from streams.store.db.database import Database
+from streams.store.ledger import entries
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import dead_letters, sink_states
+from streams.store.tables.sink_states import SinkState
 
 
 def add_sinks(status: Status, feed: Feed, database: Database, epoch: Epoch) -> None:

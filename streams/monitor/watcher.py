@@ -10,17 +10,19 @@ from msgspec.structs import replace
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import Finding, Group, Halt, Scope, Status
 from streams.feed.file import Feed
-from streams.ledger import audits, entries, epochs, findings, life, moves
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import LagWatch, Mode
 from streams.monitor import ledger_facts, verdicts
 from streams.monitor.audit_facts import stale_head
 from streams.monitor.history_findings import of_history
 from streams.monitor.sinks import add_sinks
-from streams.poller.schedule import lease_name
-from streams.poller.scope_list import ScopeList
 from streams.service.deadline import Deadline
+from streams.stages.poller.schedule import lease_name
+from streams.stages.poller.scope_list import ScopeList
+from streams.store import moves
+from streams.store.audit import audits
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs, findings, life
+from streams.store.ledger.epochs import Epoch
 
 _SECOND_LOOK_SECONDS = 1.5
 _LOOKS_KEPT = 600

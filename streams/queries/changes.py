@@ -11,10 +11,10 @@ import msgspec
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.ledger import blocks, entries, lineage, polls, timeline
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.queries.page import ITEMS_MAX, Page, check_limit, read_cursor, write_cursor
+from streams.store.db.database import Database
+from streams.store.ledger import blocks, entries, lineage, polls, timeline
+from streams.store.ledger.epochs import Epoch
 
 BLOCKS_A_PAGE = 64
 """The most blocks that one page searches, beyond one for each partition."""

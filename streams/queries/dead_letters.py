@@ -3,9 +3,9 @@
 import msgspec
 
 from streams.core.protocol.records import DeltaRecord
-from streams.ledger import dead_letters as stored
-from streams.ledger.database import Database
 from streams.queries.page import Page, check_limit, read_cursor, write_cursor
+from streams.store.db.database import Database
+from streams.store.tables import dead_letters as stored
 
 
 class Letter(msgspec.Struct, frozen=True, kw_only=True):

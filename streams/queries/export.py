@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from streams.core.protocol.position import FeedPosition
 from streams.core.rows.fields import fields_of, with_scope
-from streams.ledger import lineage, timeline
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.queries.cells import cell, text_cell
+from streams.store.db.database import Database
+from streams.store.ledger import lineage, timeline
+from streams.store.ledger.epochs import Epoch
 
 
 class Export:

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from streams.core.errors import SettingsError
 from streams.core.rows.canonical import decode_exact
+from streams.delivery.subscribers.delta import Delta, public
 from streams.feed.connections import Connections
 from streams.feed.file import load_feed
-from streams.ledger import epochs, heads
-from streams.ledger import verify as chains
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
 from streams.monitor.rounds import examine
@@ -23,7 +22,9 @@ from streams.queries.history import whole_history
 from streams.queries.keys import as_stored, named_key
 from streams.queries.status import FeedStatus, feed_status
 from streams.queries.times import typed_time
-from streams.subscribers.delta import Delta, public
+from streams.store.audit import heads
+from streams.store.audit import verify as chains
+from streams.store.ledger import epochs
 
 
 def status(feed_file: str | Path, *, connections: Connections | None = None) -> FeedStatus:

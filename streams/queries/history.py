@@ -12,12 +12,12 @@ from streams.core.protocol.chain import LedgerEntry, flaw
 from streams.core.protocol.delta_json import delta_object
 from streams.core.protocol.erasure import Coverage
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.ledger import entries, erasures, lineage, polls, timeline
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.last_seen import last_seen
-from streams.ledger.verify import UNCOVERED
 from streams.queries.page import Page, check_limit, every_item, read_cursor, write_cursor
+from streams.store.audit.verify import UNCOVERED
+from streams.store.db.database import Database
+from streams.store.ledger import entries, erasures, lineage, polls, timeline
+from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.last_seen import last_seen
 
 
 class Version(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ import re
 from streams.core.errors import SettingsError
 from streams.core.rows.reshaping import masked
 from streams.feed.file import Feed
-from streams.poller.transform import mask_key
+from streams.stages.poller.transform import mask_key
 
 
 def named_key(feed: Feed, scope: str, parts: list[str]) -> dict[str, str]:

@@ -11,11 +11,11 @@ from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import DeltaRecord, Op, PartitionId
 from streams.core.rows.fields import fields_of
 from streams.core.rows.policy import CompiledPolicy, changed_fields
-from streams.ledger import blocks, entries, lineage, timeline
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.queries.cells import cell, text_cell
 from streams.queries.field_changes import FieldChange, field_changes
+from streams.store.db.database import Database
+from streams.store.ledger import blocks, entries, lineage, timeline
+from streams.store.ledger.epochs import Epoch
 
 _KEYS_AT_ONCE = 32
 _At = tuple[PartitionId, int]

@@ -6,10 +6,10 @@ import msgspec
 
 from streams.core.protocol.records import Counts, Outcome, Report
 from streams.core.protocol.summary import Summary, is_whole
-from streams.ledger import polls as stored
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.queries.page import Page, check_limit, read_cursor, write_cursor
+from streams.store.db.database import Database
+from streams.store.ledger import polls as stored
+from streams.store.ledger.epochs import Epoch
 
 
 class Poll(msgspec.Struct, frozen=True, kw_only=True):

@@ -7,11 +7,11 @@ from itertools import islice
 import msgspec
 
 from streams.feed.file import Feed
-from streams.ledger import quarantine as stored
-from streams.ledger import undelivered
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.queries.page import Page, check_limit, read_cursor, write_cursor
+from streams.store.db.database import Database
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import quarantine as stored
+from streams.store.tables import undelivered
 
 _FIXED_SKIPPED_MAX = 200
 _PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|-?\d+(?:[.,]\d+)*)(?!\w)""")

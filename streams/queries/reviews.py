@@ -4,12 +4,12 @@ import msgspec
 
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.rows.keys import decode_key
-from streams.ledger import reviews as stored
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.last_rows import last_rows
-from streams.ledger.reviews import CHUNK_KEYS, Kind, Review
 from streams.queries.page import Page, check_limit, read_cursor, write_cursor
+from streams.store.db.database import Database
+from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.last_rows import last_rows
+from streams.store.tables import reviews as stored
+from streams.store.tables.reviews import CHUNK_KEYS, Kind, Review
 
 
 class Waiting(msgspec.Struct, frozen=True):

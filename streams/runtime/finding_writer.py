@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from streams.core.errors import StreamsError
 from streams.core.health import Code, Finding
-from streams.ledger import findings
 from streams.modes.mode import Mode
 from streams.service.deadline import Deadline, Expired
+from streams.store.ledger import findings
 
 EXPIRY_SECONDS = 300
 """How long a finding outlives a process that was killed."""

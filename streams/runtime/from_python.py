@@ -42,8 +42,8 @@ def poll(
 ) -> PollReport:
     """One poll of each scope, through to the ledger. A poll that fails raises `StreamsError`."""
     from streams.modes import choose_mode
-    from streams.poller.poll import PollOptions
     from streams.runtime.pipeline import run_once
+    from streams.stages.poller.poll import PollOptions
 
     feed, options = load_feed(feed_file), PollOptions(allow_deletes=allow_deletes)
     summary = run_once(feed, choose_mode(connections), options, threading.Event())
@@ -55,7 +55,7 @@ def poll(
 
 def fingerprint(row: Mapping[str, Any], policy: Policy | None = None) -> str:
     """The fingerprint that a feed with this policy gives the row."""
-    from streams.formats.values import to_json
+    from streams.sources.formats.values import to_json
 
     comparer = CompiledPolicy(policy or Policy())
     return fingerprint_in(comparer.digest(comparer.view(parse(to_json(row)))))

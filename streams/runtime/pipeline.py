@@ -11,15 +11,16 @@ from streams.core.errors import SettingsError
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import time_text
 from streams.feed.file import Feed
-from streams.formats.items import Source
-from streams.ledger import decisions, life, polls, quarantine, storms
 from streams.modes.mode import Mode
-from streams.poller.past import check_past
-from streams.poller.poll import PollOptions
-from streams.poller.poller import Poller
-from streams.poller.schedule import unpaused
 from streams.service.poll_log import log_storm
+from streams.sources.formats.items import Source
 from streams.sources.registry import open_source
+from streams.stages.poller.past import check_past
+from streams.stages.poller.poll import PollOptions
+from streams.stages.poller.poller import Poller
+from streams.stages.poller.schedule import unpaused
+from streams.store.ledger import decisions, life, polls
+from streams.store.tables import quarantine, storms
 
 _QUARANTINE_REASONS_MAX = 5
 

@@ -13,9 +13,7 @@ from streams.core.errors import SettingsError, StreamsError
 from streams.core.health import STAGES, ServiceState
 from streams.feed.file import Feed
 from streams.feed.folder import BrokenFile, FeedFolder
-from streams.ledger import life
 from streams.modes.mode import Mode
-from streams.poller.poll import PollOptions
 from streams.runtime.finding_writer import FindingWriter
 from streams.runtime.fleet import STOP_SECONDS, Fleet, stop_all
 from streams.runtime.services import Kinds, Launch
@@ -25,6 +23,8 @@ from streams.service.deadline import Deadline, Expired, in_thread
 from streams.service.log import log
 from streams.service.poll_log import listening
 from streams.service.threads import ThreadGroup
+from streams.stages.poller.poll import PollOptions
+from streams.store.ledger import life
 
 SCAN_SECONDS = 1.0
 _TICK_SECONDS = 0.2

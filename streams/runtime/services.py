@@ -8,14 +8,14 @@ from functools import partial
 
 from streams.core.health import Stage
 from streams.core.rows.instants import time_text
+from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode, Service
-from streams.poller.poll import PollOptions
-from streams.poller.schedule import Schedule
 from streams.runtime.pipeline import open_poller
 from streams.service.backoff import Backoff
-from streams.sinks.runner import SinkRunner
+from streams.stages.poller.poll import PollOptions
+from streams.stages.poller.schedule import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)

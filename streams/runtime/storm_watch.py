@@ -10,9 +10,10 @@ from streams.core.errors import StreamsError
 from streams.core.protocol.records import Report
 from streams.core.protocol.storm import is_storm
 from streams.core.protocol.summary import Summary
-from streams.ledger import epochs, storms
 from streams.modes.mode import Mode
 from streams.service.poll_log import log_storm
+from streams.store.ledger import epochs
+from streams.store.tables import storms
 
 _WAITING_MAX = 16
 _LEDGER_SECONDS = 120

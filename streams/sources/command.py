@@ -13,10 +13,10 @@ from streams.feed.file import Feed
 from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import CommandSource
-from streams.formats.blocks import in_blocks
-from streams.formats.content import Allowance
-from streams.formats.items import Items, PageEnd, ReadRequest, Source
-from streams.formats.registry import RowReader, format_of
+from streams.sources.formats.blocks import in_blocks
+from streams.sources.formats.content import Allowance
+from streams.sources.formats.items import Items, PageEnd, ReadRequest, Source
+from streams.sources.formats.registry import RowReader, format_of
 from streams.sources.program import Program, ProgramFailed
 from streams.sources.singer import NO_STATE, is_singer, read_singer
 

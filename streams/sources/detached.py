@@ -10,8 +10,8 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from streams.core.errors import PollFailed
-from streams.formats.items import Item, Items, ReadRequest, Source
 from streams.service.deadline import Deadline, Expired
+from streams.sources.formats.items import Item, Items, ReadRequest, Source
 
 STUCK_MAX = 32
 _CLOSE_SECONDS = 2

@@ -12,11 +12,11 @@ from streams.feed.file import Feed
 from streams.feed.places import failing_poll, filesystem, is_remote, path_step
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import FileSource
-from streams.formats.content import Allowance
-from streams.formats.items import Items, NotModified, PageEnd, ReadRequest, Source
-from streams.formats.registry import UNKNOWN, RowReader, format_of
 from streams.sources.detached import detached
 from streams.sources.file_versions import LocalFile, downloaded, newest_local, newest_remote
+from streams.sources.formats.content import Allowance
+from streams.sources.formats.items import Items, NotModified, PageEnd, ReadRequest, Source
+from streams.sources.formats.registry import UNKNOWN, RowReader, format_of
 from streams.sources.same_bytes import compare_bytes
 
 

@@ -12,7 +12,7 @@ from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 from streams.core.errors import PollFailed
-from streams.formats.content import CHUNK_BYTES, Allowance
+from streams.sources.formats.content import CHUNK_BYTES, Allowance
 
 _IN_MEMORY_BYTES = 8 << 20
 _REWRITTEN = (

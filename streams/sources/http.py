@@ -17,10 +17,11 @@ from streams.feed.file import Feed
 from streams.feed.places import failing_poll
 from streams.feed.secrets import shown
 from streams.feed.source_settings import HttpSource
-from streams.formats.blocks import RowBlock, Unreadable
-from streams.formats.content import Allowance
-from streams.formats.envelope import PARENTS, reported_failure
-from streams.formats.items import (
+from streams.service.deadline import Deadline
+from streams.sources.formats.blocks import RowBlock, Unreadable
+from streams.sources.formats.content import Allowance
+from streams.sources.formats.envelope import PARENTS, reported_failure
+from streams.sources.formats.items import (
     CacheValidators,
     Contradiction,
     Items,
@@ -29,8 +30,7 @@ from streams.formats.items import (
     ReadRequest,
     Source,
 )
-from streams.formats.registry import RowReader, format_of
-from streams.service.deadline import Deadline
+from streams.sources.formats.registry import RowReader, format_of
 from streams.sources.http_cache import Revalidation
 from streams.sources.http_calls import page_call
 from streams.sources.http_paging import Page, PagePointer, Pager, next_link

@@ -4,10 +4,10 @@ from hashlib import sha256
 
 import httpx2
 
+from streams.clients.http.addresses import origin
+from streams.clients.http.waits import http_date
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import HttpSource
-from streams.http.addresses import origin
-from streams.http.waits import http_date
 
 _CONDITIONS = {"etag": "If-None-Match", "last-modified": "If-Modified-Since"}
 

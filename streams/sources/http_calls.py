@@ -9,11 +9,11 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
+from streams.clients.http.addresses import Call, form, with_params
+from streams.clients.http.client import Client
 from streams.core.errors import SettingsError
 from streams.feed.source_settings import Cursor, HttpSource
-from streams.formats.items import ReadRequest
-from streams.http.addresses import Call, form, with_params
-from streams.http.client import Client
+from streams.sources.formats.items import ReadRequest
 from streams.sources.http_paging import PagePointer
 from streams.sources.http_requests import template_values
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import httpx2
 
+from streams.clients.http.addresses import join
 from streams.core.errors import PollFailed
 from streams.feed.source_settings import HttpSource, Paging
-from streams.formats.envelope import (
+from streams.sources.formats.envelope import (
     ENVELOPE,
     MORE,
     flag,
@@ -18,7 +19,6 @@ from streams.formats.envelope import (
     partial_result,
     plain_name,
 )
-from streams.http.addresses import join
 
 PagePointer = str | int | httpx2.URL | None
 """A cursor, a page number, an offset or a link; None is the address as the feed file has it."""

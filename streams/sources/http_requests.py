@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from streams.clients.http.addresses import Call
+from streams.clients.http.client import Client
+from streams.clients.http.errors import RateLimited, RequestFailed, TransientError
+from streams.clients.http.options import ClientOptions
 from streams.core.errors import PollFailed
 from streams.feed.file import Feed
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import HttpSource
-from streams.formats.items import ReadRequest
-from streams.http.addresses import Call
-from streams.http.client import Client
-from streams.http.errors import RateLimited, RequestFailed, TransientError
-from streams.http.options import ClientOptions
 from streams.service.deadline import Deadline, Expired
 from streams.service.log import log
+from streams.sources.formats.items import ReadRequest
 
 
 def open_client(feed: Feed, settings: HttpSource) -> Client:

@@ -10,20 +10,20 @@ from typing import Any
 
 import msgspec
 
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.consumer import Message, Receiver, Slot
+from streams.clients.kafka.merged import Stretches
+from streams.clients.kafka.topics import END, FIRST, Admin, may_be_same
 from streams.core.errors import BadRow, PollFailed, SettingsError, StreamsError
 from streams.core.rows.canonical import decode_exact, encode_exact
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import KAFKA_DELETED, KAFKA_POSITION, KafkaSource
-from streams.formats.blocks import Unreadable, in_blocks
-from streams.formats.items import Items, PageEnd, ReadRequest, Source
-from streams.formats.values import PAGE_ROWS
-from streams.kafka.cluster import Cluster
-from streams.kafka.consumer import Message, Receiver, Slot
-from streams.kafka.merged import Stretches
-from streams.kafka.topics import END, FIRST, Admin, may_be_same
 from streams.sources.detached import detached
+from streams.sources.formats.blocks import Unreadable, in_blocks
+from streams.sources.formats.items import Items, PageEnd, ReadRequest, Source
+from streams.sources.formats.values import PAGE_ROWS
 
 _INVALID = (msgspec.DecodeError, UnicodeError, RecursionError, ArithmeticError)
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Self
 
 from streams.core.errors import PollFailed
-from streams.formats.content import CHUNK_BYTES
-from streams.formats.items import ReadRequest
 from streams.service.deadline import Deadline
+from streams.sources.formats.content import CHUNK_BYTES
+from streams.sources.formats.items import ReadRequest
 
 _LOOK_SECONDS = 0.1
 _END_SECONDS = 2

@@ -7,10 +7,10 @@ from streams.core.errors import PollFailed
 from streams.feed.file import Feed
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import PythonSource
-from streams.formats.content import Allowance
-from streams.formats.items import Items, ReadRequest, Source
-from streams.formats.values import as_items
 from streams.sources.detached import detached
+from streams.sources.formats.content import Allowance
+from streams.sources.formats.items import Items, ReadRequest, Source
+from streams.sources.formats.values import as_items
 from streams.sources.user_code import UserFunction
 
 

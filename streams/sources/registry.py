@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 
 from streams.feed.file import Feed
-from streams.formats.items import Source
+from streams.sources.formats.items import Source
 from streams.sources.scopes import check_scoped
 
 # By the `type` under [source]. Each class takes the feed and its table in feed/source_settings.py.

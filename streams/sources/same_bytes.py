@@ -5,7 +5,7 @@ import time
 from hashlib import sha256
 from typing import IO
 
-from streams.formats.items import CacheValidators, NotModified, ReadRequest
+from streams.sources.formats.items import CacheValidators, NotModified, ReadRequest
 
 BYTES_MIN = 1 << 20
 """A smaller file is read in less time than the process takes to start."""

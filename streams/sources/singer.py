@@ -6,10 +6,10 @@ import msgspec
 
 from streams.core.errors import PollFailed
 from streams.feed.secrets import uncut
-from streams.formats.blocks import Unreadable
-from streams.formats.content import HELD_BYTES_MAX, TOO_LONG
-from streams.formats.items import PageEnd
-from streams.formats.values import PAGE_ROWS
+from streams.sources.formats.blocks import Unreadable
+from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
+from streams.sources.formats.items import PageEnd
+from streams.sources.formats.values import PAGE_ROWS
 
 NO_STATE = "{}"
 _STATE_BYTES_MAX = 1 << 20

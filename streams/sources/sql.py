@@ -13,12 +13,12 @@ from streams.feed.file import Feed
 from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import SqlSource
-from streams.formats.columns import Columns
-from streams.formats.content import Allowance
-from streams.formats.items import Items, ReadRequest, Source
-from streams.formats.values import PAGE_ROWS, as_items
 from streams.service.deadline import Deadline, Expired, cut_socket
 from streams.sources.detached import detached
+from streams.sources.formats.columns import Columns
+from streams.sources.formats.content import Allowance
+from streams.sources.formats.items import Items, ReadRequest, Source
+from streams.sources.formats.values import PAGE_ROWS, as_items
 
 with needing_extra("sql"):
     import sqlalchemy

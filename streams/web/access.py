@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from streams.core.errors import SettingsError
 from streams.feed.secrets import Secrets
-from streams.ledger.decisions import current_user
+from streams.store.ledger.decisions import current_user
 
 TOKENS, HOSTS = "STREAMS_CONSOLE_TOKENS", "STREAMS_CONSOLE_HOSTS"
 COOKIE = "streams_console"

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from streams.admin import approvals, feed_life
 from streams.admin.approvals import Approval
-from streams.ledger.reviews import Kind
+from streams.store.tables.reviews import Kind
 from streams.web.access import Person
 from streams.web.feeds import Feeds
 

@@ -12,16 +12,18 @@ import msgspec
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.delta_json import delta_object
 from streams.core.protocol.records import DeltaRecord
-from streams.ledger import heads, holds, proofs, reviews
-from streams.ledger.heads import Heads
-from streams.ledger.holds import HoldEvent
-from streams.ledger.proofs import Proof
 from streams.queries.changes import changes
 from streams.queries.history import Version, history, version_at
 from streams.queries.net_changes import NetChange, table
 from streams.queries.page import Page, every_item
 from streams.queries.reviews import WithheldKey, withheld_keys
 from streams.queries.times import typed_time
+from streams.store.audit import heads, proofs
+from streams.store.audit.heads import Heads
+from streams.store.audit.proofs import Proof
+from streams.store.ledger import holds
+from streams.store.ledger.holds import HoldEvent
+from streams.store.tables import reviews
 from streams.web.feeds import Feeds, OpenFeed
 
 _CSV_LINES_AT_ONCE = 500

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, R
 from streams.admin.approvals import Approval
 from streams.core.errors import SettingsError
 from streams.core.protocol.records import DeltaRecord
-from streams.ledger.reviews import Kind
+from streams.delivery.subscribers.start import is_position
 from streams.queries.changes import FieldCount, busiest_fields, changes
 from streams.queries.dead_letters import Letter, dead_letters
 from streams.queries.history import Version, history
@@ -17,7 +17,7 @@ from streams.queries.polls import Poll, polls
 from streams.queries.quarantine import Cause, by_cause, quarantine
 from streams.queries.reviews import Waiting, WithheldKey, waiting
 from streams.queries.status import FeedStatus, ScopeHealth, feed_status, feeds_page, scopes_page
-from streams.subscribers.start import is_position
+from streams.store.tables.reviews import Kind
 from streams.web import actions, answers
 from streams.web.actions import Consent, Done, Order, Verb
 from streams.web.answers import ProvenRow, Row

@@ -12,10 +12,10 @@ from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.position import FeedPosition
 from streams.core.protocol.reader_errors import NewEpoch
-from streams.ledger import epochs, lineage
+from streams.delivery.subscribers.start import start_position
 from streams.modes.ledger_reader import LedgerReader
 from streams.modes.reader import Request
-from streams.subscribers.start import start_position
+from streams.store.ledger import epochs, lineage
 from streams.web.answers import as_json
 from streams.web.feeds import Feeds
 

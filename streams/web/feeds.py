@@ -13,12 +13,12 @@ from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import Status
 from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
-from streams.ledger import epochs
-from streams.ledger.database import Database, NoLedger
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import Mode
 from streams.monitor.rounds import Watchers
 from streams.service.log import log
+from streams.store.db.database import Database, NoLedger
+from streams.store.ledger import epochs
+from streams.store.ledger.epochs import Epoch
 
 FRESH_SECONDS = 2
 _IDLE_SECONDS = 20

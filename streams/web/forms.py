@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
-from streams.ledger.reviews import Kind
+from streams.store.tables.reviews import Kind
 from streams.web import actions
 from streams.web.access import COOKIE, SESSION_SECONDS
 from streams.web.actions import Consent, Order, Verb

@@ -5,9 +5,10 @@ from harness import counts
 
 from streams.admin.approvals import approve, mark_shown
 from streams.core.errors import StreamsError
-from streams.ledger import decisions, reviews
 from streams.queries.page import every_item
 from streams.queries.reviews import waiting, withheld_keys
+from streams.store.ledger import decisions
+from streams.store.tables import reviews
 
 SCOPED = '[source]\ntype = "file"\npath = "{scope}.jsonl"\n[scopes]\nlist = ["a", "b"]\n'
 

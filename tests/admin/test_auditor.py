@@ -6,16 +6,17 @@ import time
 from contextlib import closing
 
 import pytest
+from delivery.subscribers.reading import rows
 from harness import eventually
-from subscribers.reading import rows
 
 import streams
 from streams.admin.auditor import Checks
-from streams.ledger import audits, findings, heads
-from streams.ledger.verify import verify
 from streams.monitor.audit_facts import stale_head
-from streams.poller.poll import PollOptions
 from streams.runtime.services import Launch
+from streams.stages.poller.poll import PollOptions
+from streams.store.audit import audits, heads
+from streams.store.audit.verify import verify
+from streams.store.ledger import findings
 
 HOUR = 3600
 

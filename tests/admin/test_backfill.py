@@ -7,16 +7,16 @@ import threading
 from pathlib import Path
 
 import pytest
+from delivery.subscribers.test_docs import follow, page
 from harness import counts
-from subscribers.test_docs import follow, page
 
 import streams
 from streams.admin.backfill import backfill, git_versions
 from streams.admin.old_versions import dated_files
 from streams.core.errors import SettingsError
-from streams.ledger import decisions
-from streams.poller.poll import PollOptions
 from streams.runtime.pipeline import run_once
+from streams.stages.poller.poll import PollOptions
+from streams.store.ledger import decisions
 
 
 def day(number):

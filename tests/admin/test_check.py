@@ -3,8 +3,8 @@
 from harness import counts
 
 from ops.servers import Redis
-from streams.kafka.cluster import Cluster
-from streams.kafka.topics import Admin
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.topics import Admin
 
 ROWS = [{"id": number, "price": 10} for number in range(30)]
 

@@ -89,7 +89,9 @@ def test_a_second_process_finds_the_same(tmp_path, monkeypatch):
     old = "id,n\n" + "".join(f"{n},0\n" for n in range(9000))
     new = old.replace("\n7,0\n", "\n7,1\n").replace("\n8500,0\n", "\n")
     alone, sizes = compare(tmp_path, old, new), []
-    monkeypatch.setattr("streams.poller.batcher.is_worth_it", lambda n: sizes.append(n) or n > 0)
+    monkeypatch.setattr(
+        "streams.stages.poller.batcher.is_worth_it", lambda n: sizes.append(n) or n > 0
+    )
     assert compare(tmp_path, old, new) == alone
     assert len(old) in sizes
     assert counts(alone[1]) == {"changed": 1, "unchanged": 8998, "deleted": 1}

@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import pyarrow.parquet
 import pytest
+from delivery.sinks.driving import run, sink
 from harness import counts
-from sinks.driving import run, sink
 
 import streams
 from streams.admin import erase as erasing
@@ -17,12 +17,14 @@ from streams.admin.new_epoch import begin_epoch
 from streams.admin.reconcile import reconcile
 from streams.admin.reprocess import reprocess
 from streams.core.errors import StreamsError, Unavailable
+from streams.delivery.sinks.debezium import Debezium
+from streams.delivery.sinks.sql.sink import SqlSink
 from streams.feed.file import load_feed
-from streams.ledger import archive, erasures, findings, heads, holds, polls, proofs, quarantine
-from streams.ledger.erasures import Exclusion
-from streams.ledger.verify import verify
-from streams.sinks.debezium import Debezium
-from streams.sinks.sql.sink import SqlSink
+from streams.store.audit import archive, heads, proofs
+from streams.store.audit.verify import verify
+from streams.store.ledger import erasures, findings, holds, polls
+from streams.store.ledger.erasures import Exclusion
+from streams.store.tables import quarantine
 
 SECRET = "zebra-lane"
 NEVER = threading.Event()
@@ -242,7 +244,7 @@ def test_a_sink_that_is_busy_is_tried_again_and_a_dead_one_leaves_it_unfinished(
     embedded.configure(MIRROR)
     run(embedded, people())
     with patch.object(SqlSink, "erase", side_effect=Unavailable("locked")) as erasure:
-        with patch("streams.sinks.erasure.PATIENCE_SECONDS", 0.01):
+        with patch("streams.delivery.sinks.erasure.PATIENCE_SECONDS", 0.01):
             assert not erase(embedded).finished
         erasure.side_effect = [Unavailable("locked"), True]
         assert erase(embedded).finished

@@ -6,9 +6,9 @@ import json
 import shutil
 import threading
 
+from delivery.sinks.driving import run, sink
+from delivery.subscribers.reading import expire, ids, rows, subscribe
 from harness import eventually, json_lines
-from sinks.driving import run, sink
-from subscribers.reading import expire, ids, rows, subscribe
 
 import streams
 from streams.admin.replay import replay

@@ -14,12 +14,12 @@ import streams
 from streams.admin.check import check_feed
 from streams.admin.reconcile import reconcile
 from streams.core.errors import SettingsError, Unavailable
-from streams.ledger import moves, transfer
 from streams.modes import choose_mode
 from streams.modes.kafka.move_brokers import KafkaBrokers
 from streams.monitor.watcher import Watcher
-from streams.poller.poll import PollOptions
 from streams.runtime.pipeline import open_poller
+from streams.stages.poller.poll import PollOptions
+from streams.store import moves, transfer
 
 SINK = """[[sink]]
 name = "mirror"

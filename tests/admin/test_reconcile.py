@@ -4,8 +4,8 @@ import json
 import threading
 from contextlib import closing
 
+from delivery.subscribers.reading import ONE_PARTITION, rows
 from redis import Redis
-from subscribers.reading import ONE_PARTITION, rows
 
 from streams.admin import reconcile
 

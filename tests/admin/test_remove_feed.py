@@ -10,7 +10,7 @@ from streams.admin import remove_feed as removing
 from streams.admin.erase import erase
 from streams.admin.new_epoch import begin_epoch
 from streams.core.errors import SettingsError, StreamsError
-from streams.ledger.erasures import Exclusion
+from streams.store.ledger.erasures import Exclusion
 
 ROWS = [{"id": number, "name": "private"} for number in range(3)]
 

@@ -2,8 +2,8 @@
 
 import copy
 
+from delivery.subscribers.reading import ONE_PARTITION, admin, expire, rows
 from harness import counts
-from subscribers.reading import ONE_PARTITION, admin, expire, rows
 
 
 def sibling(project, tables="", **settings):

@@ -1,6 +1,6 @@
 import pytest
-from core.partition import Partition
 from msgspec.structs import replace
+from stages.differ.partition import Partition
 
 from streams.core.protocol.chain import Head, extend, flaw
 from streams.core.protocol.messages import Document

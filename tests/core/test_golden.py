@@ -4,15 +4,15 @@ from hashlib import sha256
 
 import msgspec
 import pytest
-from core.partition import Partition
+from stages.differ.partition import Partition
 
+from streams.clients.kafka.snapshot_wire import encode_marker, encode_rows, partition_of
+from streams.clients.kafka.wire import encode_delta, encode_record
+from streams.core.guard.guard import Sample
 from streams.core.protocol.chain import Head, extend
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Tally
-from streams.core.protocol.guard import Sample
 from streams.core.rows.keys import encode_key
 from streams.core.rows.policy import CompiledPolicy, Policy
-from streams.kafka.snapshot_wire import encode_marker, encode_rows, partition_of
-from streams.kafka.wire import encode_delta, encode_record
 
 AVRO = {
     "delta": (

@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from ops.bench import workload
-from streams.core.protocol.guard import SAMPLE_KEYS_MAX, Census, Sample, Thresholds
+from streams.core.guard.guard import SAMPLE_KEYS_MAX, Census, Sample, Thresholds
 from streams.core.rows.keys import encode_key
-from streams.ledger.scopes import Baseline
+from streams.store.tables.scopes import Baseline
 
 
 def keys(*span):

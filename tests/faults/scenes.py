@@ -8,8 +8,8 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from harness import eventually, json_lines
 
 from ops.chaos.evidence import raw_messages
-from streams.kafka.cluster import Cluster
-from streams.kafka.topics import KINDS, Admin
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.topics import KINDS, Admin
 
 ONE_PARTITION = "[topics]\npartitions = 1\n"
 

@@ -7,11 +7,11 @@ import pytest
 from harness import ROOT
 
 from streams.core.errors import SettingsError
-from streams.ledger import entries, epochs
-from streams.ledger.epochs import Epoch
-from streams.ledger.postgres import PostgresServer
-from streams.ledger.scopes import ScopeRecord
-from streams.poller.scope_list import ScopeList
+from streams.stages.poller.scope_list import ScopeList
+from streams.store.db.postgres import PostgresServer
+from streams.store.ledger import entries, epochs
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables.scopes import ScopeRecord
 
 
 def test_the_poller_reads_keys_and_no_rows(embedded, own_postgres):

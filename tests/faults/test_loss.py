@@ -16,7 +16,7 @@ from faults.scenes import (
 )
 from harness import counts, eventually, json_lines
 
-from streams.ledger import findings
+from streams.store.ledger import findings
 
 DELIVERIES = ['delivery = "at-least-once"', 'delivery = "exactly-once"']
 

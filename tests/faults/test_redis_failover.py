@@ -11,8 +11,8 @@ from ops.servers import Redis
 from ops.servers.ports import HOST, remembered_port
 from ops.servers.proxy import Proxy
 from streams.core.errors import Fenced, SettingsError, Unavailable
-from streams.differ.redis_primaries import Primaries, translated
-from streams.differ.redis_state import RedisServer
+from streams.store.state.redis_primaries import Primaries, translated
+from streams.store.state.redis_state import RedisServer
 
 QUICK = ["repl-diskless-sync-delay 0"]
 

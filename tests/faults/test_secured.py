@@ -18,6 +18,7 @@ from confluent_kafka.admin import (
     ResourcePatternType,
     ResourceType,
 )
+from delivery.sinks.driving import run, sink
 from faults.scenes import (
     await_history,
     command,
@@ -29,12 +30,11 @@ from faults.scenes import (
 )
 from harness import ROOT, eventually, json_lines
 from psycopg.errors import DuplicateObject
-from sinks.driving import run, sink
 
 from ops.servers import Kafka, ScramOverTls
 from streams import subscribe
 from streams.core.errors import SettingsError, StreamsError
-from streams.ledger import audits
+from streams.store.audit import audits
 
 STAGES = ("poller", "differ", "ledger_writer", "reader")
 PASSWORD = f"p@ss/{secrets.token_hex(8)}"

@@ -13,9 +13,9 @@ from harness import eventually
 from ops.servers import Kafka
 from ops.servers.proxy import Proxy
 from streams import Connections, Unavailable
-from streams.kafka.cluster import Cluster
-from streams.kafka.consumer import Member
-from streams.kafka.topics import Admin
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.consumer import Member
+from streams.clients.kafka.topics import Admin
 
 FREEZES_ONCE = """
 import os, pathlib, signal
@@ -97,7 +97,7 @@ def test_a_member_gives_up_on_a_connection_that_fell_silent_in_a_rebalance(tmp_p
         for _ in range(30):  # so that a heartbeat tells it, and it asks to join
             member.fetch()
         proxy.silence(new_ones=False)
-        monkeypatch.setattr("streams.kafka.consumer._PROBE_SECONDS", 0)
-        monkeypatch.setattr("streams.kafka.consumer._JOIN_SECONDS", 0)
+        monkeypatch.setattr("streams.clients.kafka.consumer._PROBE_SECONDS", 0)
+        monkeypatch.setattr("streams.clients.kafka.consumer._JOIN_SECONDS", 0)
         with pytest.raises(Unavailable, match="Timed out"):
             eventually(member.fetch, 40)

@@ -7,9 +7,9 @@ import pytest
 from harness import counts, eventually
 from redis import Redis
 
-from streams.differ import stage
-from streams.differ.recovery import Recovery
 from streams.service.threads import ThreadGroup
+from streams.stages.differ import stage
+from streams.stages.differ.recovery import Recovery
 
 
 def rows(count, value=0):

@@ -15,12 +15,12 @@ from faults.scenes import (
 )
 from harness import counts, eventually
 
-from streams.kafka.topics import KINDS
-from streams.kafka.wire import decode_delta, encode_delta
+from streams.clients.kafka.topics import KINDS
+from streams.clients.kafka.wire import decode_delta, encode_delta
 
 GARBLING_DIFFER = """
 from streams.cli import main
-from streams.differ import partition_log as differ
+from streams.stages.differ import partition_log as differ
 
 encode = differ.encode_delta
 differ.encode_delta = lambda delta: encode(delta)[: 30 if delta.seq == 25 else None]

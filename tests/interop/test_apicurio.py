@@ -11,9 +11,9 @@ import pytest
 from confluent_kafka.schema_registry import SchemaRegistryClient, topic_subject_name_strategy
 from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
+from delivery.sinks.driving import run, sink
+from delivery.subscribers.reading import messages, rows
 from harness import eventually
-from sinks.driving import run, sink
-from subscribers.reading import messages, rows
 
 from ops.servers import JAVA, Program, find_or_install
 from ops.servers.files import cache_folder

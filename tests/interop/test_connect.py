@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from delivery.sinks.driving import run, sink
 from harness import eventually
 from psycopg.conninfo import conninfo_to_dict
-from sinks.driving import run, sink
 
 from ops.servers import JAVA, classpath, find_or_install
 from ops.servers.ports import HOST, remembered_port

@@ -8,7 +8,7 @@ from harness import ROOT
 from ops.servers import Postgres
 from ops.servers.pgbouncer import PgBouncer
 from streams.core.errors import SettingsError
-from streams.ledger import postgres_connection
+from streams.store.db import postgres_connection
 
 
 @pytest.fixture

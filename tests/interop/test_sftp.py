@@ -9,7 +9,7 @@ from ops.servers.ports import HOST
 from ops.servers.proxy import Proxy
 from ops.servers.server import Server
 from streams.feed import places
-from streams.poller.document_store import DocumentStore
+from streams.stages.poller.document_store import DocumentStore
 
 LOGIN = '{ username = "feed", password = "secret", look_for_keys = false, allow_agent = false }'
 

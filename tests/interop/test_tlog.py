@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from subscribers.reading import rows
+from delivery.subscribers.reading import rows
 
 from ops.servers.programs import Program, find_or_install
 

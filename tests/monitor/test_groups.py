@@ -8,8 +8,8 @@ from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from harness import eventually
 
 import streams
-from streams.kafka.cluster import Cluster
-from streams.kafka.topics import END, Admin
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.topics import END, Admin
 from streams.monitor import verdicts
 from streams.monitor.rounds import examine
 from streams.monitor.watcher import Watcher

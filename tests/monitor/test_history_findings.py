@@ -13,14 +13,14 @@ from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import moment_text
 from streams.core.protocol.chain import Head
 from streams.core.rows.instants import time_text
-from streams.differ import in_process
-from streams.ledger import entries, polls
-from streams.ledger.erasures import Exclusion
 from streams.modes.embedded import snapshot_log
 from streams.monitor.watcher import Watcher
-from streams.poller import poll as poll_module
-from streams.poller.kept_out import KeptOut
 from streams.queries.export import Export
+from streams.stages.differ import in_process
+from streams.stages.poller import poll as poll_module
+from streams.stages.poller.kept_out import KeptOut
+from streams.store.ledger import entries, polls
+from streams.store.ledger.erasures import Exclusion
 
 
 def codes(project):

@@ -8,9 +8,9 @@ from harness import Project, eventually
 
 from ops.servers import Redis
 from ops.servers.ports import remembered_port
-from streams.kafka.cluster import Cluster
-from streams.kafka.producer import Sender
-from streams.kafka.topics import Admin
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.topics import Admin
 
 ROWS = [{"id": number, "price": 10} for number in range(40)]
 

@@ -5,10 +5,10 @@ import threading
 import streams
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.rows.policy import CompiledPolicy, Policy
-from streams.ledger.live_keys import LiveKeys
 from streams.queries.changes import changes
 from streams.queries.net_changes import net_changes
 from streams.queries.page import every_item
+from streams.store.tables.live_keys import LiveKeys
 
 
 def test_queries_reach_back_across_a_move(kafka):

@@ -6,13 +6,13 @@ import pytest
 
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
-from streams.ledger import blocks
 from streams.queries import changes as changes_module
 from streams.queries.changes import FieldCount, busiest_fields, changes
 from streams.queries.history import history
 from streams.queries.page import every_item
 from streams.queries.polls import polls
 from streams.queries.quarantine import quarantine
+from streams.store.ledger import blocks
 
 
 def rooms(turn):

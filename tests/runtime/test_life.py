@@ -7,9 +7,9 @@ import sys
 from harness import Project, eventually, json_lines
 
 from streams.feed.folder import FeedFolder
-from streams.ledger import decisions
 from streams.monitor.rounds import Watchers
 from streams.queries.polls import polls
+from streams.store.ledger import decisions
 
 TICKS = """
 import itertools

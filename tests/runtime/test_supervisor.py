@@ -11,12 +11,12 @@ from prometheus_client import generate_latest
 from streams.core.errors import SettingsError
 from streams.core.health import Finding
 from streams.feed.folder import FeedFolder
-from streams.ledger import findings
 from streams.monitor.metrics import StageMetrics
 from streams.monitor.watcher import Watcher
-from streams.poller.poll import PollOptions
 from streams.runtime.serve import serve
 from streams.runtime.services import SERVICES
+from streams.stages.poller.poll import PollOptions
+from streams.store.ledger import findings
 
 NEEDS_A_SECRET = '[source]\ntype = "file"\npath = "${file:secret}.jsonl"\n'
 

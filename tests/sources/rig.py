@@ -15,8 +15,8 @@ from typing import Any
 from streams.core.errors import BadRow
 from streams.core.rows.canonical import decode_exact, parse
 from streams.feed.file import Feed, load_feed
-from streams.formats.blocks import RowBlock
-from streams.formats.items import Item, ReadRequest, Source
+from streams.sources.formats.blocks import RowBlock
+from streams.sources.formats.items import Item, ReadRequest, Source
 from streams.sources.registry import open_source
 
 

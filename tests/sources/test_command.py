@@ -10,8 +10,8 @@ from harness import counts, eventually
 from sources.rig import make_feed, read
 
 from streams.core.errors import PollFailed, SettingsError
-from streams.formats.blocks import Unreadable
-from streams.formats.items import PageEnd
+from streams.sources.formats.blocks import Unreadable
+from streams.sources.formats.items import PageEnd
 
 TAP = """
 import json, sys

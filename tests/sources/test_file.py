@@ -10,7 +10,7 @@ import pytest
 from sources.rig import make_feed, read, read_file, reading
 
 from streams.core.errors import PollFailed, SettingsError
-from streams.formats.blocks import RowBlock
+from streams.sources.formats.blocks import RowBlock
 from streams.sources.registry import open_source
 from streams.sources.scopes import declared_scopes
 
@@ -45,7 +45,7 @@ def test_the_size_limit_counts_unpacked_bytes(tmp_path: Path) -> None:
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])
 def test_a_row_too_long_to_hold(tmp_path: Path, name: str, monkeypatch: pytest.MonkeyPatch) -> None:
     for module in ("json_scanner", "delimited", "xml_document", "content"):
-        monkeypatch.setattr(f"streams.formats.{module}.HELD_BYTES_MAX", 1000)
+        monkeypatch.setattr(f"streams.sources.formats.{module}.HELD_BYTES_MAX", 1000)
     with pytest.raises(PollFailed, match="a row is longer"):
         read_file(tmp_path, name, '[{"id":"' + "x" * 1_000_000)
 

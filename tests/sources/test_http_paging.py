@@ -7,7 +7,13 @@ import pytest
 from sources.rig import Reply, Server, http_feed, read
 
 from streams.core.errors import PollFailed
-from streams.formats.items import CacheValidators, Contradiction, NotModified, PageEnd, Unreadable
+from streams.sources.formats.items import (
+    CacheValidators,
+    Contradiction,
+    NotModified,
+    PageEnd,
+    Unreadable,
+)
 
 PAGED = 'rows_at = "rows"\n[source.paging]\n'
 BY_CURSOR = PAGED + 'type = "cursor"\nnext_at = "meta.next"\n'

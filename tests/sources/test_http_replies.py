@@ -12,10 +12,10 @@ from unittest.mock import Mock
 import pytest
 from sources.rig import Reply, Server, drain, http_feed, make_feed, read, read_file, reading
 
+from streams.clients.http.waits import quota_reset
 from streams.core.errors import PollFailed
-from streams.formats import backlog
-from streams.formats.items import CacheValidators, Contradiction, NotModified
-from streams.http.waits import quota_reset
+from streams.sources.formats import backlog
+from streams.sources.formats.items import CacheValidators, Contradiction, NotModified
 from streams.sources.registry import open_source
 
 ROWS = [{"id": 1}, {"id": 2}]

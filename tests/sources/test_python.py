@@ -5,7 +5,7 @@ from sources.rig import make_feed, read
 
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.file import Feed
-from streams.formats.items import Unreadable
+from streams.sources.formats.items import Unreadable
 
 
 def python_feed(folder: Path, code: str, more: str = "") -> Feed:

@@ -8,7 +8,7 @@ from sources.rig import make_feed, read
 
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.file import Feed
-from streams.formats.items import PageEnd, Unreadable
+from streams.sources.formats.items import PageEnd, Unreadable
 from streams.sources.scopes import declared_scopes
 
 SQLITE = "sqlite:///shop.db"

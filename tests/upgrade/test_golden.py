@@ -13,13 +13,13 @@ from streams.core.protocol.decision import Decision, Statement
 from streams.core.protocol.position import FeedPosition, ReaderPosition
 from streams.core.protocol.sink_position import SinkPosition
 from streams.core.rows.reshaping import masked
-from streams.ledger import archive, heads, proofs
-from streams.ledger.audits import Audit
-from streams.ledger.chained_tables import ChainedRows
-from streams.ledger.epochs import Epoch
-from streams.ledger.moves import Seal
-from streams.ledger.reviews import Review
-from streams.ledger.sink_states import Failure
+from streams.store.audit import archive, heads, proofs
+from streams.store.audit.audits import Audit
+from streams.store.ledger.chained_tables import ChainedRows
+from streams.store.ledger.epochs import Epoch
+from streams.store.moves import Seal
+from streams.store.tables.reviews import Review
+from streams.store.tables.sink_states import Failure
 
 GOLDEN = Path(__file__).parent / "golden"
 """From a feed of three keys: one was changed, one held and one erased between its two heads."""

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from streams.core.errors import SettingsError
-from streams.ledger import life
+from streams.store.ledger import life
 from streams.web.access import COOKIE, HOSTS, TOKENS, Access, Person
 
 VIEWER, OPERATOR = "v" * 16, "o" * 16

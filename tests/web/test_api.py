@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from ops.servers.proxy import Proxy
-from streams.ledger import dead_letters, decisions, holds
+from streams.store.ledger import decisions, holds
+from streams.store.tables import dead_letters
 
 MARCH = "2026-03-0{}T00:00:00.000000Z".format
 PAGES = ("", "/changes", "/row", "/row?key=1", "/review")

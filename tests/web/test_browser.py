@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ops.servers import Program, find_or_install
-from streams.ledger import decisions
+from streams.store.ledger import decisions
 from streams.web.access import Access, Person
 
 CHROMIUM = Program("chromium", debian="chromium")
@@ -99,7 +99,7 @@ def test_a_search_goes_on_until_it_has_an_answer(embedded, console, page, monkey
     embedded.poll(rows(1))
     embedded.poll(rows(1, rate=2))
     embedded.poll(rows(20, rate=2))
-    monkeypatch.setattr("streams.ledger.blocks.BLOCK_ENTRIES", 4)
+    monkeypatch.setattr("streams.store.ledger.blocks.BLOCK_ENTRIES", 4)
     client = console(embedded)
     page.goto(f"{client.address}{client.pages}/changes?op=changed")
     expect(page.locator(".changes dd")).to_have_text(["1 → 2"])

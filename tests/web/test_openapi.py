@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from streams.ledger import dead_letters
+from streams.store.tables import dead_letters
 
 SETTINGS = """
 seed = 1

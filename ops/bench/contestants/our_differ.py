@@ -6,10 +6,10 @@ import threading
 import redis
 from marks import mark
 
-from streams.differ.worker import PartitionWorker
 from streams.feed.connections import Connections
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
+from streams.stages.differ.worker import PartitionWorker
 
 connections, stop = Connections.from_environment(), threading.Event()
 client = redis.Redis.from_url(connections.redis_url)

@@ -21,8 +21,8 @@ from streams.core.errors import SettingsError, StreamsError
 from streams.core.rows.instants import time_text
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
-from streams.poller.poll import PollOptions
 from streams.sources.scopes import declared_scopes, is_scope_name
+from streams.stages.poller.poll import PollOptions
 
 
 def command(

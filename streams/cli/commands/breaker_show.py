@@ -12,8 +12,9 @@ from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, OnlyScope
 from streams.cli.output import brief, key_label, say
 from streams.feed.file import load_feed
-from streams.ledger import epochs, reviews
 from streams.modes import choose_mode
+from streams.store.ledger import epochs
+from streams.store.tables import reviews
 
 _FIELDS_SHOWN = 10
 _EXAMPLES_SHOWN = 3

@@ -18,10 +18,10 @@ from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.rows.policy import CompiledPolicy
 from streams.feed.file import load_feed
-from streams.ledger import epochs
 from streams.modes import choose_mode
 from streams.queries.net_changes import NetChange, net_changes, table
 from streams.queries.times import typed_time
+from streams.store.ledger import epochs
 
 
 class Format(StrEnum):

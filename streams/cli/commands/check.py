@@ -19,7 +19,7 @@ from streams.cli.views import print_delta, print_summary
 from streams.core.protocol.delta_json import delta_object
 from streams.feed.folder import load_feeds
 from streams.modes import choose_mode
-from streams.poller.poll import PollOptions
+from streams.stages.poller.poll import PollOptions
 
 
 def command(

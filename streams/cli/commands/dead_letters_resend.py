@@ -16,8 +16,8 @@ from streams.cli.stages import catch_up_sinks
 from streams.cli.subscriber_options import DeltaIds, GroupName
 from streams.core.rows.instants import time_text
 from streams.feed.file import load_feed
-from streams.ledger import dead_letters
 from streams.modes import choose_mode
+from streams.store.tables import dead_letters
 
 
 def command(

@@ -16,12 +16,13 @@ from streams.cli.options import FeedFile, Json, OnlyScope
 from streams.cli.output import key_label, say
 from streams.core.errors import StreamsError
 from streams.feed.file import load_feed
-from streams.ledger import epochs, polls, reviews, scopes
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.modes import choose_mode
 from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.reviews import WithheldKey, withheld_keys
+from streams.store.db.database import Database
+from streams.store.ledger import epochs, polls
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import reviews, scopes
 
 _ROW_CHARS = 160
 

@@ -7,8 +7,8 @@ from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
 from streams.cli.output import brief, print_table
 from streams.feed.file import load_feed
-from streams.ledger import epochs
 from streams.modes import choose_mode
+from streams.store.ledger import epochs
 
 
 def command(feed: FeedFile, json: Json = False) -> None:

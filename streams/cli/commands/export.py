@@ -15,11 +15,11 @@ from streams.cli.options import EpochNumber, FeedFile
 from streams.cli.output import print_csv
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
-from streams.ledger import epochs
 from streams.modes import choose_mode
 from streams.queries.export import Export
 from streams.queries.times import typed_time
 from streams.service.log import log
+from streams.store.ledger import epochs
 
 
 class RowFormat(StrEnum):

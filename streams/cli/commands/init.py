@@ -11,10 +11,10 @@ from typing import Annotated
 
 import typer
 
+from streams.admin.drafting.draft import InitOptions, draft
 from streams.cli.exits import DONE, LOOK
 from streams.cli.output import say
 from streams.core.errors import SettingsError
-from streams.drafting.draft import InitOptions, draft
 
 
 def command(

@@ -16,11 +16,11 @@ from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, KeyParts, Scope, Why
 from streams.cli.output import key_label, say
 from streams.feed.file import load_feed
-from streams.ledger.erasures import Exclusion
 from streams.modes import choose_mode
 from streams.queries.keys import named_key
 from streams.service.log import hushed
 from streams.service.poll_log import POLL_EVENTS
+from streams.store.ledger.erasures import Exclusion
 
 
 def command(

@@ -14,8 +14,9 @@ from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
 from streams.cli.output import brief, say
 from streams.feed.file import load_feed
-from streams.ledger import archive, decisions, epochs
 from streams.modes import choose_mode
+from streams.store.audit import archive
+from streams.store.ledger import decisions, epochs
 
 
 def command(

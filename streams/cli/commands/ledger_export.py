@@ -9,8 +9,8 @@ from typing import Annotated
 from streams.cli.json_lines import print_json
 from streams.cli.options import AlwaysJson, FeedFile, OneEpoch, file_option
 from streams.feed.file import load_feed
-from streams.ledger import archive, heads
 from streams.modes import choose_mode
+from streams.store.audit import archive, heads
 
 
 def command(

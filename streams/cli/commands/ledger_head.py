@@ -9,8 +9,8 @@ from typing import Annotated
 from streams.cli.json_lines import print_json
 from streams.cli.options import AlwaysJson, FeedFile, file_option
 from streams.feed.file import load_feed
-from streams.ledger import heads
 from streams.modes import choose_mode
+from streams.store.audit import heads
 
 
 def command(

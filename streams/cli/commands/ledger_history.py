@@ -13,10 +13,10 @@ from streams.cli.output import brief, key_label, say
 from streams.cli.views import print_delta
 from streams.core.errors import StreamsError
 from streams.feed.file import load_feed
-from streams.ledger import epochs
 from streams.modes import choose_mode
 from streams.queries.history import whole_history
 from streams.queries.keys import named_key
+from streams.store.ledger import epochs
 
 
 def command(

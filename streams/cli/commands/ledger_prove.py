@@ -16,9 +16,10 @@ from streams.cli.json_lines import print_json
 from streams.cli.options import AlwaysJson, EpochNumber, FeedFile, Scope, file_option
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
-from streams.ledger import epochs, heads, proofs
 from streams.modes import choose_mode
 from streams.queries.keys import named_key
+from streams.store.audit import heads, proofs
+from streams.store.ledger import epochs
 
 
 def command(

@@ -15,10 +15,10 @@ from streams.cli.options import Json, OneEpoch, file_option
 from streams.cli.output import say
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
-from streams.ledger import archive, heads, proofs
-from streams.ledger.verify import UNCOVERED, verify
 from streams.modes import choose_mode
 from streams.service.log import log
+from streams.store.audit import archive, heads, proofs
+from streams.store.audit.verify import UNCOVERED, verify
 
 
 def command(

@@ -15,10 +15,10 @@ from streams.core.errors import StreamsError
 from streams.feed.file import Feed
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
-from streams.poller.poll import PollOptions
-from streams.poller.schedule import poll_once, unpaused
 from streams.runtime.pipeline import open_poller
 from streams.service.log import log
+from streams.stages.poller.poll import PollOptions
+from streams.stages.poller.schedule import poll_once, unpaused
 
 
 def command(

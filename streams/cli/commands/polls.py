@@ -15,10 +15,10 @@ from streams.cli.options import EpochNumber, FeedFile, Json, OnlyScope
 from streams.cli.output import brief, say
 from streams.core.health import moment
 from streams.feed.file import load_feed
-from streams.ledger import epochs
 from streams.modes import choose_mode
 from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.polls import Poll, polls
+from streams.store.ledger import epochs
 
 _TEXT = ("began", "scope", "outcome")
 

@@ -15,9 +15,10 @@ from streams.cli.options import FeedFile, Json
 from streams.cli.output import say
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
-from streams.ledger import epochs, undelivered
 from streams.modes import choose_mode
 from streams.queries.keys import named_key
+from streams.store.ledger import epochs
+from streams.store.tables import undelivered
 
 
 def command(

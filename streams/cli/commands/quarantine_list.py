@@ -12,10 +12,10 @@ from streams.cli.json_lines import print_json
 from streams.cli.options import EpochNumber, FeedFile, Json
 from streams.cli.output import brief, key_label, say
 from streams.feed.file import load_feed
-from streams.ledger import epochs
 from streams.modes import choose_mode
 from streams.queries.page import every_item
 from streams.queries.quarantine import QuarantinedRow, quarantine
+from streams.store.ledger import epochs
 
 _EXCERPT_CHARS = 200
 

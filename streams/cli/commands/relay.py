@@ -13,13 +13,13 @@ import typer
 from streams.cli.exits import stop_on_signal
 from streams.cli.options import FeedFile, NoFollow
 from streams.core.errors import SettingsError
+from streams.delivery.sinks.relay import Relay
+from streams.delivery.sinks.topic_formats import encoder
 from streams.feed.file import load_feed
 from streams.feed.sink_settings import TopicFormat
 from streams.modes import choose_mode
 from streams.modes.reader import Request
 from streams.service.log import log
-from streams.sinks.relay import Relay
-from streams.sinks.topic_formats import encoder
 
 
 class RelayFormat(StrEnum):

@@ -7,9 +7,10 @@ from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
 from streams.cli.output import brief, print_table
 from streams.feed.file import load_feed
-from streams.ledger import epochs, scopes
 from streams.modes import choose_mode
-from streams.poller.scope_list import ScopeList
+from streams.stages.poller.scope_list import ScopeList
+from streams.store.ledger import epochs
+from streams.store.tables import scopes
 
 
 def command(feed: FeedFile, json: Json = False) -> None:

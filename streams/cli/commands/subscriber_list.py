@@ -11,10 +11,10 @@ from streams.cli.options import FeedFile, Json
 from streams.cli.output import key_label, print_table, say
 from streams.core.errors import Unavailable
 from streams.feed.file import load_feed
-from streams.ledger import epochs
 from streams.modes import choose_mode
 from streams.monitor.watcher import Watcher
 from streams.queries.status import feed_status
+from streams.store.ledger import epochs
 
 _SHOWN = ("id", "partition", "seq", "op", "scope", "key")
 

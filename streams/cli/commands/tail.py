@@ -27,11 +27,11 @@ from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.delta_json import delta_object
 from streams.core.rows.instants import time_text
+from streams.delivery.subscribers.tail import tail
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.queries.keys import as_stored, some_parts
 from streams.queries.times import typed_time
-from streams.subscribers.tail import tail
 
 
 def command(

@@ -5,9 +5,9 @@ import time
 from streams.core.health import Group, Lag, moment_text
 from streams.core.protocol.groups import subscriber_lease
 from streams.core.protocol.position import position_in, replay_of
-from streams.ledger import entries
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
+from streams.store.db.database import Database
+from streams.store.ledger import entries
+from streams.store.ledger.epochs import Epoch
 
 
 class LedgerLag:

@@ -9,22 +9,23 @@ from streams.core.errors import SettingsError
 from streams.core.health import Stage
 from streams.core.protocol.checkpoint import StoredState
 from streams.core.protocol.reader_errors import group_running
-from streams.differ.sqlite_state import SqliteState
 from streams.feed.file import Feed
-from streams.ledger import epochs, positions
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.sqlite import Sqlite
 from streams.modes.embedded.consumer_lag import LedgerLag
 from streams.modes.embedded.snapshot_log import EmbeddedLog, ensure_epoch
 from streams.modes.ledger_reader import LedgerReader
 from streams.modes.mode import LagWatch, Mode, Positions, Service
 from streams.modes.reader import Reader, Request
-from streams.poller.poll import Polled, PollOptions
-from streams.poller.poller import Poller
-from streams.poller.schedule import poll_once
-from streams.poller.snapshot_log import SnapshotLog
 from streams.service.deadline import Deadline
+from streams.stages.poller.poll import Polled, PollOptions
+from streams.stages.poller.poller import Poller
+from streams.stages.poller.schedule import poll_once
+from streams.stages.poller.snapshot_log import SnapshotLog
+from streams.store.db.database import Database
+from streams.store.db.sqlite import Sqlite
+from streams.store.ledger import epochs
+from streams.store.ledger.epochs import Epoch
+from streams.store.state.sqlite_state import SqliteState
+from streams.store.tables import positions
 
 
 class EmbeddedMode(Mode):

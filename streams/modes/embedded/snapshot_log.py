@@ -8,20 +8,22 @@ from msgspec.structs import replace
 
 from streams.core.errors import Fenced
 from streams.core.protocol.checkpoint import Checkpoint, Step
-from streams.core.protocol.digest_cache import CACHED_KEYS_MAX
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import PartitionId, Report
-from streams.differ.in_process import InProcessPoll
-from streams.differ.sqlite_state import SqliteState
 from streams.feed.file import Feed
-from streams.ledger import entries, epochs, moves, open_polls, polls, quarantine
-from streams.ledger.chained_tables import chain_policy
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.sqlite import Sqlite
 from streams.service.deadline import Deadline
 from streams.service.log import log
 from streams.service.poll_log import log_poll, log_quarantined
+from streams.stages.differ.digest_cache import CACHED_KEYS_MAX
+from streams.stages.differ.in_process import InProcessPoll
+from streams.store import moves
+from streams.store.db.database import Database
+from streams.store.db.sqlite import Sqlite
+from streams.store.ledger import entries, epochs, polls
+from streams.store.ledger.chained_tables import chain_policy
+from streams.store.ledger.epochs import Epoch
+from streams.store.state.sqlite_state import SqliteState
+from streams.store.tables import open_polls, quarantine
 
 _SCOPES_AT_ONCE = 8
 _TURN_SECONDS = 0.5

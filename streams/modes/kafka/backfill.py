@@ -4,18 +4,18 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from streams.clients.kafka.consumer import Receiver, Slot
+from streams.clients.kafka.topics import may_be_same, topic_name
+from streams.clients.kafka.wire import decode_all
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.erasure import MADE, Coverage
 from streams.core.protocol.position import Earlier
 from streams.core.protocol.reader_errors import Gap, new_epoch
 from streams.core.protocol.records import DeltaRecord, PartitionId, Report
-from streams.kafka.consumer import Receiver, Slot
-from streams.kafka.topics import may_be_same, topic_name
-from streams.kafka.wire import decode_all
-from streams.ledger import decisions, entries, epochs, lineage
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
 from streams.modes.mode import Mode
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, entries, epochs, lineage
+from streams.store.ledger.epochs import Epoch
 
 _RECENT_REPORTS = 100
 _ERASURES_SECONDS = 5

@@ -2,17 +2,17 @@
 
 import time
 
+from streams.clients.kafka import groups as consumer_groups
+from streams.clients.kafka.cluster import REQUEST_SECONDS
+from streams.clients.kafka.consumer import CommittedOffset, Receiver, Slot
+from streams.clients.kafka.group_directory import GroupDirectory
+from streams.clients.kafka.topics import END, FIRST, KINDS, Admin, Kind, Topic, slots_of, topic_name
 from streams.core.errors import Unavailable
 from streams.core.health import Group, Lag, Role
 from streams.core.protocol.groups import differ_group, ledger_group
 from streams.core.protocol.position import position_in, replay_of
-from streams.kafka import groups as consumer_groups
-from streams.kafka.cluster import REQUEST_SECONDS
-from streams.kafka.consumer import CommittedOffset, Receiver, Slot
-from streams.kafka.group_directory import GroupDirectory
-from streams.kafka.topics import END, FIRST, KINDS, Admin, Kind, Topic, slots_of, topic_name
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
+from streams.store.db.database import Database
+from streams.store.ledger.epochs import Epoch
 
 
 class KafkaLag:

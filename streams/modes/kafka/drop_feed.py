@@ -1,12 +1,12 @@
 """What a removed feed gives up in Kafka and Redis."""
 
+from streams.clients.kafka import groups
+from streams.clients.kafka.topics import KINDS, Admin, may_be_same, topic_name
 from streams.core.errors import StreamsError
 from streams.core.protocol.groups import differ_group, ledger_group
-from streams.differ.redis_state import RedisServer
-from streams.kafka import groups
-from streams.kafka.topics import KINDS, Admin, may_be_same, topic_name
-from streams.ledger.epochs import Epoch
 from streams.service.deadline import Deadline
+from streams.store.ledger.epochs import Epoch
+from streams.store.state.redis_state import RedisServer
 
 _LOOK_SECONDS = 0.25
 

@@ -4,20 +4,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
+from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.group_directory import GroupDirectory
+from streams.clients.kafka.topics import KINDS, Admin, topic_name
 from streams.core.health import STAGES, Stage
 from streams.core.protocol.checkpoint import StoredState
-from streams.differ.redis_state import RedisServer
-from streams.differ.stage import DifferStage
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
-from streams.kafka.cluster import Cluster
-from streams.kafka.group_directory import GroupDirectory
-from streams.kafka.topics import KINDS, Admin, topic_name
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.postgres import PostgresServer
-from streams.ledger.topology import Topology
-from streams.ledger.writer import LedgerWriter
 from streams.modes.kafka import drop_feed
 from streams.modes.kafka.consumer_lag import KafkaLag
 from streams.modes.kafka.move_brokers import move_feed
@@ -28,11 +21,18 @@ from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.kafka.wait_for_ledger import poll_to_ledger
 from streams.modes.mode import LagWatch, Mode, Positions, Service
 from streams.modes.reader import Reader, Request
-from streams.poller.poll import Polled, PollOptions
-from streams.poller.poller import Poller
-from streams.poller.snapshot_log import SnapshotLog
 from streams.service.deadline import Deadline
 from streams.service.log import log
+from streams.stages.differ.stage import DifferStage
+from streams.stages.poller.poll import Polled, PollOptions
+from streams.stages.poller.poller import Poller
+from streams.stages.poller.snapshot_log import SnapshotLog
+from streams.stages.writer.stage import LedgerWriter
+from streams.store.db.database import Database
+from streams.store.db.postgres import PostgresServer
+from streams.store.ledger.epochs import Epoch
+from streams.store.state.redis_state import RedisServer
+from streams.store.topology import Topology
 
 
 class KafkaMode(Mode):

@@ -5,27 +5,29 @@ from contextlib import ExitStack, closing, suppress
 
 from msgspec.structs import replace
 
+from streams.clients.kafka import groups
+from streams.clients.kafka.consumer import CommittedOffset, Slot
+from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.topics import END, PARTITIONS, topic_name
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.core.protocol.groups import differ_group, ledger_group
 from streams.core.protocol.position import Earlier, ReaderPosition, position_in
 from streams.core.protocol.reader_errors import group_running
-from streams.differ.partition_log import PartitionLog
-from streams.differ.recovery import Recovery
-from streams.differ.redis_state import RedisServer
 from streams.feed.file import Feed
-from streams.kafka import groups
-from streams.kafka.consumer import CommittedOffset, Slot
-from streams.kafka.producer import Sender
-from streams.kafka.topics import END, PARTITIONS, topic_name
-from streams.ledger import entries, epochs, group_positions, life, lineage, moves, transfer
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.sqlite import FILE_NAME, Sqlite
-from streams.ledger.topology import Topology, epoch_of, refuse_other_cluster
 from streams.modes.kafka.move_feed import leave_embedded, move_on
 from streams.modes.mode import Mode
 from streams.service.deadline import Deadline
 from streams.service.threads import ThreadGroup
+from streams.stages.differ.partition_log import PartitionLog
+from streams.stages.differ.recovery import Recovery
+from streams.store import moves, transfer
+from streams.store.db.database import Database
+from streams.store.db.sqlite import FILE_NAME, Sqlite
+from streams.store.ledger import entries, epochs, life, lineage
+from streams.store.ledger.epochs import Epoch
+from streams.store.state.redis_state import RedisServer
+from streams.store.tables import group_positions
+from streams.store.topology import Topology, epoch_of, refuse_other_cluster
 
 WAIT_SECONDS = 300
 _LOOK_SECONDS = 0.25

@@ -13,12 +13,14 @@ from streams.core.protocol.groups import subscriber_lease
 from streams.core.protocol.position import Earlier, ReaderPosition
 from streams.core.protocol.reader_errors import group_running
 from streams.feed.file import Feed
-from streams.ledger import epochs, moves, positions, scopes, sink_states, transfer
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.moves import Seal
-from streams.poller.schedule import lease_name
 from streams.service.deadline import Deadline
+from streams.stages.poller.schedule import lease_name
+from streams.store import moves, transfer
+from streams.store.db.database import Database
+from streams.store.ledger import epochs
+from streams.store.ledger.epochs import Epoch
+from streams.store.moves import Seal
+from streams.store.tables import positions, scopes, sink_states
 
 _LOOK_SECONDS = 0.25
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 
+from streams.clients.kafka import groups
+from streams.clients.kafka.consumer import CommittedOffset, Slot
+from streams.clients.kafka.topics import Admin, topic_name
 from streams.core.protocol.position import ReaderPosition, safe_offset
 from streams.core.protocol.reader_errors import group_running
-from streams.kafka import groups
-from streams.kafka.consumer import CommittedOffset, Slot
-from streams.kafka.topics import Admin, topic_name
-from streams.ledger import entries, group_positions
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.topology import Topology
 from streams.modes.mode import Positions
+from streams.store.db.database import Database
+from streams.store.ledger import entries
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import group_positions
+from streams.store.topology import Topology
 
 
 def move_group(

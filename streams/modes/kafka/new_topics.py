@@ -1,14 +1,14 @@
 """Begins a feed's next epoch on new topics."""
 
+from streams.clients.kafka.topics import Admin, may_be_same, topic_name
 from streams.core.errors import StreamsError
 from streams.core.protocol.groups import differ_group, ledger_group
-from streams.differ.redis_state import RedisServer
 from streams.feed.file import Feed
-from streams.kafka.topics import Admin, may_be_same, topic_name
-from streams.ledger import entries, epochs
-from streams.ledger.database import Database
-from streams.ledger.epochs import Epoch
-from streams.ledger.topology import epoch_of, refuse_other_cluster
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs
+from streams.store.ledger.epochs import Epoch
+from streams.store.state.redis_state import RedisServer
+from streams.store.topology import epoch_of, refuse_other_cluster
 
 
 def begin_on_new_topics(

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
+from streams.clients.kafka.avro import NotOurs
+from streams.clients.kafka.consumer import Message
+from streams.clients.kafka.wire import decode_all, decode_delta
 from streams.core.protocol.follower import GAP_SECONDS, Follower
 from streams.core.protocol.messages import Undecodable
 from streams.core.protocol.reader_errors import Gap, new_epoch
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.kafka.avro import NotOurs
-from streams.kafka.consumer import Message
-from streams.kafka.wire import decode_all, decode_delta
 from streams.modes.kafka.backfill import LedgerBackfill
 from streams.service.log import log
 

@@ -4,9 +4,9 @@ import time
 
 from streams.core.errors import StreamsError
 from streams.core.protocol.position import ReaderPosition
-from streams.ledger import group_positions
 from streams.modes.mode import Mode
 from streams.service.log import log
+from streams.store.tables import group_positions
 
 _SAVE_SECONDS = 30
 _FORGOTTEN = "Kafka has no offset for this group, which goes on from the ledger's copy"

@@ -7,19 +7,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streams.clients.kafka.consumer import CommittedOffset, Member, Receiver, Slot
+from streams.clients.kafka.topics import NO_ID, Topic, may_be_same, topic_name
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.position import Earlier, ReaderPosition, safe_offset
 from streams.core.protocol.reader_errors import Gap, new_epoch
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.kafka.consumer import CommittedOffset, Member, Receiver, Slot
-from streams.kafka.topics import NO_ID, Topic, may_be_same, topic_name
-from streams.ledger import lineage
 from streams.modes.kafka.backfill import LedgerBackfill
 from streams.modes.kafka.partition_reader import PartitionReader
 from streams.modes.kafka.position_copy import PositionCopy
 from streams.modes.mode import Mode
 from streams.modes.reader import Reader, Request, Runs
 from streams.service.deadline import Deadline
+from streams.store.ledger import lineage
 
 _RECHECK_SECONDS = 5
 _STALL_SECONDS = 90

@@ -9,18 +9,23 @@ from itertools import repeat
 
 from msgspec.structs import replace
 
+from streams.clients.kafka.sender_pool import PooledSender
+from streams.clients.kafka.snapshot_wire import (
+    encode_approved,
+    encode_marker,
+    encode_rows,
+    partition_of,
+)
 from streams.core.errors import Fenced, Unavailable
 from streams.core.protocol.checkpoint import Step, StoredState
 from streams.core.protocol.messages import Begin, End, Ending, Forecast, Rows
 from streams.core.rows.keys import encode_key
-from streams.differ.dry_run import Overlay
-from streams.differ.in_process import InProcessPoll, watched_poll
-from streams.differ.redis_state import RedisServer
 from streams.feed.connections import Connections
-from streams.kafka.sender_pool import PooledSender
-from streams.kafka.snapshot_wire import encode_approved, encode_marker, encode_rows, partition_of
-from streams.ledger.topology import Topology
 from streams.service.deadline import Deadline
+from streams.stages.differ.dry_run import Overlay
+from streams.stages.differ.in_process import InProcessPoll, watched_poll
+from streams.store.state.redis_state import RedisServer
+from streams.store.topology import Topology
 
 _DIFFER_SECONDS = 15
 _DIFFER_RETRY_SECONDS = 120

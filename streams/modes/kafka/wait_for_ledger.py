@@ -10,17 +10,18 @@ from dataclasses import replace
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.records import Report
 from streams.core.protocol.summary import is_whole
-from streams.differ.redis_state import RedisServer
 from streams.feed.file import Feed
-from streams.ledger import entries, polls, quarantine
 from streams.modes.kafka.differ_process import DifferProcess
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.mode import Mode, Service
-from streams.poller.poll import Polled, PollOptions
-from streams.poller.poller import Poller
-from streams.poller.schedule import poll_once
 from streams.service.log import log
 from streams.service.threads import ThreadGroup
+from streams.stages.poller.poll import Polled, PollOptions
+from streams.stages.poller.poller import Poller
+from streams.stages.poller.schedule import poll_once
+from streams.store.ledger import entries, polls
+from streams.store.state.redis_state import RedisServer
+from streams.store.tables import quarantine
 
 STALL_SECONDS = 60
 LARGE_ROWS = 15_000

@@ -1,0 +1,218 @@
+"""How a file or a reply is laid out: its format, its charset, and where its rows are."""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import msgspec
+
+from streams.admin.drafting.json_rows import NOT_ROWS, find_rows, outside
+from streams.admin.drafting.trailer import Ends
+from streams.core.errors import PollFailed
+from streams.feed.secrets import uncut
+from streams.feed.source_settings import Formatted
+from streams.sources.formats.columns import Columns
+from streams.sources.formats.content import Allowance, Content
+from streams.sources.formats.delimited import read_delimited
+from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, pick, reported_failure
+from streams.sources.formats.registry import FORMATS, format_of, read_as
+from streams.sources.formats.source_file import SourceFile
+from streams.sources.formats.workbook import read_workbook
+from streams.sources.formats.xml_document import RowsNotFound, read_xml
+
+_DOCUMENT_BYTES_MAX = 32 << 20
+# A zip in a zip, old Excel, PDF, SQLite, Zstandard, 7-Zip and Avro.
+_OTHER_FORMATS = (
+    b"PK\3\4",
+    b"\xd0\xcf\x11\xe0",
+    b"%PDF",
+    b"SQLite format",
+    b"(\xb5/\xfd",
+    b"7z\xbc\xaf",
+    b"Obj\1",
+)
+
+
+@dataclass
+class Layout:
+    format: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    """For [source], beside its address and format."""
+    first_column: str | None = None
+    envelope: dict[str, Any] = field(default_factory=dict)
+    """A JSON document's values beside the rows, by path."""
+    items: list[Any] = field(default_factory=list)
+    """What a JSON document's outermost list of rows holds."""
+    pagings: list[dict[str, Any]] = field(default_factory=list)
+    """The ways of paging that are still to be tried."""
+    ends: Ends | None = None
+    width: int = 0
+    partial: bool = False
+    """Whether there are pages that the settings do not reach."""
+    notes: list[str] = field(default_factory=list)
+
+
+class _AnyColumns(Columns):
+    """Before a key is known, the header is the first row that is about as full as most."""
+
+    def __init__(self) -> None:
+        self._required, self._compared, self._declared = [], (), []
+        self.with_comma = ()
+        self.header: list[str] = []
+
+    def missing(self, cells: Sequence[str], nested: bool = False) -> list[str]:
+        self.header = self.header or list(cells)
+        return []
+
+    def find_header(self, readings: Iterable[Sequence[list[str]]]) -> tuple[int, int]:
+        lines = list(readings)
+        widths = Counter(
+            (way, len(cells))
+            for ways in lines
+            for way, cells in enumerate(ways)
+            if "".join(cells).strip()
+        )
+        if not widths:
+            raise PollFailed("it is empty")
+        way, width = max(widths, key=lambda it: (it[1] > 1, widths[it], it[1]))
+        filled = [sum(bool(cell.strip()) for cell in ways[way]) for ways in lines]
+        index = next(i for i, count in enumerate(filled) if count > min(width, max(filled)) / 2)
+        self.header = [cell.strip() for cell in lines[index][way] if cell.strip()]
+        return index, way
+
+
+def find_layout(
+    file: IO[bytes],
+    allowance: Allowance,
+    named: str | None,
+    given: dict[str, str],
+    *,
+    ends: bool = True,
+) -> Layout:
+    """Look at a file. `named` is the format by its name, and `given` the user's own settings."""
+    member = given.get("member")
+    packed = Content(file, "utf-8", allowance, member)
+    named = format_of(Formatted(), packed.verify()) or named
+    start = next(packed.chunks(), b"")
+    layout = Layout(named or "csv", dict(given))
+    if start.startswith(b"PAR1"):
+        columns = _AnyColumns()
+        with closing(read_as("parquet", SourceFile(packed, Formatted(), columns))) as rows:
+            next(rows, None)
+        layout.format, layout.first_column = "parquet", next(iter(columns.header), None)
+        return layout
+    if start.startswith(b"PK\3\4") and (named == "xlsx" or b"xl/" in start or b"[Cont" in start):
+        layout.format = "xlsx"
+    elif start.startswith(_OTHER_FORMATS):
+        raise PollFailed(f"its format is none of {', '.join(FORMATS)}: export it as one")
+    elif "encoding" not in given and not re.match(rb"\s*<\?xml[^>]*encoding", start):
+        _guess_encoding(start, layout)
+    encoding = layout.settings.get("encoding", "utf-8")
+
+    def content() -> Content:
+        return Content(file, encoding, allowance, member)
+
+    text = b"" if layout.format == "xlsx" else next(content().utf8(), b"").lstrip()
+    if re.search(rb"(?i)<(!doctype )?html\b", text[:1000]) and text.startswith(b"<"):
+        raise PollFailed("it is HTML: find the address of the JSON, CSV or XML behind the page")
+    if text.startswith(b"<") and named not in ("csv", "tsv"):
+        _read_xml(content(), layout)
+        return layout
+    if text.startswith((b"[", b"{")) and named not in ("csv", "tsv"):
+        _read_json(content(), layout, named)
+        return layout
+    columns = _AnyColumns()
+    if layout.format == "xlsx":
+        rows = read_workbook(SourceFile(content(), Formatted(sheet=given.get("sheet")), columns))
+    elif named in ("json", "jsonl"):
+        raise PollFailed("it is not JSON" if text else "it is empty")
+    else:
+        rows = read_delimited(SourceFile(content(), Formatted(), columns), ",;\t|")
+    with closing(rows):
+        next(rows, None)
+    layout.first_column, layout.width = columns.header[0], len(columns.header)
+    if ends and layout.format != "xlsx":
+        layout.ends = Ends.of(content())
+    if len(columns.header) > 1 and b"|".join(n.encode() for n in columns.header[:2]) in text:
+        layout.settings["delimiter"] = "|"
+    return layout
+
+
+def _guess_encoding(start: bytes, layout: Layout) -> None:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        layout.settings["encoding"] = "utf-16"
+        return
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(start)
+    broken = text.count("\ufffd")
+    if broken and broken > sum(not char.isascii() for char in text) - broken:
+        layout.settings["encoding"] = "windows-1252"
+        layout.notes.append("It is not UTF-8. The `encoding` is a guess: look at an accented name.")
+
+
+def _read_xml(content: Content, layout: Layout) -> None:
+    layout.format = "xml"
+    if "rows_at" not in layout.settings:
+        try:
+            with closing(read_xml(SourceFile(content, Formatted(), _AnyColumns()))) as rows:
+                next(rows, None)
+        except RowsNotFound as error:
+            if not error.likely:
+                raise
+            layout.settings["rows_at"] = error.likely
+
+
+def _read_json(content: Content, layout: Layout, named: str | None) -> None:
+    text = bytearray()
+    for chunk in content.utf8():
+        text += chunk
+        if len(text) > _DOCUMENT_BYTES_MAX:
+            break
+    first, _, rest = bytes(text).strip().partition(b"\n")
+    if named == "jsonl" or (rest and isinstance(_decoded(first), dict)):
+        layout.format = "jsonl"
+        return
+    layout.format = "json"
+    document = _decoded(text)
+    if isinstance(document, list | dict):
+        _find_rows(document, layout)
+    elif first.startswith(b"{") and "rows_at" not in layout.settings:
+        # Too large to hold, or damaged. If the guess is wrong, the reader says what is there.
+        names = re.findall(rb'"([\w-]+)"\s*:\s*\[\s*\{', text[: 1 << 20])
+        likely = [name for name in map(bytes.decode, names) if not NOT_ROWS.fullmatch(name)]
+        layout.settings |= {"rows_at": likely[0]} if likely else {}
+
+
+def _find_rows(document: Any, layout: Layout) -> None:
+    rows, others = find_rows(document, layout.settings.get("rows_at"))
+    is_one = rows is None or rows.settings == {"single_row": True}
+    is_bare = isinstance(document, dict) and document.keys() <= {"data", *ERROR_REPLY_NAMES}
+    if is_one and is_bare and (failure := reported_failure({ENVELOPE: document}, None)):
+        raise PollFailed(failure)
+    if rows is None:
+        has = (
+            ", ".join(map(uncut, map(str, list(document)[:8])))
+            if isinstance(document, dict)
+            else "lists"
+        )
+        raise PollFailed(
+            f"it holds no list of objects (it has {has}): give --rows-at, or write a Python source"
+        )
+    layout.settings |= rows.settings
+    layout.items = rows.items
+    if "single_row" in rows.settings:
+        layout.first_column = next(iter(pick(document, rows.path)), None)
+    else:
+        layout.envelope = dict(outside(document, rows.path))
+    if others:
+        layout.notes.append(f"Other lists, for --rows-at: {', '.join(others[:5])}.")
+
+
+def _decoded(text: bytes | bytearray) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None

@@ -1,0 +1,168 @@
+"""How to reach the brokers: our settings, the user's, and their errors in our words."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException
+
+from streams.clients.kafka.token_function import TokenFunction
+from streams.core.errors import SettingsError, StreamsError, Unavailable
+from streams.feed.connections import Connections
+
+REQUEST_SECONDS = 6
+SILENCE_DEFAULTS = {"socket.timeout.ms": 15_000}
+"""When a consumer or an admin client gives up on a connection. A producer has its own timeout."""
+_ORDER = "deltas could be lost, repeated or reordered without our knowing"
+_OFFSETS = "offsets must be committed only after what they produced was acknowledged"
+_OURS = "each stage sets it for itself"
+_OBJECTS = (
+    *("default.topic.config", "logger", "on_commit", "on_delivery"),
+    *("error_cb", "stats_cb", "throttle_cb"),
+)
+_REFUSED = {
+    **dict.fromkeys(("acks", "request.required.acks", "enable.idempotence"), _ORDER),
+    **dict.fromkeys(("delivery.report.only.error", "enable.gapless.guarantee"), _ORDER),
+    **dict.fromkeys(("enable.auto.commit", "enable.auto.offset.store"), _OFFSETS),
+    "auto.commit.enable": _OFFSETS,
+    "auto.offset.reset": "messages that retention removed would be skipped in silence",
+    "isolation.level": "deltas of aborted transactions would be read",
+    "allow.auto.create.topics": "topics would be made with the broker's partitions and retention",
+    "queue.buffering.max.messages": "readers rely on how far one delta can overtake another",
+    "partitioner": "a key must always reach the same partition",
+    **dict.fromkeys(("group.id", "transactional.id", "enable.partition.eof"), _OURS),
+    **dict.fromkeys(("group.protocol", "partition.assignment.strategy"), _OURS),
+    "group.instance.id": "one process runs several consumers, which would fence each other",
+    **dict.fromkeys(("bootstrap.servers", "metadata.broker.list"), "set STREAMS_KAFKA instead"),
+    **dict.fromkeys(_OBJECTS, "it takes a Python object, which a file cannot give"),
+    "test.mock.num.brokers": "a mock cluster keeps nothing",
+}
+_SAFE = {
+    "acks": ("all", "-1"),
+    "request.required.acks": ("all", "-1"),
+    "enable.idempotence": ("true",),
+    "enable.auto.commit": ("false",),
+    "enable.auto.offset.store": ("false",),
+    "isolation.level": ("read_committed",),
+    "allow.auto.create.topics": ("false",),
+}
+_SETTINGS_ERRORS = {
+    KafkaError._INVALID_ARG,
+    KafkaError.INVALID_REPLICATION_FACTOR,
+    KafkaError.INVALID_SESSION_TIMEOUT,
+    KafkaError.INVALID_TRANSACTION_TIMEOUT,
+    KafkaError.INVALID_CONFIG,
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.TOPIC_EXCEPTION,
+}
+_NO_COORDINATOR = (
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+)
+_SECRET_WORDS = ("password", "secret", "key.pem", "passphrase", "oauthbearer.config", "jaas")
+
+_UNANSWERED = (KafkaError._TRANSPORT, KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT)
+# At any level, librdkafka prints a fatal error among our JSON lines. We raise it ourselves.
+_SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
+
+
+class NoCoordinator(Unavailable):
+    """No broker answers for a group just now, as on a new cluster or after a failover."""
+
+
+class Cluster:
+    def __init__(self, connections: Connections) -> None:
+        if not connections.kafka:
+            raise SettingsError("this needs a broker: set STREAMS_KAFKA")
+        if "@" in connections.kafka:
+            raise SettingsError(
+                "STREAMS_KAFKA takes host:port alone: put the user and password in the file that "
+                "STREAMS_KAFKA_CONFIG names"
+            )
+        self._bootstrap = connections.kafka
+        path = connections.kafka_config
+        self._given = _read_settings(path) if path else {}
+        self._last_trouble = ""
+        self._tokens = None
+        if name := self._given.pop("oauth_cb", None):
+            self._tokens = TokenFunction(name, self._given.get("sasl.oauthbearer.config", ""))
+
+    def settings(
+        self, defaults: dict[str, Any], fixed: dict[str, Any], *, producer: bool = False
+    ) -> dict[str, Any]:
+        """Give one client's settings. The user's override `defaults`."""
+        given = dict(self._given)
+        if not producer:  # a consumer would refuse to start unless each fetch were as large
+            given.pop("message.max.bytes", None)
+        usual: dict[str, Any] = {"client.id": "snapshot-streams", "socket.nagle.disable": True}
+        usual |= {"socket.keepalive.enable": True, "socket.connection.setup.timeout.ms": 10_000}
+        if not self._given.keys() & {"debug", "log_level"}:
+            usual |= {"log_level": 0, "logger": _SILENT}
+        ours = {"bootstrap.servers": self._bootstrap, "error_cb": self._note_trouble}
+        if self._tokens:
+            ours["oauth_cb"] = self._tokens
+        return usual | defaults | given | fixed | ours
+
+    def _note_trouble(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._last_trouble = error.str()
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as exception:
+            raise self.explained(exception.args[0]) from None
+        except SystemError:
+            # How confluent-kafka gives a fatal error if a delivery callback runs after it.
+            fatal = KafkaError(KafkaError._FATAL, "the client was fenced, or has failed for good")
+            raise self.explained(fatal) from None
+
+    def explained(self, error: KafkaError) -> StreamsError:
+        cause = error.str()
+        if error.code() in _UNANSWERED:
+            cause = self._last_trouble or cause
+        if self._tokens and self._tokens.trouble:
+            cause = self._tokens.trouble
+        for name, value in self._given.items():
+            if value and any(word in name for word in _SECRET_WORDS):
+                cause = cause.replace(value, "***")
+        message = f"Kafka (STREAMS_KAFKA={self._bootstrap}): {cause}"
+        if error.code() in _NO_COORDINATOR:  # librdkafka may give these without any text
+            return NoCoordinator(f"{message.rstrip(': ')}: the coordinator is not ready")
+        if error.name().endswith("AUTHORIZATION_FAILED"):
+            return SettingsError(f"{message}; see the privileges in docs/security.md")
+        if error.code() in _SETTINGS_ERRORS:
+            return SettingsError(message)
+        if error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
+            advice = (
+                "raise the topic's max.message.bytes, and any message.max.bytes in "
+                "STREAMS_KAFKA_CONFIG, to three times `row_bytes`"
+            )
+            return SettingsError(f"{message}: {advice}")
+        return Unavailable(message)
+
+
+def _read_settings(path: Path) -> dict[str, str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise SettingsError(f"STREAMS_KAFKA_CONFIG: {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"STREAMS_KAFKA_CONFIG: save {path} as UTF-8") from None
+    settings = {}
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line or line.startswith("#"):
+            continue
+        name, equals, value = map(str.strip, line.partition("="))
+        if not equals:
+            raise SettingsError(f"{path}, line {number}: write each setting as name=value")
+        plain = name.removeprefix("topic.")  # librdkafka takes its topic settings either way
+        if plain not in _REFUSED:
+            settings[name] = value
+        elif value.lower() not in _SAFE.get(plain, ()):
+            raise SettingsError(f"{path}, line {number}: {name} is refused: {_REFUSED[plain]}")
+    return settings

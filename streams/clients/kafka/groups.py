@@ -1,0 +1,103 @@
+"""Consumer groups as the brokers see them: their names, members and committed offsets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
+
+from streams.clients.kafka.cluster import REQUEST_SECONDS
+from streams.clients.kafka.consumer import CommittedOffset, Slot
+from streams.clients.kafka.topics import Admin, awaiting_coordinator
+
+NOT_FOR_US = (KafkaError.GROUP_ID_NOT_FOUND, KafkaError.GROUP_AUTHORIZATION_FAILED)
+
+
+def names(admin: Admin) -> list[str]:
+    listing = admin.client.list_consumer_groups(request_timeout=REQUEST_SECONDS)
+    return sorted(group.group_id for group in admin.result(listing).valid)
+
+
+@awaiting_coordinator
+def members(admin: Admin, groups: list[str]) -> dict[str, tuple[int, set[str]]]:
+    """How many members each group has, and the topics that they are assigned."""
+    futures: dict[str, Any] = {}
+    for name in groups:
+        futures |= admin.client.describe_consumer_groups([name], request_timeout=REQUEST_SECONDS)
+    found = {}
+    for name, future in futures.items():
+        its = getattr(admin.result(future, *NOT_FOR_US), "members", [])
+        found[name] = len(its), {at.topic for one in its for at in one.assignment.topic_partitions}
+    return found
+
+
+@awaiting_coordinator
+def committed(
+    admin: Admin, wanted: Mapping[str, list[Slot]], *, strict: bool = False, stable: bool = False
+) -> dict[str, dict[Slot, CommittedOffset]]:
+    """Each group's offsets. Unless `strict`, those that cannot be read are left out.
+
+    With `stable`, it waits for the transactions that are committing them.
+    """
+    futures: dict[str, Any] = {}
+    for name, slots in wanted.items():
+        request = ConsumerGroupTopicPartitions(name, [TopicPartition(*slot) for slot in slots])
+        futures |= admin.client.list_consumer_group_offsets(
+            [request], request_timeout=REQUEST_SECONDS, require_stable=stable
+        )
+    found = {}
+    for name, future in futures.items():
+        result = _checked(admin, future) if strict else admin.result(future, *NOT_FOR_US)
+        found[name] = {
+            Slot(place.topic, place.partition): CommittedOffset(place.offset, place.metadata or "")
+            for place in (result.topic_partitions if result else [])
+            if place.offset >= 0
+        }
+    return found
+
+
+@awaiting_coordinator
+def commit(admin: Admin, group: str, offsets: Mapping[Slot, CommittedOffset]) -> None:
+    """Set a group's offsets. The broker refuses this while the group has members."""
+    places = [TopicPartition(*slot, *at) for slot, at in offsets.items()]
+    futures = admin.client.alter_consumer_group_offsets(
+        [ConsumerGroupTopicPartitions(group, places)], request_timeout=REQUEST_SECONDS
+    )
+    _checked(admin, futures[group])
+
+
+@awaiting_coordinator
+def delete(admin: Admin, groups: list[str]) -> None:
+    """Delete those of these groups that exist. The broker refuses one that has members."""
+    futures = admin.client.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS)
+    for future in futures.values():
+        admin.result(future, KafkaError.GROUP_ID_NOT_FOUND)
+
+
+def forget(admin: Admin, group: str, topic: str) -> bool:
+    """Delete a stopped group's offsets on one topic. Returns whether it had any."""
+    futures = admin.client.list_consumer_group_offsets(
+        [ConsumerGroupTopicPartitions(group)], request_timeout=REQUEST_SECONDS
+    )
+    places = _checked(admin, futures[group]).topic_partitions or []
+    others = {
+        Slot(place.topic, place.partition): CommittedOffset(place.offset, place.metadata or "")
+        for place in places
+        if place.topic != topic
+    }
+    if len(others) == len(places):
+        return False
+    # The client can only delete a whole group.
+    admin.result(
+        admin.client.delete_consumer_groups([group], request_timeout=REQUEST_SECONDS)[group]
+    )
+    if others:
+        commit(admin, group, others)
+    return True
+
+
+def _checked(admin: Admin, future: Any) -> Any:
+    result = admin.result(future)
+    for place in result.topic_partitions:
+        if place.error is not None:
+            raise admin.cluster.explained(place.error)
+    return result

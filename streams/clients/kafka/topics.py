@@ -1,0 +1,303 @@
+"""A feed's four topics: their names, their creation, and whether they are still the same."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import msgspec
+from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import (
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    OffsetSpec,
+    ResourceType,
+)
+from confluent_kafka.cimpl import NewTopic
+
+from streams.clients.kafka import topic_settings
+from streams.clients.kafka.cluster import REQUEST_SECONDS, SILENCE_DEFAULTS, Cluster, NoCoordinator
+from streams.clients.kafka.sender_pool import SenderPool
+from streams.clients.kafka.topic_settings import REPLICAS
+from streams.clients.kafka.topic_settings import Kind as Kind
+from streams.core.errors import SettingsError, StreamsError, Unavailable
+from streams.feed.file import Feed
+from streams.service.deadline import Deadline
+
+KINDS: tuple[Kind, ...] = ("snapshots", "deltas", "polls", "quarantine")
+PARTITIONS = 4
+FIRST, END = -2, -1
+"""Kafka's stand-ins for a time, when asking for an offset."""
+_SETTLE_SECONDS = 30
+_TURN_SECONDS = 15
+_COORDINATOR_SECONDS = 20
+_FIRST_TRY_SECONDS = 1
+_TOO_FEW_BROKERS = KafkaError.INVALID_REPLICATION_FACTOR
+_NO_CONFIG = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.TOPIC_AUTHORIZATION_FAILED)
+NO_ID = "A" * 22
+"""The id of every topic on a broker that has no topic ids."""
+
+Answer = TypeVar("Answer")
+Given = ParamSpec("Given")
+
+
+def awaiting_coordinator(request: Callable[Given, Answer]) -> Callable[Given, Answer]:
+    """Make a request about groups again while they have no coordinator. librdkafka does not."""
+
+    @wraps(request)
+    def patiently(*given: Given.args, **named: Given.kwargs) -> Answer:
+        for _ in Deadline.after(_COORDINATOR_SECONDS).tries(0.2):
+            with suppress(NoCoordinator):
+                return request(*given, **named)
+        return request(*given, **named)
+
+    return patiently
+
+
+def topic_name(feed: str, kind: Kind) -> str:
+    return f"{feed}.{kind}"
+
+
+class Topic(msgspec.Struct, frozen=True):
+    id: str
+    partitions: int
+    replicas: int = 1
+
+    @classmethod
+    def of(cls, description: Any) -> "Topic":
+        replicas = min((len(partition.replicas) for partition in description.partitions), default=1)
+        return cls(str(description.topic_id), len(description.partitions), replicas)
+
+
+def may_be_same(one_id: str, other_id: str) -> bool:
+    """Whether two topic ids may name one topic. A zero id says nothing."""
+    return one_id == other_id or NO_ID in (one_id, other_id)
+
+
+def slots_of(feed: str, topics: dict[Kind, Topic]) -> list[tuple[str, int]]:
+    """List every partition of a feed's topics, as a topic's name and a number."""
+    return [
+        (topic_name(feed, kind), number)
+        for kind, topic in topics.items()
+        for number in range(topic.partitions)
+    ]
+
+
+class Admin:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.senders = SenderPool(cluster)
+        self._creating = threading.Lock()
+        with cluster.errors():
+            self.client = AdminClient(cluster.settings(SILENCE_DEFAULTS, {}))
+
+    def result(self, future: Any, *harmless: int) -> Any:
+        """An admin request's result; None if it failed with one of the `harmless` codes."""
+        try:
+            return future.result()
+        except KafkaException as exception:
+            if exception.args[0].code() in harmless:
+                return None
+            raise self._failure(exception.args[0]) from None
+
+    def _failure(self, error: KafkaError) -> StreamsError:
+        self.client.poll(0)  # hear why the brokers cannot be reached
+        failure = self.cluster.explained(error)
+        if isinstance(failure, Unavailable):
+            # Or librdkafka would keep asking the broker that it has chosen, even a dead one.
+            with suppress(KafkaException):
+                self.client.list_topics(timeout=_FIRST_TRY_SECONDS)
+        return failure
+
+    def describe(self, feed: str) -> dict[Kind, Topic]:
+        """Those of the feed's topics that exist."""
+        return self.asking(partial(self._describe, feed))
+
+    def topic(self, name: str) -> Topic | None:
+        """Describe one topic, for a client that may have no right to the feed's others."""
+        names = TopicCollection([name])
+        futures = self.client.describe_topics(names, request_timeout=REQUEST_SECONDS)
+        topic = self.result(futures[name], KafkaError.UNKNOWN_TOPIC_OR_PART)
+        return Topic.of(topic) if topic else None
+
+    def deltas_topic(self, feed: str) -> Topic:
+        name = topic_name(feed, "deltas")
+        if found := self.topic(name):
+            return found
+        raise StreamsError(f"there is no topic {name}: check the feed's name, or run it first")
+
+    def create_topic(
+        self, name: str, partitions: int, replication: int | None, config: dict[str, str]
+    ) -> None:
+        """Create a topic that is not one of a feed's four, unless it exists."""
+        wanted = NewTopic(name, partitions, replication or -1, config=config)
+        futures = self.client.create_topics([wanted], request_timeout=_SETTLE_SECONDS)
+        self.result(futures[name], KafkaError.TOPIC_ALREADY_EXISTS)
+
+    def retention(self, topics: list[str]) -> dict[str, float]:
+        """Each topic's retention in seconds, if it has a limit and we may read it."""
+        configs = self.asking(partial(self._configs, topics))
+        found = {topic: int(config.get("retention.ms", -1)) for topic, config in configs.items()}
+        return {topic: ms / 1000 for topic, ms in found.items() if ms >= 0}
+
+    def asking(self, request: Callable[[float], Answer]) -> Answer:
+        """Make a request that takes a timeout: briefly at first, in case its broker has died."""
+        with suppress(Unavailable):
+            return request(_FIRST_TRY_SECONDS)
+        return request(REQUEST_SECONDS)
+
+    def _describe(self, feed: str, seconds: float) -> dict[Kind, Topic]:
+        names = TopicCollection([topic_name(feed, kind) for kind in KINDS])
+        futures = self.client.describe_topics(names, request_timeout=seconds)
+        found = {
+            kind: self.result(futures[topic_name(feed, kind)], KafkaError.UNKNOWN_TOPIC_OR_PART)
+            for kind in KINDS
+        }
+        return {kind: Topic.of(topic) for kind, topic in found.items() if topic}
+
+    @contextmanager
+    def turn_to_create(self) -> Iterator[None]:
+        """Let one feed at a time make its topics.
+
+        A broker answers one connection's requests in order, so many at once all run out of time.
+        """
+        if not self._creating.acquire(timeout=_TURN_SECONDS):
+            raise Unavailable("the topics of other feeds are still being created")
+        try:
+            yield
+        finally:
+            self._creating.release()
+
+    def create(self, feed: Feed, partitions: int) -> dict[Kind, Topic]:
+        """Create those that are missing, and wait until the brokers serve all four."""
+        if missing := set(KINDS) - self.describe(feed.name).keys():
+            # Asking for the most first, since the brokers list only those of them that are up.
+            most = feed.topics.replication or max(REPLICAS, feed.topics.min_in_sync or 1)
+            least = feed.topics.replication or feed.topics.min_in_sync or 1
+            for replicas in range(most, least - 1, -1):
+                if self._create(feed, missing, partitions, replicas, insist=replicas == least):
+                    break
+        return self._settled(feed.name, len(KINDS))
+
+    def _create(
+        self, feed: Feed, kinds: set[Kind], partitions: int, replicas: int, *, insist: bool
+    ) -> bool:
+        """Returns False if there are too few brokers, unless we `insist`."""
+        wanted = [
+            NewTopic(topic_name(feed.name, kind), partitions, replicas, config=config)
+            for kind in kinds
+            for config in [topic_settings.for_new_topic(feed, kind, replicas)]
+        ]
+        for future in self.client.create_topics(wanted, request_timeout=_SETTLE_SECONDS).values():
+            error = future.exception()
+            if error and error.args[0].code() == _TOO_FEW_BROKERS and not insist:
+                return False
+            self.result(future, KafkaError.TOPIC_ALREADY_EXISTS)
+        return True
+
+    def adjust(self, feed: Feed) -> None:
+        """Apply a raised size, and each retention that the feed file changes, if we may."""
+        for kind, current in self._feed_configs(feed.name).items():
+            topic = topic_name(feed.name, kind)
+            entries = [
+                ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+                for name, value in topic_settings.changes(feed, kind, current).items()
+            ]
+            if entries:
+                resource = ConfigResource(ResourceType.TOPIC, topic, incremental_configs=entries)
+                altering = self.client.incremental_alter_configs(
+                    [resource], request_timeout=REQUEST_SECONDS
+                )
+                with suppress(SettingsError):  # `risks` says what is left to do
+                    self.result(altering[resource])
+
+    def risks(self, feed: Feed) -> list[str]:
+        """What could lose messages on the feed's topics. Raises if one of them is compacted."""
+        topics, configs = self.describe(feed.name), self._feed_configs(feed.name)
+        brokers = self.asking(self._count_brokers)
+        names: dict[str, list[str]] = {}
+        for kind, topic in topics.items():
+            name, config = topic_name(feed.name, kind), configs.get(kind, {})
+            topic_settings.refuse_compaction(name, config)
+            for risk in topic_settings.risks(feed, kind, config, topic.replicas, brokers):
+                names.setdefault(risk, []).append(name)
+        return [f"{', '.join(its)}: {risk}" for risk, its in names.items()]
+
+    def cluster_id(self) -> str | None:
+        def ask(seconds: float) -> str | None:
+            cluster = self.result(self.client.describe_cluster(request_timeout=seconds))
+            return cluster.cluster_id or None
+
+        return self.asking(ask)
+
+    def _count_brokers(self, seconds: float) -> int:
+        return len(self.result(self.client.describe_cluster(request_timeout=seconds)).nodes)
+
+    def _feed_configs(self, feed: str) -> dict[Kind, dict[str, str]]:
+        found = self.asking(partial(self._configs, [topic_name(feed, kind) for kind in KINDS]))
+        return {kind: found[name] for kind in KINDS if (name := topic_name(feed, kind)) in found}
+
+    def _configs(self, topics: list[str], seconds: float) -> dict[str, dict[str, str]]:
+        """The settings of those topics that exist, and that we may ask about."""
+        resources = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
+        futures = self.client.describe_configs(resources, request_timeout=seconds)
+        return {
+            resource.name: {name: e.value for name, e in entries.items() if e.value is not None}
+            for resource, future in futures.items()
+            if (entries := self.result(future, *_NO_CONFIG))
+        }
+
+    def delete(self, feed: str) -> None:
+        names = [topic_name(feed, kind) for kind in KINDS]
+        for future in self.client.delete_topics(names, request_timeout=_SETTLE_SECONDS).values():
+            self.result(future, KafkaError.UNKNOWN_TOPIC_OR_PART)
+        self._settled(feed, 0)
+
+    @awaiting_coordinator
+    def members(self, group: str) -> int:
+        futures = self.client.describe_consumer_groups([group], request_timeout=REQUEST_SECONDS)
+        description = self.result(futures[group], KafkaError.GROUP_ID_NOT_FOUND)
+        return len(description.members) if description else 0
+
+    def offsets(self, topic: str, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
+        """By partition: the first offset at or after a time (-1 if none), or `FIRST` or `END`."""
+        found = self.offsets_in([(topic, partition) for partition in partitions], time_ms)
+        return {partition: offset for (_, partition), offset in found.items()}
+
+    def offsets_in(self, slots: list[tuple[str, int]], time_ms: int) -> dict[tuple[str, int], int]:
+        """The same for the partitions of several topics, in one request to each broker."""
+        return self.asking(partial(self._offsets, slots, time_ms))
+
+    def _offsets(
+        self, slots: list[tuple[str, int]], time_ms: int, seconds: float
+    ) -> dict[tuple[str, int], int]:
+        spec = OffsetSpec.for_timestamp(time_ms)
+        wanted = {TopicPartition(*slot): spec for slot in slots}
+        futures = self.client.list_offsets(wanted, request_timeout=seconds)
+        found = {(at.topic, at.partition): self.result(one).offset for at, one in futures.items()}
+        # When a leader cannot be reached, librdkafka may give OFFSET_INVALID and no error.
+        if min(found.values(), default=0) < (0 if time_ms in (FIRST, END) else -1):
+            raise self._failure(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+        return found
+
+    def bounds(self, topic: str, partition: int) -> tuple[int, int]:
+        """The first offset that is still there, and the end."""
+        first, end = (self.offsets(topic, [partition], at)[partition] for at in (FIRST, END))
+        return first, end
+
+    def _settled(self, feed: str, count: int) -> dict[Kind, Topic]:
+        for _ in Deadline.after(_SETTLE_SECONDS).tries(0.05):
+            found = self.describe(feed)
+            if len(found) == count and (not found or self._are_led(feed, found)):
+                return found
+        raise Unavailable(f"Kafka did not settle the topics of {feed} in {_SETTLE_SECONDS} s")
+
+    def _are_led(self, feed: str, topics: dict[Kind, Topic]) -> bool:
+        try:
+            self.offsets_in(slots_of(feed, topics), END)
+        except Unavailable:
+            return False
+        return True

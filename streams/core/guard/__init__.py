@@ -1,0 +1,1 @@
+"""The rules that say whether a snapshot is to be believed."""

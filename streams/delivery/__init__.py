@@ -1,0 +1,1 @@
+"""How deltas leave: to subscribers, and to the sinks that a feed declares."""

@@ -1,0 +1,195 @@
+"""The `files` sink: JSON Lines, Parquet or ledger entries, in a folder for each date."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.delta_json import delta_object
+from streams.core.protocol.records import DeltaRecord, PartitionId
+from streams.core.protocol.sink_position import SinkPosition
+from streams.delivery.sinks.sink import Sink, SinkContext
+from streams.feed.extras import needing_extra
+from streams.feed.places import filesystem, is_remote
+from streams.feed.secrets import Secrets, shown
+from streams.feed.sink_settings import FilesSettings
+from streams.store.audit import archive
+from streams.store.db.database import Database
+from streams.store.ledger import lineage, timeline
+from streams.store.ledger.epochs import Epoch
+
+# An object appears whole by itself, and write-once storage would refuse a rename.
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci")
+_ID_CHARS = 12
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+class FilesSink(Sink):
+    """A file's name says which deltas it holds, so none is written twice after a crash."""
+
+    batch_deltas = 100_000
+    batch_chars = 32 << 20
+    _ledger: Database
+    _folder: "_LocalFolder | _RemoteFolder"
+
+    def __init__(self, settings: FilesSettings, context: SinkContext) -> None:
+        self._settings = settings
+        self._feed = context.feed
+        self._secrets = Secrets(context.feed.folder)
+        self._extension = "parquet" if settings.format == "parquet" else "jsonl"
+        self._listings: dict[str, list[str]] = {}
+        self._secrets.fill_all([settings.path, settings.options])
+        if settings.format == "parquet":
+            with needing_extra("parquet"):
+                import pyarrow.parquet  # noqa: F401
+
+    def open(self, ledger: Database, epoch: Epoch, noted: SinkPosition) -> SinkPosition:
+        self._ledger = ledger
+        path = self._secrets.fill(self._settings.path, is_address=True)
+        with self._explaining():
+            if is_remote(path):
+                self._folder = _RemoteFolder(path, self._settings.options, self._secrets)
+            else:
+                self._folder = _LocalFolder(self._feed.folder / os.path.expanduser(path))
+        return noted
+
+    def deliver(self, deltas: list[DeltaRecord], position: SinkPosition) -> None:
+        for date, of_date in groupby(deltas, lambda delta: delta.polled_at[:10]):
+            with self._explaining():
+                self._write_missing(f"date={date}", list(of_date))
+
+    def close(self) -> None:
+        self._listings.clear()
+
+    def _write_missing(self, folder: str, deltas: list[DeltaRecord]) -> None:
+        first = deltas[0]
+        prefix = f"{first.feed}-{first.epoch:04}-{first.partition:04}"
+        if folder not in self._listings:
+            self._listings = {folder: self._folder.names(folder)}
+        spans = list(self._spans(folder, prefix, first, deltas[-1].seq))
+        for written, run in groupby(deltas, lambda delta: any(delta.seq in it for it in spans)):
+            if not written:
+                its = list(run)
+                held = f"{its[0].seq:012}-{its[-1].seq:012}-{its[-1].id[:_ID_CHARS]}"
+                name = f"{prefix}-{held}.{self._extension}"
+                self._folder.put(folder, name, self._content(its))
+                self._listings[folder].append(name)
+
+    def _spans(self, folder: str, prefix: str, first: DeltaRecord, last: int) -> Iterator[range]:
+        """Yield the seqs of each file that has some of these deltas.
+
+        A file counts only if the ledger has its last id. One that was restored or made anew gives
+        the same numbers to other deltas.
+        """
+        place = PartitionId(first.feed, first.epoch, first.partition)
+        pattern = re.compile(rf"{re.escape(prefix)}-(\d+)-(\d+)-(\w+)\.{self._extension}")
+        for match in filter(None, map(pattern.fullmatch, self._listings[folder])):
+            start, end = int(match[1]), int(match[2])
+            near = start <= last and end >= first.seq
+            if near and (lineage.id_at(self._ledger, place, end) or "").startswith(match[3]):
+                yield range(start, end + 1)
+
+    def _content(self, deltas: list[DeltaRecord]) -> bytes:
+        if self._settings.format == "parquet":
+            return _parquet(deltas)
+        if self._settings.format == "jsonl":
+            return _encode_lines(map(delta_object, deltas))
+        place = PartitionId(deltas[0].feed, deltas[0].epoch, deltas[0].partition)
+        found = timeline.at_seqs(self._ledger, place, (delta.seq for delta in deltas))
+        return _encode_lines(map(archive.line, found))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Each file system has errors of its own, with no common base."""
+        try:
+            yield
+        except StreamsError:
+            raise
+        except Exception as error:
+            place = self._secrets.scrub(shown(self._settings.path))
+            raise Unavailable(f"cannot write to {place}: {self._secrets.describe(error)}") from None
+
+
+def _parquet(deltas: list[DeltaRecord]) -> bytes:
+    """The rows stay JSON text, so every file has the same columns and every digit is kept."""
+    import pyarrow as arrow
+    import pyarrow.parquet
+
+    columns = {}
+    for name in DeltaRecord.__struct_fields__:
+        values = [getattr(delta, name) for delta in deltas]
+        kind = arrow.string()
+        if name in ("key", "document"):
+            values = [value and msgspec.json.encode(value).decode() for value in values]
+        elif name in ("epoch", "version", "partition", "seq", "source_offset"):
+            kind = arrow.int64()
+        elif name == "changed_fields":
+            kind = arrow.list_(arrow.string())
+        columns[name] = arrow.array(values, kind)
+    columns["erased"] = arrow.array([delta.erased for delta in deltas], arrow.bool_())
+    columns["polled_at"] = columns["polled_at"].cast(arrow.timestamp("us", "UTC"))
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(arrow.table(columns), buffer, compression="zstd")
+    return buffer.getvalue()
+
+
+class _LocalFolder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def names(self, folder: str) -> list[str]:
+        (self._root / folder).mkdir(parents=True, exist_ok=True)
+        return os.listdir(self._root / folder)
+
+    def put(self, folder: str, name: str, content: bytes) -> None:
+        path = self._root / folder / name
+        draft = path.with_name(_draft_name(name))
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        for holder in (path.parent, self._root):
+            with suppress(PermissionError):  # Windows cannot open a folder
+                handle = os.open(holder, os.O_RDONLY)
+                try:
+                    os.fsync(handle)
+                finally:
+                    os.close(handle)
+
+
+class _RemoteFolder:
+    def __init__(self, address: str, options: dict[str, Any], secrets: Secrets) -> None:
+        fresh = options | {"skip_instance_cache": True}
+        self._system, root = filesystem(address, fresh, secrets)
+        self._root = root.rstrip("/")
+        self._is_object_store = address.partition("://")[0].lower() in _OBJECT_STORES
+
+    def names(self, folder: str) -> list[str]:
+        if not self._is_object_store:
+            self._system.makedirs(f"{self._root}/{folder}", exist_ok=True)
+        try:
+            paths = self._system.ls(f"{self._root}/{folder}", detail=False)
+        except FileNotFoundError:
+            return []
+        return [path.rpartition("/")[2] for path in paths]
+
+    def put(self, folder: str, name: str, content: bytes) -> None:
+        path = f"{self._root}/{folder}/{name}"
+        if self._is_object_store:
+            self._system.pipe_file(path, content)
+        else:
+            self._system.pipe_file(draft := f"{self._root}/{folder}/{_draft_name(name)}", content)
+            self._system.mv(draft, path)
+
+
+def _draft_name(name: str) -> str:
+    """One name for each partition, so that the next file replaces what a crash has left."""
+    return f".{name.rsplit('-', 3)[0]}.draft"

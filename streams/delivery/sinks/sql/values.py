@@ -1,0 +1,162 @@
+"""A field's values as a column takes them. What would be rounded or cut is refused."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from streams.core.errors import BadRow
+from streams.core.rows.amounts import read_amount
+from streams.core.rows.canonical import encode_exact
+from streams.core.rows.instants import read_instant
+from streams.core.rows.policy import Policy
+from streams.delivery.sinks.sql.dialect import Dialect
+from streams.feed.sink_settings import ColumnType
+
+_NULL = type(None)
+_BY_VALUES: list[tuple[set[type], tuple[ColumnType, ...]]] = [
+    ({int, Decimal}, ("integer", "decimal")),
+    ({bool}, ("boolean",)),
+    ({dict, list}, ("json",)),
+]
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0"), False),
+}
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,39})(\.\d{1,40})?", re.ASCII)
+
+
+class Misfit(Exception):
+    """A value does not fit a type."""
+
+
+class Converter:
+    """Gives None, `int`, `float`, `bool`, or text: a decimal, an ISO time or date, or JSON."""
+
+    def __init__(self, policy: Policy, dialect: Dialect) -> None:
+        self._policy = policy
+        self._dialect = dialect
+        self._readers: dict[ColumnType, Callable[[Any], Any]] = {
+            "integer": self._integer,
+            "decimal": self._decimal,
+            "float": self._float,
+            "boolean": _boolean,
+            "timestamp": self._timestamp,
+            "date": self._date,
+        }
+
+    def column(self, kind: ColumnType, values: Sequence[Any]) -> Sequence[Any]:
+        """Convert one field's values, or raise `Misfit`."""
+        kinds = set(map(type, values))
+        if kind == "json":
+            return [None if value is None else _json(value) for value in values]
+        if kind == "text":
+            if not kinds <= {str, _NULL}:
+                values = [v if v is None or type(v) is str else _json(v) for v in values]
+            if not self._dialect.takes_nul and "\0" in "".join(filter(None, values)):
+                raise Misfit
+            return values
+        if kind == "integer" and kinds == {int} and -(2**63) <= min(values) <= max(values) < 2**63:
+            return values
+        read = self._readers[kind]
+        try:  # an empty cell is how a CSV file says null
+            return [None if value is None or value == "" else read(value) for value in values]
+        except (BadRow, ArithmeticError):
+            raise Misfit from None
+
+    def key_column(self, kind: ColumnType, parts: Sequence[str]) -> Sequence[Any]:
+        """Convert key parts. Each must read back as it was, or two keys could become one."""
+        values = self.column(kind, parts)
+        if kind != "text" and list(map(str, values)) != list(parts):
+            raise Misfit
+        return values
+
+    def type_for(self, values: Sequence[Any], hint: ColumnType | None) -> ColumnType | None:
+        """Return the first type that holds these values, or None if they are all null."""
+        kinds = set(map(type, values)) - {_NULL}
+        candidates: Iterable[ColumnType] = next(
+            (types for allowed, types in _BY_VALUES if kinds and kinds <= allowed), ()
+        )
+        for kind in filter(None, [hint, *candidates]):
+            if kind == "integer" and Decimal in kinds and kind != hint:
+                continue
+            try:
+                self.column(kind, values)
+            except Misfit:
+                continue
+            return kind
+        return "text" if kinds else None
+
+    def _number(self, value: Any) -> Decimal:
+        if type(value) in (int, Decimal):
+            return Decimal(value)
+        if type(value) is not str:
+            raise Misfit
+        if self._policy.decimal != "," and _PLAIN_NUMBER.fullmatch(value):
+            return Decimal(value)
+        amount = read_amount(value, self._policy.decimal)
+        if amount is None or amount[1] not in ("", self._policy.currency):
+            raise Misfit
+        return Decimal(amount[0])
+
+    def _integer(self, value: Any) -> int:
+        number = self._number(value)
+        if not -(2**63) <= number < 2**63 or number != number.to_integral_value():
+            raise Misfit
+        return int(number)
+
+    def _decimal(self, value: Any) -> Any:
+        number = self._number(value)
+        text = str(number)
+        if len(text) > 18 or "E" in text:
+            whole, fraction = self._dialect.decimal_digits
+            _, digits, exponent = number.as_tuple()
+            zeros = len(digits) - len("".join(map(str, digits)).rstrip("0"))
+            if number and (number.adjusted() >= whole or -int(exponent) - zeros > fraction):
+                raise Misfit
+            text = format(number, "f") if number else "0"
+        return self._dialect.decimal(text)
+
+    def _float(self, value: Any) -> float:
+        number = self._number(value)
+        if math.isinf(result := float(number)) or (number and not result):
+            raise Misfit
+        return result
+
+    def _instant(self, value: Any) -> str:
+        instant = read_instant(value, self._policy.date_order) if type(value) is str else None
+        if instant is None:
+            raise Misfit
+        return instant
+
+    def _timestamp(self, value: Any) -> str:
+        instant = self._instant(value)
+        if len(instant.partition(".")[2]) - 1 > self._dialect.second_digits:
+            raise Misfit
+        return self._dialect.timestamp(instant)
+
+    def _date(self, value: Any) -> str:
+        date, _, time = self._instant(value).partition("T")
+        if time != "00:00:00Z":
+            raise Misfit
+        return date
+
+
+def is_plainly(kind: ColumnType, values: Sequence[Any]) -> bool:
+    """Whether values fit a type that was only guessed. "007" may not become 7, nor 1 true."""
+    kinds = set(map(type, values)) - {_NULL}
+    if kind in ("integer", "decimal") and str in kinds:
+        return all(_PLAIN_NUMBER.fullmatch(value) for value in values if type(value) is str)
+    return kind != "boolean" or kinds <= {bool}
+
+
+def _boolean(value: Any) -> bool:
+    found = _BOOLEANS.get(str(value).strip().lower())
+    if found is None:
+        raise Misfit
+    return found
+
+
+def _json(value: Any) -> str:
+    return encode_exact(value).decode()

@@ -1,0 +1,191 @@
+"""`streams.subscribe`."""
+
+import threading
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Iterator, Sequence
+from contextlib import aclosing, closing
+from datetime import datetime
+from typing import Any, Self, get_args
+
+from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.position import FeedPosition
+from streams.core.protocol.records import DeltaRecord, Op
+from streams.core.protocol.selection import Selection
+from streams.delivery.subscribers.delta import Delta, public
+from streams.delivery.subscribers.start import is_position, start_position
+from streams.delivery.subscribers.turns import in_turns, off_thread
+from streams.feed.connections import Connections
+from streams.feed.file import NAME
+from streams.modes import choose_mode
+from streams.modes.reader import Reader, Request
+from streams.store.tables.positions import check_group
+
+
+class Subscription:
+    """A feed's deltas, each once, and in order for each key. Get one from `subscribe`.
+
+    A delta, or a batch, counts as finished when you ask for the next. One that you leave by
+    `break` or an exception comes again in the group's next run, unless you call `commit` first.
+    """
+
+    def __init__(self, readers: Sequence[Reader], selection: Selection) -> None:
+        self._readers = {reader.request.feed: reader for reader in readers}
+        self._selection = selection
+        self._last: DeltaRecord | None = None
+        # Weak, so that leaving a plain `for` loop ends the reading at once.
+        self._loop: weakref.ref[Generator[list[Delta], None, None]] | None = None
+        self._closing_async: list[AsyncGenerator[Any, None]] | None = None
+        """Within `async with`, the loops to close. Left to asyncio, that is done a moment later."""
+
+    def __iter__(self) -> Iterator[Delta]:
+        return (delta for (delta,) in self.batches(1))
+
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return self._begin_async(1, singly=True)
+
+    def batches(self, size: int = 500) -> Iterator[list[Delta]]:
+        """Yield lists of 1 to `size` deltas of one feed. It never waits for a list to fill."""
+        _check_size(size)
+        self.close()
+        loop = self._batches(size)
+        self._loop = weakref.ref(loop)
+        return loop
+
+    def async_batches(self, size: int = 500) -> AsyncIterator[list[Delta]]:
+        """As `batches`, for `async for`."""
+        _check_size(size)
+        return self._begin_async(size, singly=False)
+
+    @property
+    def position(self) -> str:
+        """The place after the last delta that you were given, as text for `start`."""
+        reader, *others = self._readers.values()
+        if reader.request.group:
+            raise StreamsError("a group keeps its own position: subscribe without one to keep it")
+        if others:
+            raise StreamsError("a position is in one feed: subscribe to each alone, or use a group")
+        if reader.epoch is None or not reader.finished:
+            raise StreamsError("a subscription has a position only once reading has begun")
+        seqs = [reader.finished[partition].seq for partition in range(reader.partitions)]
+        last_id, last = reader.last_id, self._last
+        if last and last.epoch == reader.epoch and last.seq > seqs[last.partition]:
+            seqs[last.partition], last_id = last.seq, last.id
+        return FeedPosition.at(
+            reader.request.feed, reader.epoch, seqs, reader.history, last_id
+        ).text
+
+    def commit(self) -> None:
+        """Count all that you were given as finished, without asking for more."""
+        for feed, reader in self._readers.items():
+            if self._last and self._last.feed == feed:
+                reader.finish(self._last)
+            reader.commit()
+
+    def stop(self) -> None:
+        """End the loop after the delta or batch in hand. For any thread, or a signal handler."""
+        for reader in self._readers.values():
+            reader.request.stop.set()
+
+    def close(self) -> None:
+        """Commit what is finished, and leave the group."""
+        if self._loop and (loop := self._loop()):
+            loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        self._closing_async = []
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        loops, self._closing_async = self._closing_async or [], None
+        for loop in loops:
+            await loop.aclose()
+
+    def _batches(self, size: int) -> Generator[list[Delta], None, None]:
+        with closing(in_turns(list(self._readers.values()), size)) as runs:
+            for run in runs:
+                if deltas := self._hand_out(run):
+                    yield deltas
+
+    def _begin_async(self, size: int, *, singly: bool) -> AsyncGenerator[Any, None]:
+        self.close()
+        loop = self._async_items(size, singly)
+        if self._closing_async is not None:
+            self._closing_async.append(loop)
+        return loop
+
+    async def _async_items(self, size: int, singly: bool) -> AsyncGenerator[Any, None]:
+        async with aclosing(off_thread(in_turns(list(self._readers.values()), size))) as runs:
+            async for run in runs:
+                if deltas := self._hand_out(run):
+                    yield deltas[0] if singly else deltas
+
+    def _hand_out(self, run: list[DeltaRecord]) -> list[Delta]:
+        self._last = run[-1] if run else None
+        return [public(delta) for delta in run if self._selection.passes(delta)]
+
+
+def _check_size(size: int) -> None:
+    if size < 1:
+        raise SettingsError("a batch's size must be at least 1")
+
+
+def subscribe(
+    feed: str | Sequence[str],
+    *,
+    group: str | None = None,
+    start: str | datetime | None = None,
+    ops: Collection[Op] | None = None,
+    fields: Collection[str] | None = None,
+    epoch: int | None = None,
+    follow: bool = True,
+    connections: Connections | None = None,
+) -> Subscription:
+    """Read the deltas of the feed with this name, or of a list of feeds, from the first.
+
+    group: the name under which your position is kept. Without one, nothing is kept. With a list of
+        feeds, each has a group of its own, named GROUP.FEED.
+    start: "now", a time, or a position from `streams export` or `Subscription.position`, to begin
+        at instead. A group's own position comes first.
+    ops: only these of "new", "changed" and "deleted".
+    fields: a changed row is given only if one of these changed.
+    epoch: your consent to a new epoch, which is otherwise a `NewEpoch` error.
+    follow: whether to wait for more deltas at the end.
+    connections: by default, from the STREAMS_* environment variables.
+    """
+    is_list = isinstance(feed, list | tuple) and bool(feed)
+    names: list[Any] = list(feed) if is_list else [feed]
+    for name in names:
+        if not isinstance(name, str) or not NAME.fullmatch(name):
+            raise SettingsError(f"give the feed's name, as its feed file has it, not {name!r}")
+    if epoch is not None and epoch < 1:
+        raise SettingsError("epochs count from 1")
+    if len(names) > 1 and (epoch or is_position(start)):
+        raise SettingsError("an epoch or a position is of one feed: subscribe to that one alone")
+    if isinstance(ops, str) or isinstance(fields, str) or not set(ops or ()) <= set(get_args(Op)):
+        raise SettingsError('`fields` is a list of names, and `ops` of "new", "changed", "deleted"')
+    mode, stop, readers = choose_mode(connections), threading.Event(), []
+    for name in dict.fromkeys(names):
+        its_group = f"{group}.{name}" if is_list and group else group
+        if its_group is not None:
+            check_group(its_group)
+        position = start_position(name, mode, start)
+        if position and epoch and position.epoch > epoch:
+            raise SettingsError(f"`start` is in epoch {position.epoch} already, not {epoch}")
+        request = Request(
+            feed=name,
+            group=its_group,
+            start=position,
+            start_is_a_time=position is not None and not is_position(start),
+            epoch=epoch,
+            follow=follow,
+            pauses=True,
+            stop=stop,
+        )
+        readers.append(mode.reader(request))
+    return Subscription(readers, Selection(ops, fields))

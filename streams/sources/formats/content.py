@@ -1,0 +1,107 @@
+"""The bytes of a file or a reply: decompressed, counted against the limit, and as UTF-8."""
+
+import codecs
+from collections.abc import Iterator
+from typing import IO
+
+from streams.core.errors import PollFailed
+from streams.sources.formats.blocks import ENCODING_HINT
+from streams.sources.formats.items import ReadRequest
+from streams.sources.formats.packing import unpacked
+
+CHUNK_BYTES = 1 << 18
+HELD_BYTES_MAX = 32 << 20
+"""The longest row that is held in memory: twice the highest `row_bytes`."""
+TOO_LONG = f"a row is longer than {HELD_BYTES_MAX >> 20} MiB, or the format is not the one expected"
+
+
+class Allowance:
+    """The bytes and the time that one poll may spend on its source."""
+
+    def __init__(self, reading: ReadRequest, limit: int, setting: str = "source_bytes") -> None:
+        self.reading = reading
+        self._limit = limit
+        self._setting = setting
+        self._spent = 0
+
+    def check(self, size: int) -> None:
+        self.reading.check()
+        if self._spent + size > self._limit:
+            raise PollFailed(
+                f"it holds more than {self._limit:,} bytes: raise `{self._setting}` under [limits]"
+            )
+
+    def spend(self, size: int) -> None:
+        self.check(size)
+        self._spent += size
+
+
+class Content:
+    """A file's bytes. Each way to read them begins at its start."""
+
+    def __init__(
+        self, file: IO[bytes], encoding: str, allowance: Allowance, member: str | None = None
+    ) -> None:
+        self.allowance = allowance
+        self._member = member
+        self._file = file
+        self.encoding = codecs.lookup(encoding).name
+        self._is_utf8 = self.encoding in ("utf-8", "utf-8-sig")
+
+    def verify(self) -> str:
+        """Check a compressed file, and give its name if it is in a zip archive.
+
+        A checksum comes last, and until then damaged data would pass for changed rows.
+        """
+        size = 0
+        with unpacked(self._file, self._member) as (file, packed, name):
+            while packed and (chunk := file.read(CHUNK_BYTES)):
+                size += len(chunk)
+                self.allowance.check(size)
+        return name
+
+    def chunks(self) -> Iterator[bytes]:
+        with unpacked(self._file, self._member) as (file, _, _):
+            while chunk := file.read(CHUNK_BYTES):
+                self.allowance.spend(len(chunk))
+                yield chunk
+
+    def utf8(self) -> Iterator[bytes]:
+        """Give the chunks as UTF-8. Bytes that do not decode stay invalid, to fail in their row."""
+        chunks = self.chunks() if self._is_utf8 else self._recoded()
+        first = next(chunks, b"")
+        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise PollFailed('it is not UTF-8: set encoding = "utf-16" under [source]')
+        if first := first.removeprefix(codecs.BOM_UTF8):
+            yield first
+        yield from filter(None, chunks)
+
+    def _recoded(self) -> Iterator[bytes]:
+        decode = codecs.getincrementaldecoder(self.encoding)("surrogateescape").decode
+        try:
+            for number, chunk in enumerate(self.chunks()):
+                if number == 0 and chunk.startswith(codecs.BOM_UTF8):
+                    raise PollFailed("it is marked as UTF-8: remove `encoding` under [source]")
+                yield decode(chunk).encode("utf-8", "surrogatepass")
+            yield decode(b"", True).encode("utf-8", "surrogatepass")
+        except UnicodeError as error:
+            raise PollFailed(f"it is not {self.encoding} ({error}): {ENCODING_HINT}") from None
+
+    def blocks(self) -> Iterator[bytes]:
+        """Give runs of whole lines in UTF-8, each ended by LF; only the last line may lack it."""
+        rest = bytearray()
+        for chunk in self.utf8():
+            # A CR at the very end may be half of a CRLF.
+            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
+            if end or rest.endswith(b"\r"):
+                yield _with_lf(b"".join((rest, chunk[:end])))
+                rest.clear()
+            rest += chunk[end:]
+            if len(rest) > HELD_BYTES_MAX:
+                raise PollFailed(TOO_LONG)
+        if rest:
+            yield _with_lf(bytes(rest))
+
+
+def _with_lf(block: bytes) -> bytes:
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block

@@ -1,0 +1,95 @@
+"""How the lines of one CSV or TSV file split into cells, and how the cells become JSON."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from itertools import repeat
+from typing import Literal
+
+from streams.core.rows.canonical import encode_exact
+from streams.sources.formats.columns import Header
+
+_INSIDE = rb'"(?:[^"]++|"")*+'
+_ESCAPED = bytes(range(32)) + b'"\\'
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoted: bool = True
+    spaced: bool = False
+    """Whether the spaces after a delimiter belong to it."""
+
+    def cells(self, lines: Iterable[str], *, strict: bool = True) -> Iterator[list[str]]:
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+
+    def ending(self, line: bytes, *, inside: bool = False) -> Literal["closed", "open", "broken"]:
+        """Say how a line leaves its quotes. With `inside`, it starts within a quoted cell."""
+        if not self.quoted or b'"' not in line:
+            return "open" if inside else "closed"
+        match = self._line.fullmatch(b'"' + line if inside else line)
+        return "broken" if match is None else "open" if match[1] else "closed"
+
+    def record_pattern(self, width: int) -> re.Pattern[bytes]:
+        """Give a pattern for a record of exactly `width` cells."""
+        mark, _, cell = self._parts
+        return re.compile(b"%b(?:%b%b){%d}" % (cell, mark, cell, width - 1), re.DOTALL)
+
+    @cached_property
+    def _parts(self) -> tuple[bytes, bytes, bytes]:
+        """The patterns of a delimiter, of a quoted cell that stays open, and of a whole cell."""
+        mark = re.escape(self.delimiter.encode())
+        bare = b"[^%b]*+" % mark if self.delimiter.isascii() else b"(?:(?!%b).)*+" % mark
+        space = b" *+" if self.spaced else b""
+        cell = b'%b(?:%b"|(?!")%b)' % (space, _INSIDE, bare) if self.quoted else bare
+        return mark, space + _INSIDE, cell
+
+    @cached_property
+    def _line(self) -> re.Pattern[bytes]:
+        mark, opened, cell = self._parts
+        return re.compile(b"(?:%b%b)*+(?:%b|(%b))" % (cell, mark, cell, opened), re.DOTALL)
+
+
+@dataclass(frozen=True)
+class CsvTable:
+    """A file's header and dialect: all that the meaning of one of its records depends on."""
+
+    header: Header
+    dialect: Dialect
+
+    @cached_property
+    def id(self) -> bytes:
+        return sha256(
+            repr((self.header.names, self.header.unnamed, self.dialect)).encode()
+        ).digest()
+
+    def to_json(self, records: list[bytes]) -> list[bytes]:
+        if plain := self._plain_rows(records):
+            return plain
+        return list(map(self.header.to_json, self.dialect.cells(map(bytes.decode, records))))
+
+    def _plain_rows(self, records: list[bytes]) -> list[bytes] | None:
+        """Make all the rows in one step, if each is whole and no cell needs to be escaped."""
+        mark = self.dialect.delimiter.encode()
+        if self.dialect.spaced or self.header.unnamed:
+            return None
+        text = mark.join(records)
+        if len(text.translate(None, _ESCAPED.replace(mark, b""))) < len(text):
+            return None
+        if set(map(bytes.count, records, repeat(mark))) != {self.header.width - 1}:
+            return None
+        return (b"\n".join([self._template] * len(records)) % tuple(text.split(mark))).split(b"\n")
+
+    @cached_property
+    def _template(self) -> bytes:
+        names = (encode_exact(name).replace(b"%", b"%%") for name in self.header.names)
+        return b"{" + b",".join(name + b':"%b"' for name in names) + b"}"

@@ -1,0 +1,281 @@
+"""CSV and TSV, as people and spreadsheets save them. Every cell is text.
+
+The reader finds where each record ends, and checks it. Its cells are parsed later, if at all.
+"""
+
+import csv
+import re
+from codecs import BOM_UTF8
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
+
+from streams.core.errors import BadRow, PollFailed
+from streams.core.rows.canonical import encode_exact
+from streams.sources.formats.blocks import ENCODING_HINT, RowBlock, Unreadable
+from streams.sources.formats.columns import HEADER_SEARCH_ROWS, Header
+from streams.sources.formats.content import HELD_BYTES_MAX
+from streams.sources.formats.csv_dialect import CsvTable, Dialect
+from streams.sources.formats.footers import (
+    FOOTER_ROWS,
+    PROSE,
+    TOTALS,
+    is_prose,
+    skipper,
+    totals_among,
+)
+from streams.sources.formats.items import Items, NoLineEnd
+from streams.sources.formats.lines import Lines
+from streams.sources.formats.source_file import SourceFile
+
+_HEADER_SEARCH_BYTES = 1 << 20
+_CELLS_MAX = 1 << 20
+_LOST_SECTOR = bytes(512)
+_NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
+_BAD_QUOTE = (
+    'a quote is not closed, or is not doubled ("") inside a quoted cell; if quotes are ordinary '
+    "characters in this file, set quote = false under [source]"
+)
+_SWALLOWED = (
+    "a quoted cell seems to hold other rows or cells: under [source], set quote = false if "
+    "quotes are ordinary characters in this file, or quote = true if the cell is meant so"
+)
+
+
+def read_csv(file: SourceFile) -> Items:
+    return read_delimited(file, ",;\t")
+
+
+def read_tsv(file: SourceFile) -> Items:
+    return read_delimited(file, "\t,;")
+
+
+def read_delimited(file: SourceFile, delimiters: str) -> Items:
+    """Read a table. Unless the settings name its delimiter, the header shows which it is."""
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * HELD_BYTES_MAX))
+    lines = Lines(file.content)
+    table = _find_table(file, lines, file.settings.delimiter or delimiters)
+    yield from _Body(file, lines, table).items()
+
+
+def _find_table(file: SourceFile, lines: Lines, delimiters: str) -> CsvTable:
+    """Find the header, and leave `lines` at the line below it."""
+    skips, size = skipper(file.settings.skip_lines), 0
+    texts: list[str] = []
+    while size < _HEADER_SEARCH_BYTES and len(texts) < 2 * HEADER_SEARCH_ROWS:
+        if (line := lines.ahead(len(texts))) is None:
+            break
+        texts.append(_text(line[:_HEADER_SEARCH_BYTES]) + "\n")
+        size += len(line)
+    dialects = [Dialect(mark, file.settings.quote is not False) for mark in delimiters]
+    try:
+        index, way = file.columns.find_header(
+            [[] if skips(text[:-1]) else _first(dialect, texts[at:]) for dialect in dialects]
+            for at, text in enumerate(texts[:HEADER_SEARCH_ROWS])
+        )
+    except PollFailed as error:
+        if _is_text("".join(texts[:HEADER_SEARCH_ROWS])):
+            raise
+        raise PollFailed(f"{error}; if it is a text file, {ENCODING_HINT}") from None
+    dialect, below = dialects[way], iter(texts[index:])
+    cells = next(dialect.cells(below, strict=False))
+    end = len(texts) - len(list(below))
+    if not _is_text("".join(cells)):
+        raise PollFailed(f"the header cannot be decoded: {ENCODING_HINT}")
+    if end - index > 1 and "".join(texts[index:end]).count('"') % 2:
+        raise PollFailed(f"in the header, {_BAD_QUOTE}")
+    # Typed as "a, b, c", so those spaces belong to the delimiter. No row has a say in this,
+    # or an edit to that row would change how all the others are read.
+    if _is_spaced(cells):
+        dialect = replace(dialect, spaced=True)
+        cells = _first(dialect, texts[index:end])
+    lines.take(end)
+    return CsvTable(Header(file.columns, cells, file.spellings), dialect)
+
+
+class _Body:
+    """The lines below the header."""
+
+    def __init__(self, file: SourceFile, lines: Lines, table: CsvTable) -> None:
+        self._file = file
+        self._lines = lines
+        self._table = table
+        self._dialect, self._header = table.dialect, table.header
+        self._delimiter = table.dialect.delimiter.encode()
+        self._is_full = table.dialect.record_pattern(table.header.width).fullmatch
+        self._skips = skipper(file.settings.skip_lines)
+        self._sign_of_header = max(
+            re.split('["\n]', '"'.join(table.header.cells)), key=len
+        ).encode()
+        self._records: list[bytes] = []
+        self._numbers: list[int] = []
+        self._notes: deque[Unreadable] = deque()
+        """Lines of prose. Those below the last row wait, so as to come out after it."""
+        self._after_broken_quote = False
+        self._unclosed_before = 0
+        """A quote that opens above this line is known not to close. So no line is scanned twice."""
+        self._lacks_line_end = False
+
+    def items(self) -> Items:
+        lines = self._lines
+        while lines.ahead(0) is not None:
+            if self._are_ordinary(held := lines.held()):
+                self._numbers += range(lines.number, lines.number + len(held))
+                self._records += lines.take(len(held))
+                self._after_broken_quote, self._lacks_line_end = False, lines.ended_open
+            else:
+                end = lines.number + len(held)
+                while lines.number < end:
+                    if unreadable := self._take_record():
+                        yield unreadable
+            notes, last_row = self._notes, max(self._numbers[-1:], default=0)
+            while notes and (len(notes) > FOOTER_ROWS or (notes[0].line or 0) < last_row):
+                yield notes.popleft()
+            yield from self._block(len(self._records) - FOOTER_ROWS)
+        yield from self._last_rows()
+        yield from self._notes
+
+    def _are_ordinary(self, lines: list[bytes]) -> bool:
+        """Whether each of these lines is certainly one whole row. It looks at all at once."""
+        text, width = b"\n".join(lines), self._header.width
+        if width == 1 or self._sign_of_header in text or _LOST_SECTOR in text or not _is_utf8(text):
+            return False
+        if not all(map(bytes.strip, lines, repeat(_NOT_ALPHANUMERIC))):
+            return False
+        pattern = self._file.settings.skip_lines
+        if pattern and any(map(re.compile(pattern).search, map(bytes.decode, lines))):
+            return False
+        if self._dialect.quoted and b'"' in text:
+            return all(map(self._is_full, lines))
+        return set(map(bytes.count, lines, repeat(self._delimiter))) == {width - 1}
+
+    def _take_record(self) -> Unreadable | None:
+        lines, number = self._lines, self._lines.number
+        if self._skips(_text(lines.ahead(0) or b"")):
+            lines.take(1)
+            return None
+        length = self._record_length()
+        record = b"\n".join(lines.take(length or 1))
+        try:
+            if length is None:
+                self._after_broken_quote = True
+                raise BadRow(_BAD_QUOTE)
+            cells = self._cells(record)
+            if not self._header.is_row(cells):
+                return None
+            if self._file.settings.skip_lines != "" and is_prose(cells, self._header.width):
+                # The guard knows a last object without a key by its words: its digits may change.
+                self._notes.append(Unreadable(encode_exact({"(line)": cells[0]}), PROSE, number))
+            else:
+                self._records.append(record)
+                self._numbers.append(number)
+                self._lacks_line_end = lines.ended_open
+        except BadRow as error:
+            return Unreadable.recoded(record, error, number, self._file.content.encoding)
+        return None
+
+    def _record_length(self) -> int | None:
+        """Count the lines of the next record. Give None if its quotes are broken."""
+        lines = self._lines
+        ending = self._dialect.ending(lines.ahead(0) or b"")
+        if ending != "open" or lines.number < self._unclosed_before:
+            return 1 if ending == "closed" else None
+        length, size = 1, 0
+        while size < HELD_BYTES_MAX and (line := lines.ahead(length)) is not None:
+            ending = self._dialect.ending(line, inside=True)
+            if ending == "closed":
+                return length + 1
+            if ending == "broken":
+                break
+            length, size = length + 1, size + len(line) + 32
+        self._unclosed_before = lines.number + length
+        return None
+
+    def _cells(self, record: bytes) -> list[str]:
+        """Split a record. Raises `BadRow` for a damaged one."""
+        if _LOST_SECTOR in record or not _is_utf8(record):
+            raise BadRow("the row holds bytes that are not text")
+        if record.count(self._delimiter) > _CELLS_MAX and not self._is_full(record):
+            raise BadRow(f"the row has more than {_CELLS_MAX:,} cells")
+        cells = next(self._dialect.cells([record.decode()]), [])
+        if record.startswith(BOM_UTF8):  # files were joined, and this may be the next one's header
+            unmarked = _first(self._dialect, [record.decode("utf-8-sig")])
+            cells = cells if set(unmarked).isdisjoint(self._header.cells) else unmarked
+        if b"\n" in record and self._file.settings.quote is None and self._swallows(record, cells):
+            raise BadRow(_SWALLOWED)
+        if self._file.settings.quote is None and self._swallows_cells(record, cells):
+            raise BadRow(_SWALLOWED)
+        if len(cells) >= self._header.width:
+            self._after_broken_quote = False
+        elif "".join(cells).strip():
+            if self._lines.ended_open:
+                raise BadRow("the last row is short and has no line end: the file was cut")
+            if self._after_broken_quote:
+                raise BadRow("the row is short, and follows one with a broken quote")
+        return cells
+
+    def _swallows(self, record: bytes, cells: list[str]) -> bool:
+        """Whether two stray quotes, as in `"pipe` and `4"`, are likelier than one long cell."""
+        mark = self._dialect.delimiter
+        long_cells = [cell for cell in cells if "\n" in cell and mark in cell]
+        if mark == "\t" or not long_cells:
+            return bool(long_cells)
+        if not self._dialect.spaced and any(f"{mark} " in cell for cell in long_cells):
+            return False
+        rows = [line.split(mark) for line in record.decode().split("\n") if line]
+        if {len(row) for row in rows} != {self._header.width}:
+            return False
+        if len(rows) > 2 or self._header.width > 3:  # too regular to be chance
+            return True
+        keys = ("".join(row[at] for at in self._header.key_places) for row in rows)
+        return len({any(map(str.isdigit, key)) for key in keys}) == 1
+
+    def _swallows_cells(self, record: bytes, cells: list[str]) -> bool:
+        """Whether a line of TSV is short as it is quoted, and whole if its quotes are stray."""
+        return self._delimiter == b"\t" and len(cells) < self._header.width == record.count(9) + 1
+
+    def _block(self, count: int) -> Iterator[RowBlock]:
+        """Give out the first `count` records that wait."""
+        if count > 0:
+            encoding = self._file.content.encoding
+            yield RowBlock(self._records[:count], self._numbers[:count], self._table, encoding)
+            del self._records[:count], self._numbers[:count]
+
+    def _last_rows(self) -> Items:
+        last = list(self._dialect.cells(map(bytes.decode, self._records)))
+        totals = totals_among(last) if self._file.settings.skip_lines is None else None
+        if totals is not None:
+            yield from self._block(totals)
+            for cells, number in zip(last[totals:], self._numbers, strict=True):
+                yield Unreadable(self._header.to_json(cells), TOTALS, number)
+            return
+        if self._lacks_line_end:
+            yield from self._block(len(self._records) - 1)
+            yield NoLineEnd()
+        yield from self._block(len(self._records))
+
+
+def _first(dialect: Dialect, lines: list[str]) -> list[str]:
+    return next(dialect.cells(lines, strict=False))
+
+
+def _text(line: bytes) -> str:
+    return line.decode("utf-8", "surrogateescape")
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    padded = any(cell != cell.rstrip() for cell in cells[:-1]) or cells[0].startswith(" ")
+    return not padded and {cell[0] for cell in cells[1:] if cell} == {" "}
+
+
+def _is_text(text: str) -> bool:
+    return not any(char == "\0" or "\udc80" <= char <= "\udcff" for char in set(text))
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        return text.isascii() or bool(text.decode())
+    except UnicodeDecodeError:
+        return False

@@ -1,0 +1,218 @@
+"""What a document says around its rows: that the request failed, or that there is more."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from streams.clients.http.errors import error_words
+from streams.core.errors import PollFailed
+from streams.core.rows.paths import EACH
+from streams.sources.formats.backlog import Backlog
+from streams.sources.formats.blocks import RowBlock
+from streams.sources.formats.items import Item, Items
+
+ENVELOPE = ""
+"""Want this path to get the members of the objects that lead to the rows, by their paths."""
+PARENTS = "*"
+"""Found at this path: how many items the first `*` in `rows_at` stood for."""
+INDEX = re.compile(r"-?[0-9]{1,4}")
+ERROR_REPLY_NAMES = {
+    *("error", "errors", "ok", "success"),
+    *("message", "code", "status", "detail", "error_description"),
+}
+
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+ERRORS, _SUCCESSES = ("error", "errors"), ("ok", "success")
+_FAILED = ("error", "fail", "failed", "failure")
+# Names as `plain_name` gives them.
+MORE = re.compile(
+    r"(has)?more(records|results|items|pages|data|available)?|hasnext(page)?"
+    r"|exceededtransferlimit|(is)?truncated|moreitemsincollection"
+)
+_LAST = re.compile(r"(is)?last(page)?|endofstream")
+_NEXT = re.compile(
+    r"next(page|records|continuation)?(url|link|uri|cursor|token|offset|marker)|nextpage"
+    r"|continuationtoken|lastevaluatedkey"
+)
+_PARTIAL = re.compile(r"incompleteresults|timedout|(is)?partial(results?|response)?")
+_ABOUT_PAGES = re.compile(
+    r"(response)?meta(data)?|pag(e|es|ing|ination)|(page|paging|result)?info|properties|links"
+    r"|cursors?|additionaldata"
+)
+_CONNECTION = re.compile(r"hasmore|hasnext(page)?|pageinfo")
+
+
+def pick(node: Any, path: str) -> Any:
+    """Return the value at a path, or None. A number indexes a list, and `*` maps over one."""
+    if not path:
+        return node
+    step, _, rest = path.partition(".")
+    if isinstance(node, list):
+        if step == EACH:
+            return [pick(item, rest) for item in node]
+        if INDEX.fullmatch(step) and -len(node) <= int(step) < len(node):
+            return pick(node[int(step)], rest)
+    elif isinstance(node, dict):
+        names = [name for name in node if f"{path}.".startswith(f"{name}.")]
+        if names:
+            name = max(names, key=len)
+            return pick(node[name], path[len(name) + 1 :])
+    return None
+
+
+def plain_name(path: str) -> str:
+    """Return a path's last name, in lower case and with only its letters."""
+    return re.sub("[^a-z]", "", path.rpartition(".")[2].lower())
+
+
+def is_error_reply(names: Sequence[str]) -> bool:
+    """Say whether an object with these members is no row, even if one of them is the key."""
+    return ERROR_REPLY_NAMES.issuperset(names) and not {*ERRORS}.isdisjoint(names)
+
+
+def is_only_a_message(members: Mapping[str, Any]) -> bool:
+    """Say whether an error's usual members, which are all that a document has, hold its words."""
+    words = (members.get(name) for name in ("message", "detail", "error_description"))
+    return any(isinstance(it, str) for it in words) or str(members.get("status")).lower() in _FAILED
+
+
+def flag(value: Any) -> bool | None:
+    return None if isinstance(value, dict | list) else _FLAGS.get(str(value).lower())
+
+
+def reported_failure(
+    found: Mapping[str, Any], error_at: str | None, quote: bool = True
+) -> str | None:
+    """Return the source's words, if it says that it failed: at `error_at`, or by a usual name."""
+    envelope = found.get(ENVELOPE, {})
+    if error_at:
+        failures = {error_at: found.get(error_at)}
+    else:
+        members = dict(envelope)
+        for path, value in envelope.items():
+            if isinstance(value, dict) and plain_name(path) == "meta":
+                members |= {f"{path}.{name}": inner for name, inner in value.items()}
+        usual = ERRORS + _SUCCESSES
+        failures = {p: v for p, v in members.items() if p.rpartition(".")[2].lower() in usual}
+    for path, value in sorted(failures.items(), key=lambda it: plain_name(it[0])):
+        if flag(value) is False if plain_name(path) in _SUCCESSES else is_filled(value):
+            words = (is_filled(value) and error_words(value)) or error_words(envelope)
+            said = f": {words}" if words and quote else ""
+            advice = "" if error_at else " (if that is no failure, set error_at = false)"
+            return f"the source reports a failure at `{path}`{said}{advice}"
+    return None
+
+
+def is_filled(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(is_filled, value.values()))
+    return bool(value) and flag(value) is not False
+
+
+def unless_failed(
+    items: Items, found: Mapping[str, Any], error_at: str | None, quote: bool
+) -> Items:
+    """Hold a document's rows back until all of it is read, and fail if it reports a failure."""
+    with Backlog[Item]() as backlog:
+        try:
+            for item in items:
+                if error_at or ENVELOPE in found:
+                    texts = (
+                        item.records if isinstance(item, RowBlock) else [getattr(item, "raw", b"")]
+                    )
+                    backlog.add(item, 2 * sum(map(len, texts)))
+                else:
+                    yield item
+        except PollFailed as error:
+            raise PollFailed(reported_failure(found, error_at, quote) or str(error)) from None
+        if failure := reported_failure(found, error_at, quote):
+            raise PollFailed(failure)
+        yield from backlog
+
+
+def more_to_come(envelope: Mapping[str, Any]) -> str | None:
+    """Return the path at which a reply says that more rows follow, if it does."""
+    values = dict(_about_pages(envelope))
+    flags = {
+        path: flag(value) for path, value in values.items() if MORE.fullmatch(plain_name(path))
+    }
+    flags |= {
+        path: not value
+        for path, value in values.items()
+        if isinstance(value, bool) and _LAST.fullmatch(plain_name(path))
+    }
+    for path, more in flags.items():
+        if more:
+            return path
+    # Some sources give a cursor on their last page too. `truncated` does not speak of pages.
+    if any(more is False and plain_name(path) != "truncated" for path, more in flags.items()):
+        return None
+    for path, value in values.items():
+        if _names_a_page(path, value):
+            return path
+    return None
+
+
+def _names_a_page(path: str, value: Any) -> bool:
+    name = plain_name(path)
+    if name in ("link", "links"):
+        return bool(next_among(value))
+    if name == "offset":  # Airtable's token; a number is where this page began
+        return isinstance(value, str) and is_token(value)
+    if name == "next" and not is_about_pages(path.rpartition(".")[0]):
+        return bool(re.match(r"https?://|[/?]", str(value)))
+    return bool(name == "next" or _NEXT.fullmatch(name)) and is_filled(value) and value != -1
+
+
+def is_token(text: str) -> bool:
+    """Say whether an `offset` is a cursor, and neither a number nor a time zone's."""
+    return bool(re.match(r"(?!UTC|GMT)[A-Za-z].{7}", text))
+
+
+def is_about_pages(path: str) -> bool:
+    """Say whether an object of this name may tell of further pages."""
+    return bool(_ABOUT_PAGES.fullmatch(plain_name(path)))
+
+
+@lru_cache(maxsize=1024)
+def is_connection_flag(name: str) -> bool:
+    """Say whether this member of a row's parent tells if the parent has more rows than it lists."""
+    return bool(_CONNECTION.fullmatch(plain_name(name)))
+
+
+def partial_result(envelope: Mapping[str, Any], *, is_empty: bool = False) -> str | None:
+    """Return the path at which a reply says that it left rows out, if it does.
+
+    A `status` may be that of something else, so it counts only in a reply without rows.
+    """
+    for path, value in _about_pages(envelope):
+        if _PARTIAL.fullmatch(plain_name(path)) and flag(value):
+            return path
+        if is_empty and plain_name(path) == "status" and str(value).lower() in _FAILED:
+            return path
+    return None
+
+
+def doubt_of_saved_reply(found: Mapping[str, Any], *, heeds_errors: bool) -> str | None:
+    """Say why a file, or a program's output, is not all that its source had to give."""
+    envelope = found.get(ENVELOPE, {})
+    if path := partial_result(envelope) or more_to_come(envelope):
+        return f"the document says at `{path}` that it does not hold all the rows"
+    return reported_failure(found, None, quote=False) if heeds_errors else None
+
+
+def next_among(links: Any) -> Any:
+    """Return the next page's address from a list of links, as OGC and FHIR servers give it."""
+    for link in links if isinstance(links, list) else ():
+        if isinstance(link, dict) and "next" in (link.get("rel"), link.get("relation")):
+            return link.get("href") or link.get("url")
+    return None
+
+
+def _about_pages(members: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in members.items():
+        if isinstance(value, dict) and is_about_pages(name) and above.count(".") < 8:
+            yield from _about_pages(value, f"{above}{name}.")
+        else:
+            yield above + name, value

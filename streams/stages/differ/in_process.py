@@ -1,0 +1,148 @@
+"""A differ in the poller's own process: embedded mode's, and that of every dry run."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from streams.core.protocol.checkpoint import Checkpoint, State, Step
+from streams.core.protocol.messages import (
+    Approved,
+    Begin,
+    End,
+    Ending,
+    Forecast,
+    Input,
+    Marker,
+    Rows,
+)
+from streams.core.protocol.records import PartitionId, Report
+from streams.service.deadline import Deadline
+from streams.stages.differ.differ import Differ
+
+
+class PollStore(Protocol):
+    """Where the steps of one poll go."""
+
+    @property
+    def state(self) -> State: ...
+
+    def transaction(self) -> AbstractContextManager[Checkpoint]:
+        """Hold the state still for one step, and give its checkpoint."""
+
+    def write(self, step: Step, unfinished: Report | None) -> None:
+        """Make the step's effects. `unfinished` is the poll's report if it gets no further."""
+
+
+class InProcessPoll:
+    """A `PollWriter` that hands one poll straight to a differ, on a single partition.
+
+    Each step is a transaction of its own, so a long run of deletes holds up no other writer.
+    Polls of other scopes may take their steps in between.
+    """
+
+    def __init__(
+        self,
+        begin: Begin,
+        store: PollStore,
+        cached_keys: int,
+        watch_rows: Callable[[Rows], None] | None = None,
+    ) -> None:
+        self._watch_rows = watch_rows
+        self._begin = begin
+        self._store = store
+        place = PartitionId(begin.feed, begin.epoch, 0)
+        self._differ = Differ(place, store.state, Checkpoint(), cached_keys)
+        self._rows = 0
+        self._clock_offset = time.time() - time.monotonic()
+        self._mark(begin)
+
+    def send(self, rows: Rows) -> None:
+        def placed(offset: int) -> Rows:
+            rows.offsets, rows.trusted = range(offset, offset + len(rows.keys)), True
+            return rows
+
+        if self._watch_rows:
+            self._watch_rows(rows)
+        if rows.keys:
+            self._rows += len(rows.keys)
+            self._handle(placed)
+
+    def flush(self) -> None:
+        """Do nothing: what was sent is written already."""
+
+    def approve(self, keys: list[bytes]) -> None:
+        self._handle(lambda offset: Approved(self._begin.poll_id, keys, offset))
+
+    def dry_run(
+        self, watch: Callable[[Step], None], patience: Deadline
+    ) -> AbstractContextManager["InProcessPoll"]:
+        return nullcontext(watched_poll(self._begin, self._store.state, watch))
+
+    def end(
+        self,
+        outcome: Ending,
+        deletes_allowed: bool,
+        reason: str | None,
+        unchanged: int = 0,
+        forecast: Forecast | None = None,
+    ) -> None:
+        self._mark(
+            End(
+                poll_id=self._begin.poll_id,
+                rows=self._rows + unchanged,
+                outcome=outcome,
+                deletes_allowed=deletes_allowed,
+                reason=reason,
+                forecast=forecast,
+            )
+        )
+
+    def live_keys(self) -> Iterator[list[bytes]]:
+        return self._store.state.live_keys(self._begin.scope)
+
+    def _mark(self, message: Begin | End) -> None:
+        self._handle(lambda offset: Marker(message, offset, self._now_ms()))
+
+    def _now_ms(self) -> int:
+        """The time, unaffected by a clock that is set while the poll runs."""
+        return round((self._clock_offset + time.monotonic()) * 1000)
+
+    def _handle(self, placed_at: Callable[[int], Input]) -> None:
+        """Give the input the next free offset, and write its steps."""
+        with self._store.transaction() as stored:
+            self._differ.continue_from(stored)
+            steps = self._differ.steps([placed_at(stored.offset)])
+            more = self._write(next(steps), stored.offset + 1)
+        while more:
+            with self._store.transaction() as stored:
+                self._differ.continue_from(replace(self._differ.checkpoint, seq=stored.seq))
+                more = self._write(next(steps), stored.offset)
+
+    def _write(self, step: Step, free_offset: int) -> bool:
+        """Write a step. Returns whether more follow, as among the deletes of an end marker."""
+        more = step.checkpoint.offset < free_offset and not step.report
+        step.checkpoint = replace(step.checkpoint, offset=max(step.checkpoint.offset, free_offset))
+        self._store.write(step, self._differ.unfinished(self._begin.poll_id, self._now_ms()))
+        return more
+
+
+def watched_poll(begin: Begin, state: State, watch: Callable[[Step], None]) -> InProcessPoll:
+    """A poll whose steps are shown to `watch` and then forgotten, so that it keeps no row."""
+    return InProcessPoll(begin, _Watching(state, watch), cached_keys=0)
+
+
+class _Watching:
+    def __init__(self, state: State, watch: Callable[[Step], None]) -> None:
+        self.state = state
+        self._watch = watch
+        self._checkpoint = Checkpoint()
+
+    def transaction(self) -> AbstractContextManager[Checkpoint]:
+        return nullcontext(self._checkpoint)
+
+    def write(self, step: Step, unfinished: Report | None) -> None:
+        self._checkpoint = step.checkpoint
+        self._watch(step)

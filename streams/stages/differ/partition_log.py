@@ -1,0 +1,120 @@
+"""One partition of a feed's topics and of its ledger, as a differ reads and writes them."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import islice
+
+from streams.clients.kafka.consumer import Message, Receiver, Slot
+from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.sender_pool import PooledSender
+from streams.clients.kafka.topics import Kind
+from streams.clients.kafka.wire import decode_all, encode_delta, encode_record
+from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.groups import differ_group
+from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
+from streams.core.rows.keys import encode_key
+from streams.store.db.database import OpenDatabase
+from streams.store.ledger import entries, lineage, polls
+from streams.store.topology import Topology
+
+INHERITED_AT_ONCE = 500
+_RECENT_REPORTS = 1000
+
+
+class PartitionLog:
+    """A recovery's `Published` and a worker's `Publisher`, on Kafka and PostgreSQL."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        place: PartitionId,
+        sender: Sender | PooledSender,
+        open_database: OpenDatabase,
+        stop: threading.Event,
+    ) -> None:
+        self._topology = topology
+        self._place = place
+        self._sender = sender
+        self._open_database = open_database
+        self._stop = stop
+
+    def snapshot_bounds(self) -> tuple[int, int]:
+        return self._topology.admin.bounds(*self._slot("snapshots"))
+
+    def delta_bounds(self) -> tuple[int, int]:
+        return self._topology.admin.bounds(*self._slot("deltas"))
+
+    def deltas_from(self, offset: int) -> Iterator[tuple[list[DeltaRecord], int]]:
+        for messages in self._scan("deltas", offset, self.delta_bounds()[1]):
+            deltas, _ = decode_all(DeltaRecord, self._place, messages)
+            yield deltas, (messages[-1].offset() or 0) + 1
+
+    def ledger_after(self, seq: int) -> Iterator[list[DeltaRecord]]:
+        with self._open_database() as database:
+            for deltas in entries.deltas_after(database, self._place, seq):
+                self._check_stop()
+                yield deltas
+
+    def inherited_after(self, count: int) -> Iterator[list[DeltaRecord]]:
+        epoch, number = self._topology.epoch, self._place.partition
+        if not epoch.inherited or count >= epoch.inherited[number]:
+            return
+        with self._open_database() as database:
+            last = lineage.last_deltas(database, epoch, [0] * epoch.partitions, deleted=True)
+            ours = islice(lineage.routed_to(epoch, number, last), count, None)
+            while deltas := list(islice(ours, INHERITED_AT_ONCE)):
+                self._check_stop()
+                count += len(deltas)
+                yield deltas
+        if count != epoch.inherited[number]:
+            raise StreamsError(
+                f"{epoch.feed}: the ledger has {count:,} of the {epoch.inherited[number]:,} keys "
+                f"that partition {number} took over in its move: run `streams ledger verify`"
+            )
+
+    def last_reports(self, seq: int) -> list[Report]:
+        first, end = self._topology.admin.bounds(*self._slot("polls"))
+        start = max(first, end - _RECENT_REPORTS)
+        reports = []
+        for messages in self._scan("polls", start, end) if start < end else []:
+            reports += decode_all(Report, self._place, messages)[0]
+        # What retention has left may be only an evicted differ's stale copies.
+        needed = self.snapshot_bounds()[0]
+        if start and not any(r.seq <= seq and r.resume_offset >= needed for r in reports):
+            with self._open_database() as database:
+                reports += polls.latest_within(database, self._place, seq)
+        return reports
+
+    def atomically(self) -> AbstractContextManager[object]:
+        return self._sender.atomically()
+
+    def publish_quarantine(self, records: Sequence[Quarantined]) -> None:
+        keys = [encode_key(record.scope, (record.key or {}).values()) for record in records]
+        self._publish("quarantine", keys, list(map(encode_record, records)))
+
+    def publish_deltas(self, deltas: Sequence[DeltaRecord]) -> int:
+        keys = [delta.key_bytes for delta in deltas]
+        self._publish("deltas", keys, list(map(encode_delta, deltas)))
+        return self._sender.next_offset(*self._slot("deltas"))
+
+    def publish_report(self, report: Report) -> None:
+        self._publish("polls", [encode_key(report.scope, [])], [encode_record(report)])
+
+    def _publish(self, kind: Kind, keys: list[bytes], values: list[bytes]) -> None:
+        topic, number = self._slot(kind)
+        self._sender.send(topic, zip([number] * len(keys), keys, values, strict=True))
+        self._sender.flush()
+
+    def _slot(self, kind: Kind) -> Slot:
+        return Slot(self._topology.topic(kind), self._place.partition)
+
+    def _scan(self, kind: Kind, offset: int, end: int) -> Iterator[list[Message]]:
+        with Receiver(self._topology.cluster, differ_group(self._place.feed)) as receiver:
+            for messages in receiver.scan(self._slot(kind), offset, end):
+                self._check_stop()
+                yield messages
+
+    def _check_stop(self) -> None:
+        if self._stop.is_set():
+            raise Unavailable("the differ was stopped during its recovery")

@@ -1,0 +1,204 @@
+"""The differ stage: one member of a feed's differ group."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, NamedTuple
+
+from streams.clients.kafka.consumer import CommittedOffset, Member, Message, Slot
+from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.sender_pool import PooledSender
+from streams.clients.kafka.snapshot_wire import decode_snapshots
+from streams.clients.kafka.topics import Admin
+from streams.core.protocol.checkpoint import StateDamaged
+from streams.core.protocol.groups import differ_group
+from streams.core.protocol.records import PartitionId
+from streams.feed.file import Feed
+from streams.service.backoff import Backoff
+from streams.service.deadline import in_thread
+from streams.service.log import log
+from streams.service.poll_log import log_poll, log_quarantined
+from streams.stages.differ.digest_cache import CACHED_KEYS_MAX
+from streams.stages.differ.offset_check import OffsetCheck
+from streams.stages.differ.partition_log import PartitionLog
+from streams.stages.differ.recovery import Recovery
+from streams.stages.differ.worker import PartitionWorker
+from streams.store.db.database import OpenDatabase
+from streams.store.state.redis_state import RedisServer, RedisState
+from streams.store.topology import Topology
+
+QUICK_RECOVERY_SECONDS = 0.5
+_RECOVERIES_AT_ONCE = 8
+_TRANSACTIONS_AT_ONCE = 8
+
+
+class _Recovering(NamedTuple):
+    recovery: Recovery
+    state: RedisState
+    topics: PartitionLog
+    done: futures.Future[None]
+    cancel: threading.Event
+
+
+class DifferStage:
+    def __init__(
+        self,
+        feed: Feed,
+        admin: Admin,
+        redis: RedisServer,
+        open_database: OpenDatabase,
+        stop: threading.Event,
+    ) -> None:
+        self.backoff = Backoff(feed.name, "differ", stop)
+        self._feed = feed
+        self._open_database = open_database
+        self._stop = stop
+        self._admin = admin
+        self._cluster = admin.cluster
+        self._redis = redis
+        self._known_topology: Topology | None = None
+        self._workers: dict[Slot, PartitionWorker] = {}
+        self._recovering: dict[Slot, _Recovering] = {}
+        self._offset_checks: dict[Slot, OffsetCheck] = {}
+        self._recovery_slots = threading.Semaphore(_RECOVERIES_AT_ONCE)
+        self._senders: dict[int | None, Sender | PooledSender] = {}
+
+    @property
+    def _topology(self) -> Topology:
+        """Read once, so that a running differ does not depend on the ledger."""
+        if self._known_topology is None:
+            with self._open_database(create=True) as database:
+                self._known_topology = Topology.ensure(self._admin, database, self._feed)
+        return self._known_topology
+
+    def erase_state(self) -> None:
+        """Each partition is then rebuilt from its deltas, as after the loss of Redis."""
+        epoch = self._topology.epoch
+        for place in epoch.places:
+            self._redis.state(place, epoch.topic_id("deltas")).erase()
+
+    def run(self) -> None:
+        with closing(self._redis):
+            self.backoff.retry(self._session)
+
+    def _check_servers(self) -> None:
+        self._redis.check()
+        self._topology.check_now()
+
+    def _session(self) -> None:
+        self._check_servers()
+        group, topics = differ_group(self._feed.name), [self._topology.topic("snapshots")]
+        with ExitStack() as stack:
+            stack.callback(self._close_senders)
+            member = stack.enter_context(
+                Member(self._cluster, group, topics, self._start, self._release)
+            )
+            pool = stack.enter_context(ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE))
+            committed: dict[Slot, int] = {}
+            while not self._stop.is_set():
+                batch = member.fetch(member.patience)
+                if self._feed.delivery == "exactly-once":  # a transaction is mostly waiting
+                    list(pool.map(self._handle, batch, batch.values()))
+                else:
+                    for slot, messages in batch.items():
+                        self._handle(slot, messages)
+                for slot in [slot for slot, it in self._recovering.items() if it.done.done()]:
+                    member.start_at(slot, self._take_up(slot))
+                offsets = {slot: worker.checkpoint.offset for slot, worker in self._workers.items()}
+                member.commit(
+                    {slot: CommittedOffset(at) for slot, at in offsets.items() - committed.items()}
+                )
+                committed = offsets
+                if self._topology.check_is_due:
+                    self._check_servers()
+                if member.joined and not self._recovering:
+                    self.backoff.end()
+
+    def _start(self, slot: Slot, _committed: CommittedOffset | None) -> int | None:
+        """Recover a partition. If that takes long it goes on aside, and the others are handled."""
+        epoch, cancel = self._topology.epoch, threading.Event()
+        place = epoch.place(slot.partition)
+        state = self._redis.state(place, epoch.topic_id("deltas"))
+        topics = PartitionLog(
+            self._topology, place, self._sender(place), self._open_database, cancel
+        )
+        recovery = Recovery(place, state, topics)
+
+        def recover() -> None:
+            with self._recovery_slots:
+                if not cancel.is_set():
+                    recovery.run()
+
+        done = in_thread(recover)
+        futures.wait([done], 0 if self._recovering else QUICK_RECOVERY_SECONDS)
+        self._recovering[slot] = _Recovering(recovery, state, topics, done, cancel)
+        return self._take_up(slot) if done.done() else None
+
+    def _take_up(self, slot: Slot) -> int:
+        """Give a recovered partition its worker. Returns the offset to read from."""
+        recovery, state, topics, done, _ = self._recovering.pop(slot)
+        epoch = self._topology.epoch
+        place = epoch.place(slot.partition)
+        with self._erasing_if_damaged(place):
+            done.result()
+        cached_keys = CACHED_KEYS_MAX // epoch.partitions
+        worker = PartitionWorker(place, state, topics, recovery.checkpoint, cached_keys)
+        if lost := worker.give_up_below(recovery.first_offset, time.time_ns() // 1_000_000):
+            log.error("snapshots.lost", feed=place.feed, reason=lost.reason)
+        if recovery.folded:
+            log.info(
+                "state.rebuilt", feed=place.feed, partition=place.partition, deltas=recovery.folded
+            )
+        self._workers[slot] = worker
+        check = OffsetCheck(f"{slot.topic}, partition {slot.partition},")
+        self._offset_checks.setdefault(slot, check).expected = worker.checkpoint.resume
+        return worker.checkpoint.resume
+
+    @contextmanager
+    def _erasing_if_damaged(self, place: PartitionId) -> Iterator[None]:
+        """Drop what is left of a damaged state, so that the next session rebuilds all of it."""
+        try:
+            yield
+        except StateDamaged as error:
+            log.error("state.damaged", feed=place.feed, reason=str(error))
+            self._redis.state(place, self._topology.epoch.topic_id("deltas")).erase()
+            raise
+
+    def _release(self, slot: Slot) -> None:
+        self._workers.pop(slot, None)
+        if recovering := self._recovering.pop(slot, None):
+            recovering.cancel.set()
+        if sender := self._senders.pop(slot.partition, None):
+            sender.close()
+
+    def _sender(self, place: PartitionId) -> Sender | PooledSender:
+        """Under transactions each partition has its own, whose id fences its earlier owner."""
+        if self._feed.delivery == "exactly-once":
+            name = f"{differ_group(place.feed)}.{place.epoch}.{place.partition}"
+            self._senders[place.partition] = Sender(self._cluster, name)
+            return self._senders[place.partition]
+        if None not in self._senders:
+            self._senders[None] = PooledSender(self._admin.senders)
+        return self._senders[None]
+
+    def _close_senders(self) -> None:
+        self._workers.clear()
+        while self._recovering:
+            self._recovering.popitem()[1].cancel.set()
+        while self._senders:
+            self._senders.popitem()[1].close()
+
+    def _handle(self, slot: Slot, messages: list[Message]) -> None:
+        offsets: list[Any] = list(map(Message.offset, messages))
+        self._offset_checks[slot].follow(offsets)
+        place = self._topology.epoch.place(slot.partition)
+        with self._erasing_if_damaged(place):
+            for step in self._workers[slot].handle(decode_snapshots(place, messages)):
+                log_quarantined(step.quarantine)
+                if step.report and (reports := self._redis.gather(step.report)):
+                    log_poll(reports)
+                if self._stop.is_set():
+                    return

@@ -1,0 +1,168 @@
+"""One read of one scope, from its begin marker to its end marker."""
+
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from streams.core.errors import PollFailed, SettingsError
+from streams.core.protocol.messages import Begin, Ending, Forecast, Rows
+from streams.core.protocol.records import identity
+from streams.core.rows.instants import time_text
+from streams.core.rows.policy import CompiledPolicy
+from streams.sources.formats.items import ReadRequest
+from streams.stages.poller.batcher import RowBatcher
+from streams.stages.poller.guard.spool import Spool
+from streams.stages.poller.guard.withheld import WithheldDeletes
+from streams.stages.poller.kept_out import KeptOut, kept_out
+from streams.stages.poller.snapshot_log import PollWriter
+from streams.store.ledger import findings
+from streams.store.tables.reviews import ScopeReviews
+from streams.store.tables.scopes import Memory, ScopeRecord
+
+if TYPE_CHECKING:
+    from streams.stages.poller.poller import Poller
+
+REASON_CHARS_MAX = 2000
+_DAY_SECONDS = 86_400
+
+
+@dataclass(frozen=True, kw_only=True)
+class PollOptions:
+    """What the user asks of a poll."""
+
+    allow_deletes: bool = False
+    rewind: bool = False
+    """Read a cursor feed from its start, and ask for no 304."""
+    progress: Callable[[int], None] | None = None
+    """Told of each batch's number of rows."""
+    at: str | None = None
+    """A past time to poll as of, in our own spelling."""
+    reason: str = ""
+    """Why that is done, or why deletes are allowed, for the ledger."""
+    remove: bool = False
+    """Read nothing, and delete all the scope's rows."""
+    erase: bytes | None = None
+    """Read nothing, and delete this key with a delta that holds none of its row."""
+
+
+@dataclass(kw_only=True)
+class Polled:
+    """What the poller knows of a poll. Only the differ's reports say what changed."""
+
+    poll_id: str
+    scope: str
+    outcome: Ending = "finished"
+    rows: int = 0
+    invalid: int = 0
+    unchanged: int = 0
+    """How many rows were left unread, in a file whose bytes had not changed."""
+    reason: str | None = None
+    """Why it failed, or why known keys that it lacks may not be deleted."""
+
+
+class Poll:
+    """Opens the poll, has `_read` send its rows, and ends it."""
+
+    def __init__(self, poller: "Poller", scope: str, options: PollOptions) -> None:
+        feed = poller.feed
+        self._poller = poller
+        self._feed = feed
+        self._options = options
+        self._polled = Polled(poll_id=uuid.uuid4().hex, scope=scope)
+        now = datetime.now(UTC)
+        as_of = datetime.fromisoformat(options.at) if options.at else now
+        window = None if options.remove else feed.window
+        self._reading = ReadRequest(
+            scope,
+            time.monotonic() + feed.limits.poll_time,
+            stop=poller.stop,
+            days=window.days(as_of) if window else {},
+        )
+        self._no_holds: PollFailed | None = None
+        try:
+            self._kept_out = kept_out(feed, poller.database, self._reading)
+        except PollFailed as error:  # the poll is opened all the same, so that it is reported
+            self._kept_out, self._no_holds = KeptOut(), error
+        self._held = self._kept_out.reasons
+        self._begin = Begin(
+            feed=feed.name,
+            epoch=poller.epoch.number,
+            key_fields=list(feed.key),
+            poll_id=self._polled.poll_id,
+            scope=scope,
+            polled_at=time_text(as_of),
+            time_allowed_ms=round(feed.limits.poll_time * 1000),
+            policy=CompiledPolicy(feed.policy).text,
+            row_bytes=feed.limits.row_bytes,
+            cursor=feed.cursor is not None and not options.remove,
+            held=sorted(self._held),
+            window=window.at(as_of) if window else None,
+            backfilled_at=time_text(now) if options.at else None,
+        )
+        self._record = ScopeRecord(poller.database, poller.epoch, scope)
+        remembered = self._record.claim(self._begin.poll_id, self._begin.polled_at)
+        poller.began_at[scope] = self._begin.polled_at
+        self._is_first = remembered is None
+        self._memory = remembered or Memory()
+        self._memory.emptied_by = None
+        self._reviews = ScopeReviews(poller.database, poller.epoch, scope)
+        self._withheld = WithheldDeletes(self._reviews, self._begin)
+        self._forecast: Forecast | None = None
+        self._reading = replace(self._reading, spellings=self._memory.spellings)
+        self._batcher = RowBatcher(
+            feed,
+            self._reading,
+            self._begin.poll_id,
+            self._held,
+            poller.validator,
+            poller.documents,
+            poller.cache and poller.cache / identity(scope)[:32],
+        )
+
+    def run(self) -> Polled:
+        polled, wrong_settings = self._polled, None
+        with self._poller.snapshot_log.open(self._begin) as writer:
+            try:
+                if self._no_holds:
+                    raise self._no_holds
+                withheld = self._read(writer)
+            except (PollFailed, SettingsError) as error:
+                polled.outcome = "failed"
+                polled.reason = withheld = str(error)[:REASON_CHARS_MAX]
+                wrong_settings = error if isinstance(error, SettingsError) else None
+            deletes_allowed = polled.outcome == "finished" and not withheld
+            writer.end(polled.outcome, deletes_allowed, withheld, polled.unchanged, self._forecast)
+        try:
+            self._record.save(self._memory, settled=True)
+        except PollFailed as error:
+            polled.reason = polled.reason or str(error)
+        if self._poller.documents and (altered := self._poller.documents.take_finding()):
+            findings.store(self._poller.database, self._feed.name, altered, seconds=_DAY_SECONDS)
+        if wrong_settings:
+            raise wrong_settings
+        return polled
+
+    def _read(self, writer: PollWriter) -> str | None:
+        """Send the rows, and say why deletes are withheld, if they are."""
+        raise NotImplementedError
+
+    def _send(self, writer: PollWriter | Spool, rows: Rows) -> None:
+        if rows.keys:
+            writer.send(rows)
+            self._polled.rows += len(rows.keys)
+            self._polled.invalid += sum(mark.kind == "invalid" for mark in rows.stamps.values())
+            if self._options.progress:
+                self._options.progress(len(rows.keys))
+
+
+class RemovalPoll(Poll):
+    """Reads nothing, so that all the scope's rows are deleted."""
+
+    def _read(self, writer: PollWriter) -> str | None:
+        self._memory = Memory(emptied_by=self._polled.poll_id)
+        self._reviews.settle("deletes", None)
+        self._reviews.settle("changes", None)
+        return None

@@ -1,0 +1,138 @@
+"""A feed's JSON Schema, applied to rows.
+
+jsonschema-rs passes a sound row in a few microseconds. A row that it does not pass goes to
+jsonschema, whose verdict and words count, and which is imported only then.
+"""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from streams.core.errors import SettingsError
+from streams.core.rows.canonical import decode_exact
+from streams.stages.poller.schema_parts import parts_for
+
+if TYPE_CHECKING:
+    from streams.feed.file import Feed
+
+_MESSAGE_CHARS_MAX = 300
+_EXPONENT_MAX = 400
+
+
+class SchemaValidator:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            schema = decode_exact(text)
+        except OSError as error:
+            raise SettingsError(f"{path}: cannot read the schema: {error.strerror}") from None
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise SettingsError(f"{path}: the schema is not JSON in UTF-8: {error}") from None
+        if not isinstance(schema, dict):
+            raise SettingsError(f"{path}: the schema must be a JSON object")
+        self.digest = sha256(text.encode()).hexdigest()
+        self._schema = schema
+        self._value_checks: dict[str, Callable[[Any], bool]] = {}
+        self._quick = _compiled(schema)
+        if self._quick is None:
+            _ = self._thorough  # says now what is wrong with the schema
+
+    def surely_passes(self, row: bytes) -> bool:
+        try:
+            return self._quick is not None and self._quick(_decode_modest(row))
+        except (ArithmeticError, RecursionError, ValueError):
+            return False
+
+    def can_check_alone(self, name: str) -> bool:
+        """Whether `allows` can vouch for new values of this field in a row that has passed."""
+        if (parts := parts_for(self._schema, name)) is None:
+            return False
+        draft = {"$schema": self._schema["$schema"]} if "$schema" in self._schema else {}
+        if check := _compiled(draft | {"items": {"allOf": [{}, *parts]}}):
+            self._value_checks[name] = check
+        return check is not None
+
+    def allows(self, name: str, values: list[bytes]) -> bool:
+        """Whether these JSON values pass all that the schema could ask of this field."""
+        return self._value_checks[name](decode_exact(b"[%b]" % b",".join(values)))
+
+    @cached_property
+    def _thorough(self) -> Any:
+        import jsonschema
+        import referencing
+
+        path, schema = self.path, dict(self._schema)
+        draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        try:
+            draft.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise SettingsError(f"{path}: the schema is not valid: {_explain(error)}") from None
+        exact = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
+            draft, type_checker=draft.TYPE_CHECKER.redefine("integer", _is_integer)
+        )
+        # Without `$schema`, or a `$ref` to the root would go back to the draft's own integers.
+        schema.pop("$schema", None)
+        # An empty registry fetches nothing.
+        return exact(schema, registry=referencing.Registry(), format_checker=draft.FORMAT_CHECKER)
+
+    def problem(self, row: bytes) -> str | None:
+        """Why the row fails the schema, if it does."""
+        if self.surely_passes(row):
+            return None
+        from jsonschema.exceptions import best_match
+        from referencing.exceptions import Unresolvable
+
+        try:
+            error = best_match(self._thorough.iter_errors(decode_exact(row)))
+        except Unresolvable as missing:
+            raise SettingsError(
+                f"{self.path}: cannot resolve the $ref {missing.ref!r}: "
+                "nothing is fetched, so put its target under $defs"
+            ) from None
+        except (ArithmeticError, RecursionError, ValueError) as failure:
+            return f"the schema cannot be applied to the row ({type(failure).__name__})"
+        return None if error is None else f"the row fails the schema: {_explain(error)}"
+
+
+def open_validator(feed: "Feed") -> SchemaValidator | None:
+    return None if feed.schema is None else SchemaValidator(feed.folder / feed.schema)
+
+
+def _modest(text: str) -> Decimal:
+    """jsonschema-rs would work out every digit of 1e999999999."""
+    number = Decimal(text)
+    if abs(number.adjusted()) > _EXPONENT_MAX:
+        raise OverflowError
+    return number
+
+
+_decode_modest = msgspec.json.Decoder(float_hook=_modest).decode
+
+
+def _compiled(schema: dict[str, Any]) -> Callable[[Any], bool] | None:
+    import jsonschema_rs
+
+    try:
+        return jsonschema_rs.validator_for(schema, validate_formats=True, offline=True).is_valid
+    except (ValueError, jsonschema_rs.ReferencingError):
+        return None
+
+
+def _is_integer(_checker: object, value: object) -> bool:
+    return type(value) is int or (type(value) is Decimal and value == value.to_integral_value())
+
+
+def _explain(error: Any) -> str:
+    place = ".".join(map(str, error.absolute_path))
+    message = re.sub(r"Decimal\('([^']*)'\)", r"\1", error.message)
+    if len(message) > _MESSAGE_CHARS_MAX:
+        half = _MESSAGE_CHARS_MAX // 2
+        message = f"{message[:half]} … {message[-half:]}"
+    return f"{place}: {message}" if place else message

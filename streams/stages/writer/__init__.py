@@ -1,0 +1,1 @@
+"""Stage 3: the ledger writer appends each delta to the ledger, once and in order."""

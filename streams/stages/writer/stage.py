@@ -1,0 +1,160 @@
+"""The ledger writer: its own consumer group, on the deltas, polls and quarantine topics."""
+
+import threading
+import time
+from contextlib import suppress
+from itertools import count
+
+from streams.clients.kafka.avro import NotOurs
+from streams.clients.kafka.consumer import CommittedOffset, Member, Message, Slot
+from streams.clients.kafka.topics import Admin, Kind
+from streams.clients.kafka.wire import decode_all, decode_delta
+from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.follower import GAP_SECONDS, Follower
+from streams.core.protocol.groups import ledger_group
+from streams.core.protocol.messages import Undecodable
+from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
+from streams.feed.file import Feed
+from streams.service.backoff import Backoff
+from streams.service.log import log
+from streams.service.poll_log import log_quarantined
+from streams.store.db.database import Database, OpenDatabase
+from streams.store.ledger import entries, polls
+from streams.store.tables import quarantine, writer_offsets
+from streams.store.topology import Topology
+
+_KINDS: tuple[Kind, ...] = ("deltas", "polls", "quarantine")
+_BEHIND = "the ledger lacks what was written to it, as after a restore: the topics are read again"
+
+
+class LedgerWriter:
+    """Each offset is committed with the name of the last thing written below it. If the ledger
+    lacks that thing, it was restored from a backup, and the partition is read from its start."""
+
+    _database: Database
+    _topology: Topology
+
+    def __init__(
+        self, feed: Feed, admin: Admin, open_database: OpenDatabase, stop: threading.Event
+    ) -> None:
+        self.backoff = Backoff(feed.name, "ledger writer", stop)
+        self._feed = feed
+        self._open_database = open_database
+        self._stop = stop
+        self._admin = admin
+        self._notes: dict[Slot, str] = {}
+        self._turns = count()
+        self._followers: dict[Slot, Follower] = {}
+
+    def run(self) -> None:
+        self.backoff.retry(self._session)
+
+    def _session(self) -> None:
+        with self._open_database(create=True) as self._database:
+            self._topology = Topology.ensure(self._admin, self._database, self._feed)
+            group, topics = ledger_group(self._feed.name), list(map(self._topology.topic, _KINDS))
+            self._followers.clear()
+            with Member(self._admin.cluster, group, topics, self._start, self._release) as member:
+                while not self._stop.is_set():
+                    batch = member.fetch(member.patience)
+                    positions = {slot: self._write(slot, found) for slot, found in batch.items()}
+                    gaps = self._gaps()
+                    member.commit({s: at for s, at in positions.items() if s not in gaps})
+                    if self._topology.check_is_due:
+                        self._topology.check()
+                        self._check_next_note(sorted(member.owned))
+                    if member.joined:
+                        self.backoff.end()
+
+    def _start(self, slot: Slot, committed: CommittedOffset | None) -> int:
+        first, end = self._admin.bounds(*slot)
+        self._notes[slot] = ""
+        if not (committed and committed.note):
+            return first
+        if not self._has(slot, committed.note):
+            log.warning("ledger.behind", feed=self._feed.name, **slot._asdict(), reason=_BEHIND)
+            return first
+        self._notes[slot] = committed.note
+        return committed.offset if first <= committed.offset <= end else first
+
+    def _check_next_note(self, slots: list[Slot]) -> None:
+        """For a restore that we slept through, since a resting connection is renewed unseen."""
+        if noted := [slot for slot in slots if self._notes[slot]]:
+            self._check_note(noted[next(self._turns) % len(noted)])
+
+    def _check_note(self, slot: Slot) -> None:
+        if self._notes[slot] and not self._has(slot, self._notes[slot]):
+            raise Unavailable(_BEHIND)
+
+    def _has(self, slot: Slot, note: str) -> bool:
+        kind = self._kind(slot)
+        place = self._topology.epoch.place(slot.partition)
+        if note.startswith("@"):
+            return int(note[1:]) <= writer_offsets.load(self._database, place, kind)
+        if kind == "deltas":
+            return note.isdigit() and int(note) <= entries.head(self._database, place).seq
+        # The first release noted the id of the last record.
+        return bool(self._database.query(f"SELECT 1 FROM {kind} WHERE id = ?", note))
+
+    def _release(self, slot: Slot) -> None:
+        self._followers.pop(slot, None)
+
+    def _kind(self, slot: Slot) -> Kind:
+        return next(kind for kind in _KINDS if self._topology.topic(kind) == slot.topic)
+
+    def _write(self, slot: Slot, messages: list[Message]) -> CommittedOffset:
+        place, kind = self._topology.epoch.place(slot.partition), self._kind(slot)
+        if kind == "deltas":
+            deltas, strays = decode_all(DeltaRecord, place, messages)
+            self._append(slot, place, deltas, strays)
+        elif kind == "polls":
+            reports, strays = decode_all(Report, place, messages)
+            if reports:
+                polls.record(self._database, reports)
+        else:
+            records, strays = decode_all(Quarantined, place, messages)
+            if records:
+                quarantine.record(self._database, records)
+        if strays:
+            set_aside = [place.undecodable(kind, stray.offset, stray.raw) for stray in strays]
+            quarantine.record(self._database, set_aside)
+            log_quarantined(set_aside)
+        next_offset = (messages[-1].offset() or 0) + 1
+        if kind != "deltas":
+            if self._notes[slot].startswith("@"):
+                self._check_note(slot)
+            writer_offsets.advance(self._database, place, kind, next_offset)
+            self._notes[slot] = f"@{next_offset}"
+        return CommittedOffset(next_offset, self._notes[slot])
+
+    def _append(
+        self, slot: Slot, place: PartitionId, deltas: list[DeltaRecord], strays: list[Undecodable]
+    ) -> None:
+        follower = self._followers.setdefault(slot, Follower())
+        missing = follower.seq + 1 if follower.has_gap else None
+        head = entries.append(self._database, place, follower.offer(deltas))
+        follower.advance(head.seq)
+        for stray in strays:
+            with suppress(NotOurs):
+                altered = decode_delta(stray.raw)
+                ours = (altered.feed, altered.epoch, altered.partition) == place.columns
+                if ours and altered.seq <= head.seq:
+                    altered.id = altered.expected_id()
+                    entries.append(self._database, place, [altered])  # stops if it differs
+        if head.seq < int(self._notes[slot] or 0):
+            raise Unavailable(_BEHIND)
+        self._notes[slot] = str(head.seq)
+        if follower.has_gap and missing != head.seq + 1:
+            log.warning("ledger.gap", feed=place.feed, partition=place.partition, seq=head.seq + 1)
+
+    def _gaps(self) -> set[Slot]:
+        """Return the partitions that wait for a missing delta, and so must commit no offset."""
+        for slot, follower in self._followers.items():
+            if follower.gap_is_overdue(time.monotonic()):
+                raise StreamsError(
+                    f"{self._feed.name}: delta {follower.seq + 1} of partition {slot.partition} is "
+                    "in neither the topic nor the ledger, and was not sent again within "
+                    f"{GAP_SECONDS} s. `streams diff FEED --rebuild` makes it again, if its "
+                    "snapshots are still there"
+                )
+        return {slot for slot, follower in self._followers.items() if follower.has_gap}

@@ -1,0 +1,1 @@
+"""What an auditor asks of the ledger: verification, heads, proofs and exports."""

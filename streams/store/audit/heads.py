@@ -1,0 +1,131 @@
+"""The ends of a feed's chains, as a file to keep where the ledger's keepers cannot reach it."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.chain import Head
+from streams.core.protocol.records import PartitionId, identity
+from streams.core.rows.instants import time_text
+from streams.store.audit.trees import Tree
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, entries, epochs
+
+_FILE_BYTES_MAX = 16 << 20
+
+
+class ChainEnd(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    epoch: int
+    partition: int
+    seq: int
+    hash: str
+    root: str | None = None
+    """Of the Merkle tree over the entries' ids. Format 1 has none."""
+
+
+class Heads(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: Literal[1, 2]
+    feed: str
+    taken_at: str
+    heads: list[ChainEnd]
+    decisions: Head | None = None
+    """The end of the chain of decisions. Format 1 has none."""
+    signature: str | None = None
+    """Ed25519, in hex."""
+
+    def ends(self, feed: str) -> dict[PartitionId, ChainEnd]:
+        if feed != self.feed:
+            raise SettingsError(f"the head is that of {self.feed}, not of {feed}")
+        return {PartitionId(feed, at.epoch, at.partition): at for at in self.heads}
+
+    def of(self, feed: str) -> dict[PartitionId, Head]:
+        return {place: Head(at.seq, at.hash) for place, at in self.ends(feed).items()}
+
+    @property
+    def signed_bytes(self) -> bytes:
+        covered = [self.heads] if self.format == 1 else [self.heads, self.decisions]
+        return identity(f"head/{self.format}", self.feed, self.taken_at, *covered).encode()
+
+    def __post_init__(self) -> None:
+        if self.format == 1 and self.decisions:
+            raise ValueError("format 1 has no `decisions`")
+
+
+def take(database: Database, feed: str, private_key: Path | None = None) -> Heads:
+    epochs.required(database, feed)
+    ends = [
+        ChainEnd(
+            place.epoch,
+            place.partition,
+            head.seq,
+            head.hash,
+            Tree(database, place, head.seq).root.hex(),
+        )
+        for epoch in epochs.listed(database, feed)
+        for place in epoch.places
+        for head in [entries.head(database, place)]
+    ]
+    heads = Heads(
+        format=2,
+        feed=feed,
+        taken_at=time_text(datetime.now(UTC)),
+        heads=ends,
+        decisions=decisions.head(database, feed),
+    )
+    if private_key is None:
+        return heads
+    signature = _key(private_key, "private").sign(heads.signed_bytes)
+    return msgspec.structs.replace(heads, signature=signature.hex())
+
+
+def read(path: Path, public_key: Path | None = None) -> Heads:
+    """With `public_key`, the file must bear that key's signature."""
+    try:
+        heads = msgspec.json.decode(_content(path), type=Heads)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SettingsError(f"{path} is not what `streams ledger head` wrote: {error}") from None
+    if public_key is not None:
+        key = _key(public_key, "public")
+        from cryptography.exceptions import InvalidSignature
+
+        try:
+            key.verify(bytes.fromhex(heads.signature or ""), heads.signed_bytes)
+        except (InvalidSignature, ValueError):
+            why = "was changed, or signed with another key" if heads.signature else "is not signed"
+            raise StreamsError(f"{path} {why}: do not rely on it") from None
+    return heads
+
+
+def _content(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_FILE_BYTES_MAX)
+    except OSError as error:
+        raise SettingsError(f"{path}: {error.strerror}") from None
+
+
+def _key(path: Path, kind: Literal["private", "public"]) -> Any:
+    try:
+        from cryptography.exceptions import UnsupportedAlgorithm
+        from cryptography.hazmat.primitives import serialization
+        from cryptography.hazmat.primitives.asymmetric import ed25519
+    except ImportError:
+        raise SettingsError("signatures need: pip install 'snapshot-streams[signing]'") from None
+    key: object
+    try:
+        if kind == "private":
+            key = serialization.load_pem_private_key(_content(path), password=None)
+        else:
+            key = serialization.load_pem_public_key(_content(path))
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, ed25519.Ed25519PrivateKey | ed25519.Ed25519PublicKey):
+        how = "genpkey -algorithm ed25519" if kind == "private" else "pkey -pubout -in PRIVATE_KEY"
+        raise SettingsError(
+            f"{path} is not an Ed25519 {kind} key in PEM, without a passphrase: "
+            f"`openssl {how}` makes one"
+        )
+    return key

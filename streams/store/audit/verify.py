@@ -1,0 +1,215 @@
+"""Checks a feed's chains: in the database or in an export, and against heads kept elsewhere."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from zlib import crc32
+
+import msgspec
+
+from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.chain import Head, LedgerEntry, flaw
+from streams.core.protocol.decision import Decision
+from streams.core.protocol.erasure import Coverage
+from streams.core.protocol.merkle import Frontier
+from streams.core.protocol.records import PartitionId
+from streams.store.audit.heads import ChainEnd, Heads
+from streams.store.db.database import Database, Row
+from streams.store.ledger import decisions, entries, epochs
+from streams.store.ledger.chained_tables import ChainedRows
+
+UNCOVERED = "its rows are blank, and no chained erasure covers it"
+_TABLE_READS_MAX = 5
+
+
+class Break(msgspec.Struct, frozen=True):
+    """The first bad entry of a chain. Outside `entries`, `seq` is the number of a decision."""
+
+    epoch: int
+    partition: int
+    seq: int
+    reason: str
+    table: str = "entries"
+
+    def __str__(self) -> str:
+        if self.table == "entries":
+            return f"epoch {self.epoch}, partition {self.partition}, seq {self.seq}: {self.reason}"
+        return f"decision {self.seq}: {self.reason}" if self.seq else self.reason
+
+
+class Verification(msgspec.Struct, kw_only=True):
+    feed: str
+    entries: int
+    """How many were found sound."""
+    breaks: list[Break]
+    decisions: int = 0
+    erased: int = 0
+    """How many of the sound entries are blank, under an erasure."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.breaks
+
+
+class DecisionChain:
+    """Give it a feed's decisions in order."""
+
+    def __init__(self, kept: Sequence[Heads] = ()) -> None:
+        self.sound = Head()
+        self.coverage = Coverage()
+        self.rows = ChainedRows()
+        self._break: Break | None = None
+        self._kept = [heads.decisions for heads in kept if heads.decisions]
+
+    def add(self, decision: Decision) -> None:
+        if self._break:
+            return
+        try:
+            reason = self._flaw(decision)
+            if not reason:
+                self.rows.add(decision)
+                self.coverage.add(decision)
+        except (msgspec.DecodeError, TypeError):  # SQLite takes any type in any column
+            reason = "it cannot be read"
+        if reason:
+            self._break = Break(0, 0, self.sound.seq + 1, reason, "decisions")
+        else:
+            self.sound = Head(decision.number, decision.hash)
+
+    def read(self, database: Database, feed: str) -> bool:
+        """Add the stored decisions that follow. Returns whether the chain grew."""
+        before = self.sound
+        for decision in decisions.listed(database, feed, after=before.seq or -(2**63)):
+            self.add(decision)
+        return self.sound != before
+
+    def breaks(self) -> list[Break]:
+        last = max((head.seq for head in self._kept), default=0)
+        if not self._break and last > self.sound.seq:
+            reason = f"it is missing: the chain was cut, and had reached decision {last}"
+            return [Break(0, 0, self.sound.seq + 1, reason, "decisions")]
+        return [self._break] if self._break else []
+
+    def _flaw(self, decision: Decision) -> str | None:
+        if decision.number != self.sound.seq + 1:
+            return f"it is missing; the next decision is {decision.number}"
+        if decision.hash != decision.hash_after(self.sound.hash):
+            return "its hash does not follow from its content and the decision before it"
+        if any(at.seq == decision.number and at.hash != decision.hash for at in self._kept):
+            return "its hash is not the head's: the chain was rewritten up to here"
+        return None
+
+
+class Chains:
+    """Give it each chain's entries in order. With `epoch`, only that epoch's heads count."""
+
+    def __init__(self, feed: str, kept: Sequence[Heads] = (), epoch: int | None = None) -> None:
+        self.decisions = DecisionChain(kept)
+        self.sound: defaultdict[PartitionId, Head] = defaultdict(Head)
+        """Set a chain's head here to check only what follows it."""
+        self._feed = feed
+        self._erased = 0
+        self._breaks: dict[PartitionId, Break] = {}
+        self._kept: defaultdict[PartitionId, dict[int, list[ChainEnd]]] = defaultdict(dict)
+        self._trees: dict[PartitionId, Frontier] = {}
+        for heads in kept:
+            for place, end in heads.ends(feed).items():
+                if epoch in (None, place.epoch):
+                    self._kept[place].setdefault(end.seq, []).append(end)
+                    if end.root:
+                        self._trees[place] = Frontier()
+        if kept and not self._kept:
+            raise SettingsError(f"the head has nothing of epoch {epoch}: it was taken before it")
+
+    def add(self, place: PartitionId, entry: LedgerEntry) -> bool:
+        """Whether the chain is still sound."""
+        if place in self._breaks:
+            return False
+        delta = entry.delta
+        if reason := flaw(self.sound[place], entry):
+            return self.fail(place, reason)
+        if delta.content_erased and not self.decisions.coverage.has(delta):
+            return self.fail(place, UNCOVERED)
+        if tree := self._trees.get(place):
+            tree.add(bytes.fromhex(delta.id))
+        kept = self._kept[place]
+        for end in kept.get(delta.seq, ()):
+            if end.hash != entry.hash:
+                first = max((earlier for earlier in kept if earlier < delta.seq), default=0) + 1
+                rewritten = f"the chain was rewritten between seq {first} and here"
+                return self.fail(place, f"its hash is not the head's: {rewritten}")
+            if tree and end.root not in (None, tree.root.hex()):
+                return self.fail(place, "the head's Merkle root is not that of these entries")
+        self._erased += delta.content_erased
+        self.sound[place] = Head(delta.seq, entry.hash)
+        return True
+
+    def add_stored(self, database: Database, place: PartitionId, row: Row) -> bool:
+        """As `add`, for a row of the `entries` view."""
+        try:
+            entry = entries.from_row(row)
+            delta = entry.delta
+            if crc32(delta.key_bytes) != row[-1]:
+                return self.fail(place, "its `key_crc` does not match its key")
+            if delta.content_erased and not self.decisions.coverage.has(delta):
+                self.decisions.read(database, self._feed)  # it may have been erased just now
+            if delta.content_erased and entries.holds_a_row(row):
+                return self.fail(place, "one of its rows is blank, and the other is not")
+            return self.add(place, entry)
+        except (StreamsError, TypeError, AttributeError):  # SQLite takes any type in any column
+            return self.fail(place, "one of its columns cannot be read")
+
+    def fail(self, place: PartitionId, reason: str) -> bool:
+        """Note that the chain's next entry is bad."""
+        seq = self.sound[place].seq + 1
+        self._breaks.setdefault(place, Break(place.epoch, place.partition, seq, reason))
+        return False
+
+    def result(self, other_breaks: Sequence[Break] = ()) -> Verification:
+        for place, kept in self._kept.items():
+            if (last := max(kept, default=0)) > self.sound[place].seq:
+                self.fail(place, f"it is missing: the chain was cut, and had reached seq {last}")
+        breaks = sorted(self._breaks.values(), key=lambda bad: (bad.epoch, bad.partition))
+        return Verification(
+            feed=self._feed,
+            entries=sum(head.seq for head in self.sound.values()),
+            breaks=[*breaks, *other_breaks],
+            decisions=self.decisions.sound.seq,
+            erased=self._erased,
+        )
+
+
+def verify(
+    database: Database, feed: str, kept: Sequence[Heads] = (), epoch: int | None = None
+) -> Verification:
+    chains = Chains(feed, kept, epoch)
+    others = check_decisions(database, feed, chains.decisions)
+    if not (kept or others):  # either shows that there was a feed, whatever `epochs` now says
+        epochs.required(database, feed, epoch)
+    for place in places(database, feed, epoch):
+        for rows in entries.pages(database, place, after_seq=-(2**63)):
+            if not all(chains.add_stored(database, place, row) for row in rows):
+                break
+    return chains.result(others)
+
+
+def check_decisions(database: Database, feed: str, chain: DecisionChain) -> list[Break]:
+    """Check the stored decisions, and the holds, epochs and policies that they chain."""
+    chain.read(database, feed)
+    for _ in range(_TABLE_READS_MAX):
+        flaws = list(chain.rows.flaws(database, feed))
+        if not (flaws and chain.read(database, feed)):  # a decision came while we were reading
+            break
+    return chain.breaks() or [Break(0, 0, number, why, table) for table, number, why in flaws]
+
+
+def places(database: Database, feed: str, epoch: int | None) -> Iterator[PartitionId]:
+    """Those with entries. The `epochs` table is not asked, since it may have been altered."""
+    sql = """SELECT epoch, partition FROM stored_entries
+        WHERE feed = ? AND epoch = ? AND partition > ? ORDER BY partition LIMIT 1"""
+    later = "SELECT min(epoch) FROM stored_entries WHERE feed = ? AND epoch > ?"
+    number = -(2**31)
+    while (number := database.query(later, feed, number)[0][0]) is not None:
+        partition = -(2**31)
+        while epoch in (None, number) and (rows := database.query(sql, feed, number, partition)):
+            partition = rows[0][1]
+            yield PartitionId(feed, number, partition)

@@ -1,0 +1,1 @@
+"""The chained record: entries, decisions and polls, and what they add up to."""

@@ -1,0 +1,172 @@
+"""The `entry_blocks` table, and the search of entries that it makes quick.
+
+Each whole block of 1,024 entries has one row: its span of time, and a tag for each op, scope and
+changed field in it. An index on those columns would cost a write for every entry.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import msgspec
+
+from streams.core.protocol.delta_filter import DeltaFilter, with_parents
+from streams.core.protocol.records import PartitionId
+from streams.store.db.database import Database, marks
+
+BLOCK_ENTRIES = 1024
+_SUMMARIES_AT_ONCE = 256
+"""Bounds the work of one append, while the entries of an earlier release are summarised."""
+_BLOCKS_A_QUERY = 64
+_FIRST_MATCHES = 64
+_TAGS_MAX = 4096
+_ANYTHING = "*"
+_AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
+_IN_SPAN = f"{_AT_PLACE} AND seq > ? AND seq <= ?"
+_decode_fields = msgspec.json.Decoder(list[str]).decode
+
+
+class Span(NamedTuple):
+    """The entries of a partition beyond `after`, up to `last`."""
+
+    after: int
+    last: int
+    last_at: str | None
+    """No entry in it was polled later. None if it has no summary yet."""
+
+
+class Match(NamedTuple):
+    polled_at: str
+    seq: int
+    changed_fields: str
+    scope: str
+    key: str
+
+
+def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
+    """Add the missing rows for the whole blocks up to `head_seq`."""
+    whole = head_seq // BLOCK_ENTRIES
+    done = _summarised(database, place) if whole else 0
+    sql = f"SELECT DISTINCT op, scope, changed_fields, run FROM stored_entries WHERE {_IN_SPAN}"
+    of_runs = f"""SELECT coalesce(min(polled_at), ''), coalesce(max(polled_at), '')
+        FROM entry_runs WHERE {_AT_PLACE} AND run >= ? AND run <= ?"""
+    for block in range(done, min(whole, done + _SUMMARIES_AT_ONCE)):
+        after = block * BLOCK_ENTRIES
+        rows = database.query(sql, *place.columns, after, after + BLOCK_ENTRIES)
+        tags = {_tag("op", row[0]) for row in rows} | {_tag("scope", row[1]) for row in rows}
+        for text in {row[2] for row in rows}:
+            tags.update(_tag("field", name) for name in with_parents(_fields(text)))
+        runs = [row[3] for row in rows] or [0]
+        (times,) = database.query(of_runs, *place.columns, min(runs), max(runs))
+        database.execute(
+            f"INSERT INTO entry_blocks VALUES ({marks(7)})",
+            *(*place.columns, block, *times),
+            " ".join(sorted(tags)) if len(tags) <= _TAGS_MAX else _ANYTHING,
+        )
+
+
+def spans(database: Database, place: PartitionId, last: int, only: DeltaFilter) -> Iterator[Span]:
+    """The blocks up to seq `last` that may hold an entry which passes the filter, newest first."""
+    summarised = _summarised(database, place)
+    for block in range((last - 1) // BLOCK_ENTRIES, summarised - 1, -1):
+        yield _span(block, last, None)
+    condition, parameters = _block_condition(only)
+    sql = f"""SELECT block, last_at FROM entry_blocks WHERE {_AT_PLACE} AND block < ? {condition}
+        ORDER BY block DESC LIMIT {_BLOCKS_A_QUERY}"""
+    below = min(summarised, (last - 1) // BLOCK_ENTRIES + 1)
+    while below and (rows := database.query(sql, *place.columns, below, *parameters)):
+        yield from (_span(block, last, last_at) for block, last_at in rows)
+        below = rows[-1][0] if len(rows) == _BLOCKS_A_QUERY else 0
+
+
+def search(
+    database: Database, place: PartitionId, span: Span, only: DeltaFilter, with_keys: bool = False
+) -> Iterator[Match]:
+    """The span's entries that pass the filter, newest first. Keys cost a lookup each."""
+    stored: dict[str, list[Any]] = {_IN_SPAN: [*place.columns, span.after, span.last]}
+    if only.scope is not None:
+        stored["scope = ?"] = [only.scope]
+    if only.ops:
+        stored[f"op IN ({marks(len(only.ops))})"] = list(only.ops)
+    # LIKE only narrows: SQLite's ignores letter case, and it cannot tell a name from a value.
+    if only.fields:
+        starts = [_containing(_json(name)[:-1]) for name in only.fields]
+        stored[_like("changed_fields", len(starts), "OR")] = starts
+    if only.key:
+        stored[_like("key", len(only.key), "AND")] = [
+            *map(_containing, map(_json, only.key.values()))
+        ]
+    sql = f"SELECT seq FROM stored_entries WHERE {' AND '.join(stored)} ORDER BY seq DESC"
+    parameters = (value for values in stored.values() for value in values)
+    seqs = [seq for (seq,) in database.query(sql, *parameters)]
+    key = "key" if with_keys or only.key else "''"
+    # A page seldom needs more than the first few, and the view's columns are slow to read.
+    for some in filter(None, (seqs[:_FIRST_MATCHES], seqs[_FIRST_MATCHES:])):
+        listed = ",".join(f"{seq:d}" for seq in some)
+        sql = f"""SELECT polled_at, seq, changed_fields, scope, {key} FROM entries
+            WHERE {_IN_SPAN} AND seq + 0 IN ({listed}) ORDER BY seq DESC"""
+        rows = database.query(sql, *place.columns, some[-1] - 1, some[0])
+        yield from (
+            match
+            for match in map(Match._make, rows)
+            if only.has_time(match.polled_at)
+            if not only.fields or only.has_field(_fields(match.changed_fields))
+            if not only.key or only.key.items() <= msgspec.json.decode(match.key).items()
+        )
+
+
+def field_counts(database: Database, place: PartitionId, after: int, last: int) -> Counter[str]:
+    """How many of these entries changed each field."""
+    sql = f"SELECT changed_fields, count(*) FROM stored_entries WHERE {_IN_SPAN} GROUP BY 1"
+    counts: Counter[str] = Counter()
+    for text, count in database.query(sql, *place.columns, after, last):
+        counts.update(dict.fromkeys(_fields(text), count))
+    return counts
+
+
+def _summarised(database: Database, place: PartitionId) -> int:
+    sql = f"SELECT block FROM entry_blocks WHERE {_AT_PLACE} ORDER BY block DESC LIMIT 1"
+    return next((block + 1 for (block,) in database.query(sql, *place.columns)), 0)
+
+
+def _span(block: int, last: int, last_at: str | None) -> Span:
+    return Span(block * BLOCK_ENTRIES, min((block + 1) * BLOCK_ENTRIES, last), last_at)
+
+
+def _block_condition(only: DeltaFilter) -> tuple[str, list[str]]:
+    sql, parameters = "", []
+    for column, time in (("last_at >=", only.since), ("first_at <=", only.until)):
+        if time is not None:
+            sql += f" AND {column} ?"
+            parameters.append(time)
+    scopes = () if only.scope is None else (only.scope,)
+    for kind, names in (("op", only.ops), ("field", only.fields), ("scope", scopes)):
+        if names:
+            sql += f" AND {_like('tags', len(names) + 1, 'OR')}"
+            parameters += [_ANYTHING, *(_containing(_tag(kind, name)) for name in names)]
+    return sql, parameters
+
+
+def _tag(kind: str, name: str) -> str:
+    return f"{crc32(f'{kind} {name}'.encode()):08x}"
+
+
+def _fields(text: str) -> list[str]:
+    """A damaged entry must not stop the writer: it is for `ledger verify` to report."""
+    try:
+        return _decode_fields(text)
+    except msgspec.DecodeError:
+        return []
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _like(column: str, count: int, joint: str) -> str:
+    return "(" + f" {joint} ".join([f"{column} LIKE ? ESCAPE '!'"] * count) + ")"
+
+
+def _containing(text: str) -> str:
+    return "%" + text.replace("!", "!!").replace("%", "!%").replace("_", "!_") + "%"

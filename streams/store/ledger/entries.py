@@ -1,0 +1,150 @@
+"""The `entries` view: each delta once, in order, chained by hash."""
+
+from collections.abc import Iterator, Sequence
+from zlib import crc32
+
+import msgspec
+
+from streams.core.errors import StreamsError
+from streams.core.health import moment
+from streams.core.protocol.chain import DeltaHashes, Head, LedgerEntry, extend
+from streams.core.protocol.follower import Follower
+from streams.core.protocol.messages import Document
+from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
+from streams.core.rows.keys import encode_key
+from streams.store.db.database import Database, Row
+from streams.store.ledger import blocks, stored_entries
+
+COLUMNS = (
+    *("feed", "epoch", "scope", "key", "op", "version", "partition", "seq", "id"),
+    *("before", "after", "changed_fields", "fingerprint", "previous_fingerprint"),
+    *("policy_id", "poll_id", "polled_at", "source_offset", "order_value", "document"),
+    *("before_sha256", "after_sha256", "hash", "key_crc"),
+)
+SELECT = f"SELECT {', '.join(COLUMNS)} FROM entries"
+AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
+_PAGE_ENTRIES_MAX = 4096
+_PAGE_CHARS = 4 << 20
+_encode = msgspec.json.Encoder().encode
+_decode_key = msgspec.json.Decoder(dict[str, str]).decode
+_decode_fields = msgspec.json.Decoder(list[str]).decode
+_decode_document = msgspec.json.Decoder(Document).decode
+
+
+def head(database: Database, place: PartitionId) -> Head:
+    sql = f"SELECT seq, hash FROM stored_entries WHERE {AT_PLACE} ORDER BY seq DESC LIMIT 1"
+    rows = database.query(sql, *place.columns)
+    return Head(rows[0][0], rows[0][1].hex()) if rows else Head()
+
+
+def append(
+    database: Database,
+    place: PartitionId,
+    deltas: Sequence[DeltaRecord],
+    hashes: DeltaHashes | None = None,
+) -> Head:
+    """Add those that come next, by the reader's rule. A copy must be identical to its entry."""
+    with database.transaction(f"entries {place.columns}"):
+        last = head(database, place)
+        taken = Follower(last.seq, backlog_chars=0).take(deltas)
+        hashes = hashes if hashes and taken == deltas else None
+        entries = extend(last, taken, hashes)
+        if entries:
+            stored_entries.insert(database, place, entries, hashes)
+            last = Head(entries[-1].delta.seq, entries[-1].hash)
+            blocks.summarise(database, place, last.seq)
+        if len(entries) < len(deltas):
+            _check_copies(database, place, [delta for delta in deltas if delta.seq <= last.seq])
+    return last
+
+
+def _check_copies(database: Database, place: PartitionId, copies: Sequence[DeltaRecord]) -> None:
+    seqs = [delta.seq for delta in copies]
+    for start in range(0, len(seqs), _PAGE_ENTRIES_MAX):
+        chunk = slice(start, start + _PAGE_ENTRIES_MAX)
+        listed = ",".join(f"{seq:d}" for seq in seqs[chunk])
+        sql = f"SELECT seq, id FROM entries WHERE {AT_PLACE} AND seq IN ({listed})"
+        ids: dict[int, str] = dict(database.query(sql, *place.columns))
+        for delta in copies[chunk]:
+            if ids.get(delta.seq) != delta.id:
+                raise StreamsError(
+                    f"{place.feed}: a copy of seq {delta.seq} on partition {place.partition} "
+                    "differs from its ledger entry. Run `streams ledger verify`, and find out what "
+                    f"else writes to {place.feed}.deltas"
+                )
+
+
+def pages(database: Database, place: PartitionId, after_seq: int = 0) -> Iterator[list[Row]]:
+    """The stored rows beyond `after_seq`, in order. Pages stay short while the rows are long."""
+    size = 16
+    sql = f"{SELECT} WHERE {AT_PLACE} AND seq > ? ORDER BY seq LIMIT ?"
+    while rows := database.query(sql, *place.columns, after_seq, size):
+        yield rows
+        if len(rows) < size:
+            return
+        after_seq = rows[-1][7]
+        chars = sum(len(row[9] or "") + len(row[10] or "") for row in rows)
+        size = max(1, min(size * 4, _PAGE_ENTRIES_MAX, size * _PAGE_CHARS // max(chars, 1)))
+
+
+def deltas_after(database: Database, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
+    for rows in pages(database, place, seq):
+        yield [from_row(row).delta for row in rows]
+
+
+def at_key(feed: str, scope: str, key: dict[str, str]) -> tuple[str, Row]:
+    """An indexed condition for one key's entries, in every epoch, and its parameters."""
+    crc = crc32(encode_key(scope, key.values()))
+    # The `||` keeps the planner off the primary key, which would have it read the whole feed.
+    return "key_crc = ? AND feed || '' = ? AND scope = ? AND key = ?", (
+        crc,
+        feed,
+        scope,
+        key_text(key),
+    )
+
+
+def knows(database: Database, feed: str, scope: str, key: dict[str, str], since: str = "") -> bool:
+    """Whether the key has an entry from a poll that began after `since`."""
+    condition, parameters = at_key(feed, scope, key)
+    sql = f"SELECT 1 FROM entries WHERE {condition} AND polled_at > ? LIMIT 1"
+    return bool(database.query(sql, *parameters, since))
+
+
+def key_text(key: dict[str, str]) -> str:
+    return _encode(key).decode()
+
+
+def from_row(row: Row) -> LedgerEntry:
+    """The entry in a row of `COLUMNS`, which begin with a delta's fields in their order."""
+    delta = DeltaRecord(*row[:20])
+    try:
+        delta.key = _decode_key(row[3])
+        delta.changed_fields = _decode_fields(row[11])
+        delta.document = None if row[19] is None else _decode_document(row[19])
+    except msgspec.DecodeError:
+        raise StreamsError(
+            f"{delta.feed}: the ledger entry with seq {delta.seq} on partition {delta.partition} "
+            "is damaged: run `streams ledger verify`"
+        ) from None
+    if (delta.before is None and row[20]) or (delta.after is None and row[21]):
+        delta = ErasedDelta.of(delta)
+    return LedgerEntry(delta, row[20], row[21], row[22])
+
+
+def age(database: Database, place: PartitionId, seq: int, now: float) -> float:
+    """Seconds since the poll that gave this delta began; zero if the ledger lacks it."""
+    sql = f"SELECT polled_at FROM entries WHERE {AT_PLACE} AND seq = ?"
+    rows = database.query(sql, *place.columns, seq)
+    return max(now - moment(rows[0][0]), 0) if rows else 0
+
+
+def holds_a_row(row: Row) -> bool:
+    """Whether a row of `COLUMNS` has a `before` or an `after`."""
+    return row[9] is not None or row[10] is not None
+
+
+def hash_before(database: Database, place: PartitionId, seq: int) -> Head:
+    """The head that the entry with this `seq` follows, as it is stored."""
+    sql = f"SELECT seq, hash FROM entries WHERE {AT_PLACE} AND seq = ?"
+    return next((Head(*row) for row in database.query(sql, *place.columns, seq - 1)), Head())

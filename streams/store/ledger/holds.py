@@ -1,0 +1,51 @@
+"""The `holds` table: every legal hold that was added or released. Holds outlive epochs."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+
+from streams.core.errors import StreamsError
+from streams.core.rows.instants import time_text
+from streams.core.rows.keys import encode_key
+from streams.store.db.database import Database
+from streams.store.ledger.chained_tables import chain_hold
+
+
+class HoldEvent(msgspec.Struct, frozen=True, kw_only=True):
+    action: Literal["add", "release"]
+    scope: str
+    key: dict[str, str]
+    reason: str
+    by: str
+    at: str = msgspec.field(default_factory=lambda: time_text(datetime.now(UTC)))
+
+    @property
+    def key_bytes(self) -> bytes:
+        return encode_key(self.scope, self.key.values())
+
+
+def events(database: Database, feed: str, scope: str | None = None) -> list[HoldEvent]:
+    condition, parameters = ("", []) if scope is None else ("AND scope = ?", [scope])
+    sql = f"SELECT record FROM holds WHERE feed = ? {condition} ORDER BY number"
+    rows = database.query(sql, feed, *parameters)
+    return [msgspec.json.decode(text, type=HoldEvent) for (text,) in rows]
+
+
+def in_force(history: Iterable[HoldEvent]) -> dict[bytes, HoldEvent]:
+    last = {event.key_bytes: event for event in history}
+    return {key: event for key, event in last.items() if event.action == "add"}
+
+
+def record(database: Database, feed: str, event: HoldEvent) -> None:
+    with database.transaction(f"decisions {feed}"):
+        held = event.key_bytes in in_force(events(database, feed, event.scope))
+        if held == (event.action == "add"):
+            state = "already held" if held else "not held"
+            raise StreamsError(f"{feed}: the key {list(event.key.values())} is {state}")
+        ((last,),) = database.query("SELECT max(number) FROM holds WHERE feed = ?", feed)
+        text = msgspec.json.encode(event).decode()
+        sql = "INSERT INTO holds VALUES (?, ?, ?, ?)"
+        database.execute(sql, feed, (last or 0) + 1, event.scope, text)
+        chain_hold(database, feed, (last or 0) + 1, event.scope, text)

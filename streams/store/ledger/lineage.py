@@ -1,0 +1,105 @@
+"""A feed's rows across `streams feed move`, after which an epoch continues the one before."""
+
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+
+from streams.core.protocol.position import Earlier
+from streams.core.protocol.reader_errors import Gap
+from streams.core.protocol.records import DeltaRecord, PartitionId
+from streams.core.rows.keys import encode_key
+from streams.store.db.database import Database
+from streams.store.ledger import entries, epochs, timeline
+from streams.store.ledger.epochs import Epoch
+
+
+def of(database: Database, epoch: Epoch) -> list[Epoch]:
+    """The epochs whose entries add up to this one's rows, oldest first, and ending with it."""
+    line = [epoch]
+    while line[0].continues:
+        line.insert(0, epochs.required(database, epoch.feed, line[0].number - 1))
+    return line
+
+
+def position_before(database: Database, epoch: Epoch, time: str | None) -> tuple[Epoch, list[int]]:
+    """As `timeline.seqs_before`, in the epoch of the lineage that `time` falls into."""
+    for earlier in of(database, epoch)[:-1] if time else []:
+        seqs = timeline.seqs_before(database, earlier, time)
+        if seqs != timeline.seqs_before(database, earlier, None):
+            return earlier, seqs
+    return epoch, timeline.seqs_before(database, epoch, time)
+
+
+def last_seqs(
+    database: Database,
+    epoch: Epoch,
+    seqs: Sequence[int],
+    *,
+    deleted: bool = False,
+    as_of: str | None = None,
+) -> dict[PartitionId, MutableSequence[int]]:
+    """Where each key's last entry is, as of `seqs` in `epoch`. Some may be in earlier epochs.
+
+    Later entries count too if they were backfilled with a time before `as_of`.
+    """
+    also = {
+        place: timeline.backfilled_beyond(database, place, seq, as_of)
+        for place, seq in zip(epoch.places, seqs, strict=True)
+        if as_of
+    }
+    if not epoch.continues:
+        return {
+            place: timeline.last_seqs(
+                database, place, until, deleted=deleted, also=also.get(place, ())
+            )
+            for place, until in zip(epoch.places, seqs, strict=True)
+        }
+    ends = {
+        place: entries.head(database, place).seq
+        for earlier in of(database, epoch)[:-1]
+        for place in earlier.places
+    }
+    ends |= dict(zip(epoch.places, seqs, strict=True))
+    spans = [(place, 0, until) for place, until in ends.items()]
+    spans += [(place, *span) for place, its in also.items() for span in its]
+    return timeline.last_in_spans(database, spans, deleted=deleted)
+
+
+def last_deltas(
+    database: Database, epoch: Epoch, seqs: Sequence[int], *, deleted: bool = False
+) -> Iterator[DeltaRecord]:
+    """The entries at `last_seqs`, oldest epoch first."""
+    for place, its in last_seqs(database, epoch, seqs, deleted=deleted).items():
+        yield from (entry.delta for entry in timeline.at_seqs(database, place, its))
+
+
+def partition_in(epoch: Epoch, delta: DeltaRecord) -> int:
+    """The partition that a delta's key has in an epoch on Kafka, as the poller spreads them."""
+    from streams.clients.kafka.snapshot_wire import partition_of
+
+    key = encode_key(delta.scope, []) if delta.scope else delta.key_bytes
+    return partition_of(key, epoch.partitions)
+
+
+def routed_to(epoch: Epoch, partition: int, deltas: Iterable[DeltaRecord]) -> Iterator[DeltaRecord]:
+    """Those of an earlier epoch's deltas whose keys are on this partition now."""
+    return (delta for delta in deltas if partition_in(epoch, delta) == partition)
+
+
+def deltas_since(
+    database: Database, line: Sequence[Epoch], earlier: Earlier
+) -> Iterator[list[DeltaRecord]]:
+    """Pages of the entries beyond `earlier`, in the epochs that the last of `line` continues."""
+    for epoch in (epoch for epoch in line[:-1] if epoch.number >= earlier.epoch):
+        for place in epoch.places:
+            seq = earlier.seq_at(place.partition) if epoch.number == earlier.epoch else 0
+            for page in entries.deltas_after(database, place, seq):
+                if page[-1].seq != (seq := seq + len(page)):
+                    raise Gap(
+                        f"{place.feed}: the ledger lacks an entry of epoch {place.epoch}, "
+                        f"partition {place.partition}: run `streams ledger verify`"
+                    )
+                yield page
+
+
+def id_at(database: Database, place: PartitionId, seq: int) -> str | None:
+    sql = f"SELECT id FROM entries WHERE {entries.AT_PLACE} AND seq = ?"
+    return next((found for (found,) in database.query(sql, *place.columns, seq)), None)

@@ -1,0 +1,58 @@
+"""When polls began, where a clock may have been wrong. The order of the log is never wrong."""
+
+from streams.core.protocol.records import PartitionId
+from streams.store.db.database import Database
+from streams.store.ledger import polls
+from streams.store.ledger.entries import AT_PLACE
+from streams.store.ledger.epochs import Epoch
+
+_PAGE_RUNS = 100
+
+
+def first_seq_since(database: Database, place: PartitionId, since: str) -> int | None:
+    """The first `seq` from a poll that began at `since` or later, passing over misdated polls."""
+    sql = f"""SELECT run, poll_id FROM entry_runs
+        WHERE {AT_PLACE} AND run > ? AND polled_at >= ? AND polled_at <= ?
+        ORDER BY run LIMIT {_PAGE_RUNS}"""
+    after, earlier = 0, set()
+    while runs := database.query(sql, *place.columns, after, since, polls.horizon()):
+        for after, poll_id in runs:
+            if poll_id in earlier:
+                continue
+            if not _began_before(database, place, poll_id, since):
+                return int(after)
+            earlier.add(poll_id)
+    return None
+
+
+def _began_before(database: Database, place: PartitionId, poll_id: str, since: str) -> bool:
+    """Whether the brokers' clock, or the polls on either side, show that a poll is misdated."""
+    ours = polls.where(database, "poll_id = ? AND partition + 0 = ?", poll_id, place.partition)
+    if not ours:
+        return False
+    report = ours[0]
+    if report.finished_at < since:
+        return True
+    # The `||` keeps the planner on the index by offset.
+    beside = f"{AT_PLACE} AND scope || '' = ? AND next_offset"
+    at = *place.columns, report.scope, report.next_offset
+    later = polls.where(
+        database, f"{beside} > ? AND finished_at < ? ORDER BY next_offset LIMIT 1", *at, since
+    )
+    if not later:
+        return False
+    # If the later poll is dated before an earlier one too, then its clock was the wrong one.
+    earlier = polls.where(
+        database, f"{beside} < ? AND finished_at < ? ORDER BY next_offset DESC LIMIT 1", *at, since
+    )
+    return not earlier or earlier[0].finished_at <= later[0].finished_at
+
+
+def ahead_of(database: Database, epoch: Epoch, now: float) -> str | None:
+    """The date of a poll that lies in the future, if there is one."""
+    where = epoch.feed, epoch.number, polls.horizon(now)
+    for table, column in (("scopes", "polled_at"), ("polls", "finished_at")):
+        sql = f"SELECT {column} FROM {table} WHERE feed = ? AND epoch = ? AND {column} > ? LIMIT 1"
+        if rows := database.query(sql, *where):
+            return str(rows[0][0])
+    return None

@@ -1,0 +1,115 @@
+"""The `polls` table. The first copy of a report stands."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from streams.core.health import moment_text
+from streams.core.protocol.records import ERASURE_POLL, PartitionId, Report
+from streams.store.db.database import Database, marks
+from streams.store.ledger import erasures
+from streams.store.ledger.chained_tables import chain_policy
+from streams.store.ledger.epochs import Epoch
+
+_IDS_MAX = 500
+_SKEW_SECONDS = 300
+_decode = msgspec.json.Decoder(Report).decode
+
+
+def record(database: Database, reports: Sequence[Report]) -> None:
+    with database.transaction(f"polls {reports[0].feed}"):
+        for policy in sorted({report.policy for report in reports if report.outcome != "lost"}):
+            chain_policy(database, reports[0].feed, policy)
+        for report in reports:
+            erasures.catch_up(database, report)
+        database.execute_many(
+            f"INSERT INTO polls VALUES ({marks(11)}, 0) ON CONFLICT DO NOTHING",
+            [
+                (
+                    *(report.id, report.feed, report.epoch, report.partition, report.poll_id),
+                    *(report.scope, _outcome(report), report.finished_at, report.seq),
+                    *(report.next_offset, msgspec.json.encode(report).decode()),
+                )
+                for report in reports
+            ],
+        )
+
+
+def _outcome(report: Report) -> str:
+    """An erasure reads no source, so it must not pass for the scope's last finished poll."""
+    return "erasure" if report.poll_id.startswith(ERASURE_POLL) else report.outcome
+
+
+def where(database: Database, condition: str, *parameters: Any) -> list[Report]:
+    rows = database.query(f"SELECT record FROM polls WHERE {condition}", *parameters)
+    return [_decode(text) for (text,) in rows]
+
+
+def of_polls(database: Database, poll_ids: Sequence[str]) -> list[Report]:
+    chunks = (poll_ids[start : start + _IDS_MAX] for start in range(0, len(poll_ids), _IDS_MAX))
+    return [
+        report
+        for chunk in chunks
+        for report in where(database, f"poll_id IN ({marks(len(chunk))})", *chunk)
+    ]
+
+
+def latest_ids(
+    database: Database, epoch: Epoch, scope: str | None, before: tuple[str, str] | None, limit: int
+) -> list[tuple[Any, ...]]:
+    """The `finished_at` and `poll_id` of the reports that come before such a pair, newest first."""
+    sql = "SELECT finished_at, poll_id FROM polls WHERE feed = ? AND epoch = ?"
+    parameters: list[Any] = [epoch.feed, epoch.number]
+    if scope is not None:
+        sql += " AND scope = ?"
+        parameters.append(scope)
+    if before:
+        sql += " AND finished_at <= ? AND (finished_at, poll_id) < (?, ?)"
+        parameters += [before[0], *before]
+    order = "ORDER BY finished_at DESC, poll_id DESC"
+    return database.query(f"{sql} {order} LIMIT ?", *parameters, limit)
+
+
+def newest(database: Database, epoch: Epoch, scope: str, limit: int) -> list[Report]:
+    condition = "feed = ? AND epoch = ? AND scope = ? ORDER BY finished_at DESC LIMIT ?"
+    return where(database, condition, epoch.feed, epoch.number, scope, limit)
+
+
+def is_unscoped(database: Database, epoch: Epoch) -> bool:
+    """Whether the epoch has reports, and none is of a named scope."""
+    sql = "SELECT scope FROM polls WHERE feed = ? AND epoch = ? ORDER BY scope DESC LIMIT 1"
+    return database.query(sql, epoch.feed, epoch.number) == [("",)]
+
+
+def horizon(now: float | None = None) -> str:
+    """The latest time that a sound clock can have written by now."""
+    return moment_text((time.time() if now is None else now) + _SKEW_SECONDS)
+
+
+def has_later(database: Database, report: Report) -> bool:
+    """Whether a later poll of the report's scope may have given deltas, even one that failed."""
+    sql = """SELECT 1 FROM polls WHERE feed = ? AND epoch = ? AND scope = ? AND finished_at >= ?
+        AND partition + 0 = ? AND seq + 0 > ? AND outcome <> 'not_modified' LIMIT 1"""
+    at = report.feed, report.epoch, report.scope, report.finished_at
+    return bool(database.query(sql, *at, report.partition, report.seq))
+
+
+def last_finished(database: Database, feed: str, epoch: int, scope: str) -> Report | None:
+    """The latest report of a poll that read the scope to its end."""
+    condition = "feed = ? AND epoch = ? AND scope = ? AND outcome = 'finished'"
+    latest = "AND finished_at <= ? ORDER BY finished_at DESC LIMIT 1"
+    found = where(database, f"{condition} {latest}", feed, epoch, scope, horizon())
+    return next(iter(found), None)
+
+
+def latest_within(database: Database, place: PartitionId, seq: int) -> list[Report]:
+    """The last report that needs no delta beyond `seq`, if there is one."""
+    condition = "feed = ? AND epoch = ? AND partition = ? AND seq <= ?"
+    return where(database, f"{condition} ORDER BY next_offset DESC LIMIT 1", *place.columns, seq)
+
+
+def losses_since(database: Database, epoch: Epoch, time: str) -> list[Report]:
+    condition = "feed = ? AND epoch = ? AND outcome = 'lost' AND finished_at >= ?"
+    return where(database, condition, epoch.feed, epoch.number, time)

@@ -1,0 +1,106 @@
+"""What the entries add up to: at a time, for all keys, or for one."""
+
+from array import array
+from collections.abc import Iterable, Iterator, MutableSequence
+from hashlib import sha256
+from itertools import islice
+
+from streams.core.protocol.chain import LedgerEntry
+from streams.core.protocol.records import PartitionId
+from streams.store.db.database import Database
+from streams.store.ledger import entries, poll_times, polls
+from streams.store.ledger.entries import AT_PLACE, SELECT
+from streams.store.ledger.epochs import Epoch
+
+_PAGE_KEYS = 10_000
+_PAGE_ENTRIES = 64
+
+
+def seqs_before(database: Database, epoch: Epoch, time: str | None) -> list[int]:
+    """By partition, the last `seq` before any poll that began at `time` or later; or the heads."""
+    seqs = []
+    for place in epoch.places:
+        seq = entries.head(database, place).seq
+        if time is not None:
+            first = poll_times.first_seq_since(database, place, time)
+            seq = seq if first is None else min(seq, first - 1)
+        seqs.append(seq)
+    return seqs
+
+
+def has_changes(database: Database, place: PartitionId) -> bool:
+    """Whether any entry replaces an earlier one."""
+    sql = f"SELECT 1 FROM entries WHERE {AT_PLACE} AND version > 1 LIMIT 1"
+    return bool(database.query(sql, *place.columns))
+
+
+def backfilled_beyond(
+    database: Database, place: PartitionId, seq: int, time: str
+) -> list[tuple[int, int]]:
+    """The spans of entries beyond `seq` that were backfilled as of before `time`.
+
+    There are some if one scope's past was loaded after another's. A span excludes its first `seq`.
+    """
+    sql = f"""SELECT poll_id, run - 1, (
+            SELECT min(run) - 1 FROM entry_runs WHERE {AT_PLACE} AND run > ours.run
+        ) FROM entry_runs AS ours WHERE {AT_PLACE} AND run > ? AND polled_at < ? ORDER BY run"""
+    head = entries.head(database, place).seq
+    runs = database.query(sql, *place.columns, *place.columns, seq, time)
+    reports = polls.of_polls(database, list({run[0] for run in runs}))
+    backfilled = {report.poll_id for report in reports if report.backfilled_at}
+    return [(after, last or head) for poll_id, after, last in runs if poll_id in backfilled]
+
+
+def last_seqs(
+    database: Database,
+    place: PartitionId,
+    until: int,
+    *,
+    deleted: bool = False,
+    also: Iterable[tuple[int, int]] = (),
+) -> MutableSequence[int]:
+    """Each key's last `seq` up to `until`, or in a later span of `also`, in order."""
+    spans = [(place, *span) for span in ((0, until), *also)]
+    return last_in_spans(database, spans, deleted=deleted)[place]
+
+
+def last_in_spans(
+    database: Database, spans: list[tuple[PartitionId, int, int]], *, deleted: bool
+) -> dict[PartitionId, MutableSequence[int]]:
+    """Where each key's last entry is, in spans that are listed oldest first.
+
+    A span excludes its first `seq`. It needs about 90 bytes for each key.
+    """
+    met: set[int] = set()
+    found: dict[PartitionId, MutableSequence[int]] = {span[0]: array("q") for span in spans}
+    sql = f"""SELECT scope, key, op, seq FROM entries
+        WHERE {AT_PLACE} AND seq > ? AND seq <= ? ORDER BY seq DESC"""
+    for place, start, until in reversed(spans):
+        for end in range(until, start, -_PAGE_KEYS):
+            page = max(start, end - _PAGE_KEYS), end
+            for scope, key, op, seq in database.query(sql, *place.columns, *page):
+                name = int.from_bytes(sha256(f"{scope}\0{key}".encode()).digest()[:15])
+                if name not in met:
+                    met.add(name)
+                    if deleted or op != "deleted":
+                        found[place].append(seq)
+    for seqs in found.values():
+        seqs.reverse()
+    return found
+
+
+def at_seqs(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iterator[LedgerEntry]:
+    remaining = iter(seqs)
+    while listed := ",".join(f"{seq:d}" for seq in islice(remaining, _PAGE_ENTRIES)):
+        sql = f"{SELECT} WHERE {AT_PLACE} AND seq IN ({listed}) ORDER BY seq"
+        yield from map(entries.from_row, database.query(sql, *place.columns))
+
+
+def seqs_of_key(
+    database: Database, epoch: Epoch, scope: str, key: dict[str, str]
+) -> tuple[int, list[int]]:
+    """One key's partition, and the `seq` of each of its entries in this epoch, in order."""
+    condition, parameters = entries.at_key(epoch.feed, scope, key)
+    sql = f"SELECT epoch, partition, seq FROM entries WHERE {condition}"
+    found = sorted(row[1:] for row in database.query(sql, *parameters) if row[0] == epoch.number)
+    return found[0][0] if found else 0, [seq for _, seq in found]

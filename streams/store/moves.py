@@ -1,0 +1,113 @@
+"""A feed's move in the ledger: its old epoch is sealed, and a new one then continues it."""
+
+from collections import Counter
+
+import msgspec
+
+from streams.core.errors import SettingsError
+from streams.core.protocol.position import Earlier, ReaderPosition
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, epochs, life, lineage, timeline
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import group_positions, scopes
+
+SEALED, MOVED = "feed.sealed", "feed.moved"
+"""The subject of each is the number of the epoch that the feed leaves."""
+_OUR_PAUSE = {"by_move": True}
+
+
+class Seal(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a move needs to know of the old epoch, once its topics are gone."""
+
+    partitions: int
+    """Of the new epoch."""
+    groups: dict[str, Earlier]
+    """How far each subscriber had come."""
+
+
+def pause(database: Database, feed: str) -> None:
+    """Pause the feed until `finish`, unless a person has paused it already."""
+    with database.transaction(f"decisions {feed}"):
+        if not life.Life.read(database, feed).pause_of(life.ALL):
+            decisions.record(database, feed, life.PAUSED, _OUR_PAUSE, reason="it is being moved")
+
+
+def seal(database: Database, old: Epoch, it: Seal, reason: str) -> None:
+    """From now on the epoch takes no poll, and the move can only go forward."""
+    detail = msgspec.to_builtins(it)
+    decisions.record(database, old.feed, SEALED, detail, reason=reason, subject=str(old.number))
+
+
+def seal_of(database: Database, epoch: Epoch) -> Seal | None:
+    decision = decisions.latest(database, epoch.feed, SEALED, str(epoch.number))
+    return msgspec.convert(decision.statement.detail, Seal) if decision else None
+
+
+def is_begun(database: Database, epoch: Epoch) -> bool:
+    """Whether a move has paused or sealed this epoch, and must be finished."""
+    paused = life.Life.read(database, epoch.feed).pause_of(life.ALL)
+    return bool((paused and paused.detail == _OUR_PAUSE) or seal_of(database, epoch))
+
+
+def refuse_sealed(database: Database, feed: str, epoch: int) -> None:
+    if decisions.latest(database, feed, SEALED, str(epoch)):
+        raise SettingsError(left(feed, epoch))
+
+
+def left(feed: str, epoch: int) -> str:
+    """What to tell those who meet a sealed epoch as the feed's latest."""
+    return (
+        f"{feed} has left epoch {epoch} by `streams feed move`. Set STREAMS_KAFKA and its "
+        "companions; if the move was stopped before its end, run it again"
+    )
+
+
+def inherited_counts(database: Database, old: Epoch, new: Epoch) -> list[int]:
+    """How many keys, deleted ones included, each of the new partitions takes over."""
+    heads = timeline.seqs_before(database, old, None)
+    last = lineage.last_deltas(database, old, heads, deleted=True)
+    counts = Counter(lineage.partition_in(new, delta) for delta in last)
+    return [counts[partition] for partition in range(new.partitions)]
+
+
+def positions_after(database: Database, old: Epoch, it: Seal) -> dict[str, ReaderPosition]:
+    """Each subscriber's position on every partition of the new epoch."""
+    first = lineage.of(database, old)[0].number
+    at_end = Earlier(old.number, timeline.seqs_before(database, old, None))
+    return {
+        group: ReaderPosition.first(at.epoch)  # it has yet to consent to an epoch of new rows
+        if at.epoch < first
+        else ReaderPosition.moved(old.number + 1, first, None if at == at_end else at)
+        for group, at in it.groups.items()
+    }
+
+
+def finish(database: Database, old: Epoch, new: Epoch, it: Seal, *, cursor: bool) -> None:
+    """Begin the new epoch, with all that the poller remembered, in one transaction."""
+    feed = old.feed
+    with database.transaction(f"decisions {feed}"):
+        epochs.begin(database, new)
+        scopes.carry_over(database, old, new)
+        if cursor:  # a snapshot brings its bad rows again, and a cursor does not
+            sql = "UPDATE quarantine SET epoch = ? WHERE feed = ? AND epoch = ?"
+            database.execute(sql, new.number, feed, old.number)
+        for group, position in positions_after(database, old, it).items():
+            group_positions.remove(database, feed, group)
+            everywhere = dict.fromkeys(range(new.partitions), position)
+            group_positions.save(database, feed, group, everywhere)
+        detail = {"epoch": new.number, "partitions": new.partitions, "cluster": new.cluster}
+        sealed = decisions.latest(database, feed, SEALED, str(old.number))
+        reason = sealed.statement.reason if sealed else ""
+        decisions.record(database, feed, MOVED, detail, reason=reason, subject=str(old.number))
+        _end_our_pause(database, feed)
+
+
+def _end_our_pause(database: Database, feed: str) -> None:
+    """Resume the feed, and pause again the single scopes that were paused before."""
+    pauses = dict(life.Life.read(database, feed).pauses)
+    if (ours := pauses.pop(life.ALL, None)) and ours.detail == _OUR_PAUSE:
+        decisions.record(database, feed, life.RESUMED, {}, reason="it was moved")
+        for scope, was in pauses.items():
+            decisions.record(
+                database, feed, life.PAUSED, {}, reason=was.reason, by=was.by, subject=scope
+            )

@@ -1,0 +1,1 @@
+"""The differ's state: in Redis, or beside the ledger in embedded mode."""

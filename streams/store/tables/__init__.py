@@ -1,0 +1,1 @@
+"""The working tables beside the ledger, which are not chained."""

@@ -1,0 +1,134 @@
+"""The `quarantine` table."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+
+import msgspec
+
+from streams.core.protocol.records import Quarantined, identity
+from streams.core.rows.instants import time_text
+from streams.core.rows.keys import encode_key
+from streams.store.db.database import Database
+from streams.store.ledger import entries, erasures, polls
+from streams.store.ledger.epochs import Epoch
+
+NEW_IN_A_POLL_MAX = 10_000
+"""A poll adds no more rows than this. Its report counts them all, and the topic has them all."""
+_PAGE_SUBJECTS = 200
+_UPSERT = """INSERT INTO quarantine (
+        id, feed, epoch, poll_id, recorded_at, subject, record, first_at, source_offset
+    ) SELECT ?, ?, ?, ?, ?, ?, ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM quarantine WHERE id = ?)
+    ON CONFLICT (feed, epoch, subject) DO UPDATE
+    SET id = excluded.id, poll_id = excluded.poll_id, recorded_at = excluded.recorded_at,
+        record = excluded.record, source_offset = excluded.source_offset,
+        times = quarantine.times + 1, times_in_poll = CASE
+            WHEN quarantine.poll_id = excluded.poll_id THEN quarantine.times_in_poll + 1 ELSE 1 END
+    WHERE (excluded.recorded_at, excluded.source_offset)
+            > (quarantine.recorded_at, quarantine.source_offset)
+        OR excluded.source_offset > quarantine.source_offset"""
+_decode = msgspec.json.Decoder(Quarantined).decode
+
+
+class Subject(msgspec.Struct, frozen=True):
+    """One row, however many polls brought it."""
+
+    id: str
+    latest: Quarantined
+    times: int
+    first_at: str
+    last_at: str
+
+
+def record(database: Database, records: Sequence[Quarantined]) -> None:
+    """Store each row once, with when it was first and last seen.
+
+    A message's first record stands, though after a loss its next may lack the scope and the key.
+    """
+    feed, now = records[0].feed, time_text(datetime.now(UTC))
+    with database.transaction(f"quarantine {feed}"):
+        erased = erasures.excluded(database, feed)
+        kept = [it for it in records if encode_key(it.scope, (it.key or {}).values()) not in erased]
+        database.execute_many(
+            _UPSERT,
+            [
+                (
+                    *(item.id, item.feed, item.epoch, item.poll_id, item.polled_at or now),
+                    *(_subject(item), msgspec.json.encode(item).decode()),
+                    *(item.polled_at or now, item.source_offset, item.id),
+                )
+                for item in _within_bound(database, kept)
+            ],
+        )
+
+
+def _subject(item: Quarantined) -> str:
+    """A stray message, which belongs to no poll, is known by where it was found too."""
+    topic = [] if item.poll_id else [item.topic, item.partition]
+    return identity(item.scope, item.key or item.raw, *topic)
+
+
+def _within_bound(database: Database, records: list[Quarantined]) -> Iterator[Quarantined]:
+    """Once a poll has filled its share, only the rows that are stored already."""
+    counts = {poll: count_in(database, poll or "") for poll in {it.poll_id for it in records}}
+    known = "SELECT 1 FROM quarantine WHERE feed = ? AND epoch = ? AND subject = ?"
+    for item in records:
+        counts[item.poll_id] += 1
+        if counts[item.poll_id] <= NEW_IN_A_POLL_MAX or database.query(
+            known, item.feed, item.epoch, _subject(item)
+        ):
+            yield item
+
+
+def count_in(database: Database, poll_id: str) -> int:
+    """How many of this poll's records have arrived, unless a later poll brought them again."""
+    sql = "SELECT sum(times_in_poll) FROM quarantine WHERE poll_id = ?"
+    return int(database.query(sql, poll_id)[0][0] or 0)
+
+
+def remove(database: Database, epoch: Epoch, subject_ids: Iterable[str]) -> None:
+    sql = "DELETE FROM quarantine WHERE feed = ? AND epoch = ? AND subject = ?"
+    with database.transaction(f"quarantine {epoch.feed}"):
+        database.execute_many(sql, [(epoch.feed, epoch.number, it) for it in subject_ids])
+
+
+def remove_older(database: Database, epoch: Epoch, time: str, *, cursor: bool) -> None:
+    """Remove what was last seen before `time`, unless it is still to be fixed."""
+    old = [
+        subject.id
+        for subject in islice(subjects(database, epoch, seen_before=time), NEW_IN_A_POLL_MAX)
+        if subject.latest.poll_id is None or is_fixed(database, subject, cursor=cursor)
+    ]
+    remove(database, epoch, old)
+
+
+def of_poll(database: Database, poll_id: str, limit: int) -> list[Quarantined]:
+    sql = "SELECT record FROM quarantine WHERE poll_id = ? LIMIT ?"
+    return [_decode(text) for (text,) in database.query(sql, poll_id, limit)]
+
+
+def subjects(
+    database: Database, epoch: Epoch, after: str = "", *, seen_before: str = "~"
+) -> Iterator[Subject]:
+    """The rows whose `id` is beyond `after`. Each is known by its key, or else by its bytes."""
+    sql = """SELECT subject, times, first_at, recorded_at, record FROM quarantine
+        WHERE feed = ? AND epoch = ? AND recorded_at < ? AND subject > ? ORDER BY subject LIMIT ?"""
+    where = epoch.feed, epoch.number, seen_before
+    while rows := database.query(sql, *where, after, _PAGE_SUBJECTS):
+        after = rows[-1][0]
+        for subject, times, first_at, last_at, text in rows:
+            yield Subject(subject, _decode(text), times, first_at, last_at)
+
+
+def is_fixed(database: Database, subject: Subject, *, cursor: bool) -> bool:
+    """Whether a later snapshot did not bring it or, on a cursor feed, its key had a delta since."""
+    item = subject.latest
+    if item.poll_id is None:
+        return False
+    if cursor:
+        key = item.key
+        return key is not None and entries.knows(
+            database, item.feed, item.scope, key, subject.last_at
+        )
+    last = polls.last_finished(database, item.feed, item.epoch, item.scope)
+    return last is not None and last.polled_at > subject.last_at

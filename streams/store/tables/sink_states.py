@@ -1,0 +1,104 @@
+"""The `sinks` table: each sink's position, and its last failure."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from streams.core.protocol.position import Earlier
+from streams.core.protocol.sink_position import SinkPosition
+from streams.store.db.database import Database
+from streams.store.ledger import entries, lineage
+from streams.store.ledger.epochs import Epoch
+
+_AT_SINK = "feed = ? AND name = ?"
+
+
+class Failure(msgspec.Struct, frozen=True, kw_only=True):
+    reason: str
+    """It holds no row's content, since it is shown in `status`."""
+    delta: tuple[int, int] | None = None
+    """The partition and `seq` of the delta that the sink waits on."""
+    refusals: int = 0
+
+
+class SinkState(NamedTuple):
+    position: SinkPosition
+    failure: Failure | None
+
+
+def lease_name(feed: str, name: str) -> str:
+    return f"sink {feed} {name}"
+
+
+def first_position(epoch: Epoch, seqs: list[int] | None = None) -> SinkPosition:
+    start = tuple(seqs or [0] * epoch.partitions)
+    return SinkPosition(epoch=epoch.number, began_at=epoch.began_at, seqs=start)
+
+
+def load(database: Database, feed: str, name: str) -> SinkState | None:
+    sql = f"SELECT position, failure FROM sinks WHERE {_AT_SINK}"
+    for position, failure in database.query(sql, feed, name):
+        failed = msgspec.json.decode(failure, type=Failure) if failure else None
+        return SinkState(SinkPosition.parse(position), failed)
+    return None
+
+
+def names(database: Database, feed: str) -> list[str]:
+    sql = "SELECT name FROM sinks WHERE feed = ? ORDER BY name"
+    return [name for (name,) in database.query(sql, feed)]
+
+
+def create(database: Database, feed: str, name: str, position: SinkPosition) -> None:
+    sql = "INSERT INTO sinks VALUES (?, ?, ?, NULL) ON CONFLICT DO NOTHING"
+    database.execute(sql, feed, name, position.text)
+
+
+def move(database: Database, feed: str, name: str, old: SinkPosition, new: SinkPosition) -> bool:
+    """Store a position and clear the failure. Returns False if someone else has moved it."""
+    sql = f"UPDATE sinks SET position = ?, failure = NULL WHERE {_AT_SINK} AND position = ?"
+    return bool(database.execute(sql, new.text, feed, name, old.text))
+
+
+def set_failure(database: Database, feed: str, name: str, failure: Failure | None) -> None:
+    text = failure and msgspec.json.encode(failure).decode()
+    database.execute(f"UPDATE sinks SET failure = ? WHERE {_AT_SINK}", text, feed, name)
+
+
+def remove(database: Database, feed: str, name: str) -> bool:
+    return bool(database.execute(f"DELETE FROM sinks WHERE {_AT_SINK}", feed, name))
+
+
+def has_work(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
+    """Whether the ledger has an entry beyond `position`. It asks once, for all partitions."""
+    lookups = " UNION ALL ".join(
+        f"SELECT 1 FROM entries WHERE {entries.AT_PLACE} AND seq = ?" for _ in position.seqs
+    )
+    wanted = zip(epoch.places, position.seqs, strict=True)
+    return bool(database.query(lookups, *(x for at, seq in wanted for x in (*at.columns, seq + 1))))
+
+
+def first_of_lineage(database: Database, epoch: Epoch) -> SinkPosition:
+    """Where a sink must begin to get all of an epoch's rows, which may be before a move."""
+    return first_position(lineage.of(database, epoch)[0])
+
+
+def is_at_start(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
+    """Whether a position before a move has passed every entry that `epoch` continues from."""
+    line = lineage.of(database, epoch)
+    if not any((one.number, one.began_at) == (position.epoch, position.began_at) for one in line):
+        return False
+    rest = lineage.deltas_since(database, line, Earlier(position.epoch, list(position.seqs)))
+    return position.epoch < epoch.number and next(rest, None) is None
+
+
+def is_in_ledger(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
+    """Whether the ledger holds all that a position has passed. After a restore it may not."""
+    heads = [entries.head(database, place).seq for place in epoch.places]
+    if any(seq > head for seq, head in zip(position.seqs, heads, strict=True)):
+        return False
+    if position.last is None:
+        return True
+    partition, delta_id = position.last
+    sql = f"SELECT id FROM entries WHERE {entries.AT_PLACE} AND seq = ?"
+    found = database.query(sql, *epoch.place(partition).columns, position.seqs[partition])
+    return found == [(delta_id,)]

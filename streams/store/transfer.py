@@ -1,0 +1,74 @@
+"""Copies one feed from an embedded ledger into another, hash for hash. It can be run again."""
+
+from collections.abc import Iterator
+
+from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.records import PartitionId
+from streams.store.db.database import Database, Row, marks
+from streams.store.ledger import blocks, decisions, entries, epochs, stored_entries
+
+_CHAINED = ("epochs", "holds", "decisions")
+_OTHERS = ("polls", "quarantine", "dismissals", "scopes", "parked", "sinks", "dead_letters")
+_PAGE_ROWS = 500
+
+
+def refuse_other_history(source: Database, target: Database, feed: str) -> None:
+    """Refuse a target that has a feed of this name, unless it is a copy of the source's."""
+    theirs = epochs.listed(target, feed)
+    if theirs[:1] != epochs.listed(source, feed)[:1] and (
+        theirs or decisions.head(target, feed).seq
+    ):
+        raise SettingsError(
+            f"the ledger at STREAMS_DATABASE_URL has another history of {feed}, and two cannot be "
+            "merged. Move to an empty database. To change that feed's partitions instead, set "
+            "STREAMS_HOME to an empty folder"
+        )
+
+
+def copy_feed(source: Database, target: Database, feed: str) -> None:
+    """The source must be sealed. Its seal goes first, so that no stage starts on half a copy."""
+    with target.transaction(f"decisions {feed}"):
+        if not epochs.latest(target, feed):
+            refuse_other_history(source, target, feed)
+            for table in _CHAINED:
+                _copy_table(source, target, table, feed)
+            used = """SELECT * FROM policies WHERE id IN
+                (SELECT subject FROM decisions WHERE feed = ? AND kind = 'policy.used')"""
+            sql = "INSERT INTO policies VALUES (?, ?) ON CONFLICT DO NOTHING"
+            target.execute_many(sql, source.query(used, feed))
+    for epoch in epochs.listed(source, feed):
+        for place in epoch.places:
+            _copy_entries(source, target, place)
+    for table in _OTHERS:
+        _copy_table(source, target, table, feed)
+
+
+def _copy_entries(source: Database, target: Database, place: PartitionId) -> None:
+    for rows in entries.pages(source, place, entries.head(target, place).seq):
+        page = list(map(entries.from_row, rows))
+        first, last = page[0].delta.seq, page[-1].delta.seq
+        with target.transaction(f"entries {place.columns}"):
+            if first != entries.head(target, place).seq + 1 or last - first >= len(page):
+                raise StreamsError(
+                    f"{place.feed}: the embedded ledger lacks an entry before seq {last}: run "
+                    "`streams ledger verify` on it"
+                )
+            stored_entries.insert(target, place, page)
+            blocks.summarise(target, place, last)
+
+
+def _copy_table(source: Database, target: Database, table: str, feed: str) -> None:
+    columns = [row[1] for row in source.query(f"PRAGMA table_info({table})")]
+    sql = f"""INSERT INTO {table} ({", ".join(columns)}) VALUES ({marks(len(columns))})
+        ON CONFLICT DO NOTHING"""
+    for rows in _pages(source, table, feed):
+        with target.transaction(f"decisions {feed}"):
+            target.execute_many(sql, rows)
+
+
+def _pages(source: Database, table: str, feed: str) -> Iterator[list[Row]]:
+    sql = f"SELECT rowid, * FROM {table} WHERE +feed = ? AND rowid > ? ORDER BY rowid LIMIT ?"
+    after = 0
+    while rows := source.query(sql, feed, after, _PAGE_ROWS):
+        after = rows[-1][0]
+        yield [row[1:] for row in rows]

@@ -1,0 +1,30 @@
+"""Feeds share a few producers, and each still learns of its own messages alone."""
+
+import random
+from contextlib import closing
+
+import pytest
+
+from streams.clients.kafka import sender_pool
+from streams.clients.kafka.sender_pool import PooledSender
+from streams.core.errors import StreamsError
+
+
+def test_one_producer_serves_senders_in_turn_and_a_failure_ends_with_it(kafka, monkeypatch):
+    made, admin, topic = [], kafka.mode.admin, f"{kafka.name}.snapshots"
+    make = sender_pool.Sender
+    monkeypatch.setattr(sender_pool, "Sender", lambda *its: made.append(make(*its)) or made[-1])
+    admin.create_topic(topic, 1, None, {"max.message.bytes": "1000"})
+    with closing(PooledSender(admin.senders)) as one, closing(PooledSender(admin.senders)) as two:
+        for sender in (one, two, two):
+            sender.send(topic, [(0, b"key", b"value")])
+            sender.flush()
+        assert (one.next_offset(topic, 0), two.next_offset(topic, 0), len(made)) == (1, 3, 1)
+
+        with closing(PooledSender(admin.senders)) as failing:
+            failing.send(topic, [(0, b"key", random.Random(0).randbytes(5000))])
+            with pytest.raises(StreamsError, match="too large"):
+                failing.flush()
+        one.send(topic, [(0, b"key", b"value")])
+        one.flush()
+        assert (one.next_offset(topic, 0), len(made)) == (4, 2)

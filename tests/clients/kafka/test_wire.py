@@ -1,0 +1,187 @@
+import json
+from datetime import UTC, datetime
+from io import BytesIO
+
+import avro.io
+import avro.schema
+import msgspec
+import pytest
+from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from stages.differ.partition import PLACE, Output, Partition
+
+from streams.clients.kafka.avro import HEADER_BYTES
+from streams.clients.kafka.snapshot_wire import ROW, decode_snapshots, encode_marker, encode_rows
+from streams.clients.kafka.wire import DELTA, decode_all, delta_fields, encode_delta, encode_record
+from streams.core.protocol.messages import Document, Marker, Rows, Stamp, Undecodable
+from streams.core.protocol.records import DeltaRecord, Quarantined, Report
+from streams.core.rows.instants import time_text
+
+texts = st.text(max_size=8)
+longs = st.integers(0, 2**63 - 1)
+documents = st.builds(Document, size=longs)
+stamps = st.builds(
+    Stamp,
+    kind=st.sampled_from(["sound", "invalid", "held", "deleted"]),
+    reason=st.none() | texts,
+    line=st.none() | longs,
+    order=st.none() | texts,
+    document=st.none() | documents,
+)
+poll_ids = st.binary(min_size=16, max_size=16)
+digests = st.binary(min_size=40, max_size=40)
+contents = st.binary(max_size=9) | st.builds(
+    bytes.__mul__, st.sampled_from([b"x", b"\xff"]), st.sampled_from([63, 64, 8191, 8192, 1 << 20])
+)
+
+
+def as_messages(pairs):
+    return [
+        Message("topic", 0, offset, key, value, timestamp=(TIMESTAMP_LOG_APPEND_TIME, 0))
+        for offset, (key, value) in enumerate(pairs)
+    ]
+
+
+def on_the_wire(inputs):
+    pairs = []
+    for item in inputs:
+        if isinstance(item, Marker):
+            pairs.append((b'[""]', encode_marker(item.message)))
+        else:
+            pairs += zip(item.keys, encode_rows(item), strict=True)
+    return pairs
+
+
+def example(cursor=False):
+    partition = Partition(cursor=cursor)
+    partition.poll([{"id": "a", "at": 1}, {"id": "b", "at": 1}])
+    partition.poll([{"id": "a", "at": 2}, {"id": "b", "at": 1}, {"id": "é", "at": 3}, {"at": 4}])
+    return partition
+
+
+def encoded(record):
+    return encode_delta(record) if isinstance(record, DeltaRecord) else encode_record(record)
+
+
+OUTPUT = example().run()
+RECORDS = [OUTPUT.deltas[2], OUTPUT.reports[1], OUTPUT.quarantine[0]]
+
+
+@st.composite
+def damaged(draw, value):
+    at = draw(st.integers(0, len(value)))
+    junk = draw(st.binary(max_size=3) | st.sampled_from([b"\xff" * 9 + b"\x01", b"\xfe" * 12]))
+    return value[:at] + junk + value[at + draw(st.sampled_from([0, 1, 1, 2, len(value)])) :]
+
+
+@given(poll_ids, digests, contents)
+def test_a_row_built_by_its_offsets_is_what_fastavro_writes(poll_id, digest, content):
+    (value,) = encode_rows(Rows(poll_id.hex(), [b"key"], [digest], [content]))
+    assert value == ROW.encode({"poll_id": poll_id, "digest": digest, "content": content})
+
+
+@given(st.lists(st.tuples(st.sampled_from("01"), texts, digests, contents, st.none() | stamps)))
+def test_rows_come_back_as_they_were_sent(rows):
+    sent = [(poll * 32, key.encode(), *rest) for poll, key, *rest in rows]
+    runs = [Rows(p, [k], [d], [c], {0: mark} if mark else {}) for p, k, d, c, mark in sent]
+    decoded = list(decode_snapshots(PLACE, as_messages(on_the_wire(runs))))
+    assert sent == [
+        (run.poll_id, key, run.digests[index], run.contents[index], run.stamps.get(index))
+        for run in decoded
+        for index, key in enumerate(run.keys)
+    ]
+    assert [offset for run in decoded for offset in run.offsets] == list(range(len(sent)))
+
+
+@pytest.mark.parametrize("cursor", [False, True])
+def test_the_wire_changes_nothing_that_the_differ_puts_out(cursor):
+    partition = example(cursor)
+    output = Output().take([decode_snapshots(PLACE, as_messages(on_the_wire(partition.inputs)))])
+    assert output.steps == partition.run().steps
+
+
+@given(
+    st.fixed_dictionaries(
+        {
+            "scope": texts,
+            "key": st.dictionaries(texts, texts, max_size=3),
+            "seq": longs,
+            "before": st.none() | texts,
+            "after": st.none() | texts,
+            "changed_fields": st.lists(texts, max_size=3),
+            "polled_at": st.datetimes(timezones=st.just(UTC)).map(time_text),
+            "source_offset": longs,
+        },
+        optional={"order": texts, "document": documents},
+    )
+)
+def test_a_delta_comes_back_as_it_was_sent(fields):
+    delta = replace(RECORDS[0], **fields)
+    delta.id = delta.expected_id()
+    (decoded,), _ = decode_all(DeltaRecord, PLACE, as_messages([(None, encode_delta(delta))]))
+    assert (decoded, decoded.key_bytes) == (delta, delta.key_bytes)
+    assert encode_delta(delta) == DELTA.encode(delta_fields(delta))
+
+
+def test_apaches_own_reader_reads_a_delta():
+    body = avro.io.BinaryDecoder(BytesIO(encode_delta(RECORDS[0])[HEADER_BYTES:]))
+    fields = avro.io.DatumReader(avro.schema.parse(DELTA.text)).read(body)
+    time = datetime.fromisoformat(RECORDS[0].polled_at)
+    assert fields == msgspec.structs.asdict(RECORDS[0]) | {"polled_at": time}
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: type(record).__name__)
+def test_only_a_whole_record_of_this_partition_is_taken(record):
+    value, others = encoded(record), [other for other in RECORDS if other is not record]
+    strays = [None, b"", value + b"\0", *(value[:end] for end in range(1, len(value)))]
+    strays += map(encoded, [*others, replace(record, epoch=2), replace(record, partition=1)])
+    messages = as_messages((None, item) for item in [*strays, value])
+    taken, set_aside = decode_all(type(record), PLACE, messages)
+    assert taken == [record]
+    assert set_aside == [Undecodable(raw or b"", offset) for offset, raw in enumerate(strays)]
+
+
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from(RECORDS))
+def test_a_damaged_record_is_set_aside_or_is_still_a_record(data, record):
+    value = data.draw(damaged(encoded(record)))
+    taken, set_aside = decode_all(type(record), PLACE, as_messages([(None, value)]))
+    assert len(taken) + len(set_aside) == 1
+    assert taken in ([], [record]) or isinstance(record, Report | Quarantined)
+
+
+@settings(max_examples=500)
+@given(st.data(), st.booleans(), st.integers(4, 9), st.sampled_from([0, 1, 1, 1]))
+def test_a_damaged_snapshot_message_stops_nothing_and_makes_up_no_row(data, cursor, offset, part):
+    partition = example(cursor)
+    pairs = list(map(list, on_the_wire(partition.inputs)))
+    pairs[offset][part] = data.draw(damaged(pairs[offset][part]))
+    output = Output().take([decode_snapshots(PLACE, as_messages(pairs))])
+    assert output.checkpoint.offset == len(pairs)
+    sound = [json.loads(delta.after) for delta in partition.run().deltas]
+    assert all(delta.after and json.loads(delta.after) in sound for delta in output.deltas)
+    for record in [*output.deltas, *output.reports, *output.quarantine]:
+        assert decode_all(type(record), PLACE, as_messages([(None, encoded(record))]))[0] == [
+            record
+        ]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"feed": "other"},
+        {"epoch": 2},
+        {"policy": '{"unknown":1}'},
+        {"policy": '{"ignore":["a"],"only":["b"]}'},
+        {"polled_at": "yesterday"},
+        {"polled_at": "2026-01-02"},
+        {"polled_at": "0001-01-01T00:00:00+05:00"},
+        {"key_fields": ["id", "id"]},
+        {"scope": "\0"},
+    ],
+)
+def test_a_begin_marker_that_no_poller_wrote_is_set_aside(fields):
+    value = encode_marker(replace(example().inputs[0].message, **fields))
+    assert list(decode_snapshots(PLACE, as_messages([(None, value)]))) == [Undecodable(value, 0)]

@@ -1,0 +1,35 @@
+"""Declares sinks, and runs them without a new process."""
+
+import json
+import threading
+from datetime import UTC, datetime
+
+from streams.core.rows.instants import time_text
+from streams.delivery.sinks.catch_up import catch_up
+from streams.monitor.watcher import Watcher
+
+
+def sink(name="out", **settings):
+    """A [[sink]] table. A dict becomes an inline table."""
+
+    def toml(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{json.dumps(k)} = {toml(v)}" for k, v in value.items()) + "}"
+        return json.dumps(value, ensure_ascii=False)
+
+    lines = (f"{key} = {toml(value)}\n" for key, value in {"name": name, **settings}.items())
+    return "[[sink]]\n" + "".join(lines)
+
+
+def run(project, rows=None, **options):
+    """As `run --once`, or without rows as `sink --once`. Returns why each failed sink did."""
+    now = time_text(datetime.now(UTC))
+    if rows is not None:
+        project.poll(rows, **options)
+    feed = project.feed
+    outcomes = catch_up([(feed, each) for each in feed.sink], project.mode, threading.Event(), now)
+    return {name: reason for (_, name), reason in outcomes.items() if reason}
+
+
+def findings(project):
+    return {found.code: found for found in Watcher(project.feed, project.mode).look().findings}

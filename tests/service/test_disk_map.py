@@ -1,0 +1,17 @@
+from streams.core.rows.keys import encode_key
+from streams.service import disk_map
+
+
+def test_it_gives_back_each_scopes_keys_across_pages(monkeypatch):
+    monkeypatch.setattr(disk_map, "_PAGE_KEYS", 3)
+    stored = disk_map.DiskMap()
+    keys = {
+        scope: [encode_key(scope, [str(n)]) for n in range(7)] for scope in ("", "a", 'a"', "é")
+    }
+    for its in keys.values():
+        stored.update((key, b"old") for key in its)
+        stored.update((key, key) for key in its)
+    assert stored.get([*keys["a"], b"absent"]) == {key: key for key in keys["a"]}
+    for scope, its in keys.items():
+        assert [key for page in stored.pages(scope) for key in page] == its
+    assert sum(map(len, stored.pages())) == 28

@@ -1,0 +1,57 @@
+import gzip
+import io
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from sources.rig import read_file
+
+from streams.core.errors import PollFailed
+from streams.sources.formats.items import Unreadable
+
+NANOSECONDS = 1_772_366_400_000_000_001
+
+
+def parquet(**columns):
+    pq.write_table(pa.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_values_are_exact(tmp_path):
+    instant, long = pa.timestamp("ns", "Europe/Oslo"), Decimal("1234567890123456789.0123456789")
+    cases = {
+        "id": (2**64 - 1, pa.uint64(), 2**64 - 1),
+        "decimal": (long, pa.decimal128(38, 10), long),
+        "float": (0.1, pa.float32(), Decimal("0.1")),
+        "nan": (float("nan"), pa.float64(), "NaN"),
+        "instant": (NANOSECONDS, instant, "2026-03-01T12:00:00.000000001Z"),
+        "local": (-500, pa.timestamp("ms"), "1969-12-31T23:59:59.5"),
+        "far": (3_000_000, pa.date32(), "10183-09-21"),
+        "time": (1, pa.time64("ns"), "00:00:00.000000001"),
+        "duration": (-1500, pa.duration("ms"), "-PT1.5S"),
+        "coded": ("é", pa.dictionary(pa.int8(), pa.string()), "é"),
+        "map": ([("k", 0)], pa.map_(pa.string(), pa.date32()), {"k": "1970-01-01"}),
+        "nested": (
+            [{"at": NANOSECONDS}, None],
+            pa.list_(pa.struct({"at": instant})),
+            [{"at": "2026-03-01T12:00:00.000000001Z"}, None],
+        ),
+    }
+    columns = {name: pa.array([value, None], kind) for name, (value, kind, _) in cases.items()}
+    data = parquet(**columns, __index_level_0__=[7, 8])
+    assert read_file(tmp_path, "a.parquet.gz", gzip.compress(data)).rows == [
+        {name: expected for name, (_, _, expected) in cases.items()},
+        dict.fromkeys(cases),
+    ]
+
+
+def test_text_that_is_not_utf8_fails_in_its_own_row(tmp_path):
+    texts = pa.array([b"caf\xe9", b"ok"]).view(pa.string())
+    poll = read_file(tmp_path, "a.parquet", parquet(ID=[1, 2], v=texts))
+    assert (poll.ids, [bad.line for bad in poll.of(Unreadable)]) == ([2], [1])
+
+
+def test_a_missing_key_column(tmp_path):
+    with pytest.raises(PollFailed, match="no column `id`"):
+        read_file(tmp_path, "a.parquet", parquet(code=[1]))
