@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from streams.core.errors import PollFailed, SettingsError, StreamsError, Unavailable
     from streams.core.protocol.messages import Document
-    from streams.core.protocol.reader_errors import Gap, NewEpoch
+    from streams.core.protocol.position import Gap, NewEpoch
     from streams.core.rows.policy import Policy
     from streams.delivery.subscribers.delta import Delta
     from streams.delivery.subscribers.subscription import Subscription, subscribe

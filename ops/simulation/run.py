@@ -34,7 +34,7 @@ _CLOCKS = (
     "streams.sources.formats.items.time",
     "streams.store.ledger.decisions.datetime",
     "streams.stages.poller.cursor_poll.time",
-    "streams.stages.poller.erasure_poll.datetime",
+    "streams.stages.poller.poller.datetime",
     "streams.stages.poller.poll.datetime",
     "streams.stages.poller.poll.time",
 )

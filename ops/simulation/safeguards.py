@@ -13,18 +13,17 @@ from msgspec.structs import replace
 from ops.simulation.redis_client import Pipeline
 from ops.simulation.source import LATE_SECONDS
 from streams.core.errors import Fenced
-from streams.core.guard.guard import Census
+from streams.core.guard.deletes import Census
 from streams.core.protocol.checkpoint import Checkpoint, Step, Tally
 from streams.core.protocol.follower import Follower
 from streams.core.protocol.records import DeltaRecord
 from streams.core.rows.policy import CompiledPolicy, compiled_policy
-from streams.stages.differ.open_poll import OpenPoll
+from streams.stages.differ.open_poll import OpenPoll, PollLife
 from streams.stages.differ.partition_log import PartitionLog
-from streams.stages.differ.poll_life import PollLife
 from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.step_builder import Rereader
 from streams.stages.differ.worker import PartitionWorker
-from streams.stages.poller.bookmark import Bookmark
+from streams.stages.poller.cursor_poll import Bookmark
 from streams.stages.poller.kept_out import KeptOut
 from streams.store.state import redis_state
 from streams.store.state.redis_state import RedisState

@@ -17,7 +17,7 @@ from ops.simulation.source import LATE_SECONDS, ROW_BYTES, Table
 from streams.clients.kafka.snapshot_wire import decode_snapshots
 from streams.clients.kafka.wire import decode_all
 from streams.core.errors import Unavailable
-from streams.core.guard.guard import Thresholds
+from streams.core.guard.deletes import Thresholds
 from streams.core.protocol.checkpoint import StateDamaged
 from streams.core.protocol.follower import Follower
 from streams.core.protocol.messages import Begin

@@ -11,18 +11,24 @@ from streams.core.errors import PollFailed
 from streams.core.health import Finding, moment_text
 from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId
-from streams.feed.file import Feed
-from streams.feed.ledger_settings import AuditSettings
+from streams.feed.file import AuditSettings, Feed
 from streams.modes.mode import Mode
 from streams.monitor import verdicts
 from streams.runtime.services import Launch, Makers
 from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline
 from streams.service.log import log
-from streams.store.audit import audits, head_store, heads
+from streams.store.audit import audits, heads
 from streams.store.audit.audits import Audit
-from streams.store.audit.sweep import Marks, Sweep, current_heads, marks_of
-from streams.store.audit.verify import Break, DecisionChain, check_decisions
+from streams.store.audit.verify import (
+    Break,
+    DecisionChain,
+    Marks,
+    Sweep,
+    check_decisions,
+    current_heads,
+    marks_of,
+)
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs, findings
 
@@ -128,7 +134,7 @@ class Checks:
         feed, sign = self._launch.feed, self._settings.sign
         taken = heads.take(self._database, feed.name, feed.folder / sign if sign else None)
         try:
-            place = head_store.write(feed, self._settings, taken)
+            place = heads.write(feed, self._settings, taken)
         except PollFailed as error:
             last = self._last.get("head")
             if not last or last.result.get("error") != str(error):

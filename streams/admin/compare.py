@@ -15,7 +15,7 @@ from streams.admin.drafting.profile import propose
 from streams.admin.indexed_file import IndexedFile
 from streams.admin.same_records import SameRecords
 from streams.core.errors import BadRow, SettingsError
-from streams.core.guard.guard import Thresholds
+from streams.core.guard.deletes import Thresholds
 from streams.core.protocol.records import Counts
 from streams.core.protocol.summary import Summary
 from streams.core.rows.canonical import parse

@@ -1,11 +1,33 @@
-"""Pausing a feed, resuming it, and asking for a poll. Running pollers follow within a second."""
+"""What a person does to a whole feed: pause, resume, poll, begin an epoch, and remove it or a
+scope.
+"""
+
+import shutil
+import threading
+
+import msgspec
+from msgspec.structs import replace
 
 from streams.core.errors import SettingsError, StreamsError
+from streams.core.health import STAGES
+from streams.core.protocol.summary import Summary
 from streams.feed.file import Feed
+from streams.modes.mode import Mode
+from streams.monitor.watcher import Watcher
+from streams.runtime.pipeline import run_once
+from streams.service.deadline import Deadline
+from streams.sources.formats.items import Source
+from streams.stages.poller.poll import PollOptions
+from streams.stages.poller.schedule import lease
 from streams.stages.poller.scope_list import ScopeList
 from streams.store.db.database import Database
-from streams.store.ledger import decisions, epochs, life
-from streams.store.tables import scopes
+from streams.store.ledger import decisions, entries, epochs, erasures, findings, holds, life
+from streams.store.ledger.epochs import Epoch
+from streams.store.tables import reviews, scopes
+
+WAIT_SECONDS = 60
+_SINK_SECONDS = 10
+_LOOK_SECONDS = 0.25
 
 
 def pause(
@@ -52,3 +74,135 @@ def _check(database: Database, feed: Feed, scope: str) -> None:
     was_polled = not scope or scopes.ScopeRecord(database, epoch, scope).polled_at()
     if not was_polled and scope not in ScopeList(feed, database).listed():
         raise SettingsError(f"{feed.name} has no scope {scope!r}: see `streams scope list`")
+
+
+def leaving(epoch: Epoch, cluster: str | None) -> Epoch:
+    """The epoch without its tie to `cluster`, which a person has named to confirm that."""
+    if cluster not in (None, epoch.cluster):
+        raise SettingsError(f"--leave-cluster: {epoch.feed} does not run on a cluster {cluster}")
+    return replace(epoch, cluster=None) if cluster else epoch
+
+
+def begin_epoch(feed: Feed, mode: Mode, *, force: bool, leave_cluster: str | None = None) -> Epoch:
+    with mode.open_database() as database:
+        old = leaving(
+            epochs.with_cluster(database, epochs.required(database, feed.name)), leave_cluster
+        )
+        if feed.key != old.key_fields and holds.in_force(holds.events(database, feed.name)):
+            raise StreamsError(
+                f"{feed.name} has holds under its old key, which would no longer match. With the "
+                "stages stopped, release them, begin the epoch, and add them under the new key"
+            )
+        if feed.key != old.key_fields and erasures.excluded(database, feed.name):
+            raise StreamsError(
+                f"{feed.name} keeps erased keys out, which would no longer match. With the stages "
+                "stopped, `ledger erase --lift` them, begin the epoch, and erase them under the "
+                "new key before the first poll"
+            )
+        for scope in scopes.polled(database, old):
+            with lease(database, feed, scope) as free:
+                if not free:
+                    raise StreamsError(f"{feed.name} is being polled: stop its stages first")
+        return mode.begin_epoch(feed, old, database, force=force)
+
+
+def remove_scope(feed: Feed, scope: str, mode: Mode, stop: threading.Event) -> Summary:
+    with mode.open_database() as database:
+        if scope in ScopeList(feed, database).listed():
+            raise SettingsError(f"{feed.name} still lists {scope!r}: take it out of [scopes] first")
+        epoch = epochs.required(database, feed.name)
+        if scope not in scopes.polled(database, epoch):
+            raise SettingsError(f"{feed.name} has no scope {scope!r}: see `streams scope list`")
+        bare = replace(feed, documents=None, schema=None)
+        options = PollOptions(remove=True)
+        summary = run_once(bare, mode, options, stop, source=Source(), scopes=[scope])
+        if summary.complete and not summary.counts.deletes_held:
+            scopes.ScopeRecord(database, epoch, scope).forget()
+    return summary
+
+
+class Removal(msgspec.Struct, frozen=True, kw_only=True):
+    """What removing a feed would do."""
+
+    feed: str
+    drops: list[str]
+    unread: dict[str, int]
+    """By subscriber or sink, the deltas that it has not read."""
+    ledger_entries: int
+
+
+def plan_removal(feed: Feed, mode: Mode, database: Database) -> Removal:
+    epoch = epochs.required(database, feed.name)
+    places = [place for each in epochs.listed(database, feed.name) for place in each.places]
+    groups = [group for group in Watcher(feed, mode).look().groups if group.role not in STAGES]
+    return Removal(
+        feed=feed.name,
+        drops=mode.holdings(epoch),
+        unread={group.name: group.messages for group in groups if group.messages},
+        ledger_entries=sum(entries.head(database, place).seq for place in places),
+    )
+
+
+def remove_feed(
+    feed: Feed,
+    mode: Mode,
+    database: Database,
+    stop: threading.Event,
+    *,
+    force: bool = False,
+    reason: str = "",
+    by: str | None = None,
+) -> None:
+    """Pause the feed, let what was polled reach the ledger, then drop the rest.
+
+    With `force`, polls that are on their way are given up. It can be run again after a failure.
+    """
+    epoch = epochs.required(database, feed.name)
+    if not life.removal(database, feed.name):
+        pause(database, feed, reason=reason or "it is being removed", by=by)
+        if not force:
+            _drain(feed, mode, database, epoch, Deadline.after(WAIT_SECONDS, stop))
+        detail, subject = {"drops": mode.holdings(epoch), "forced": force}, str(epoch.number)
+        decisions.record(
+            database, feed.name, life.REMOVED, detail, reason=reason, by=by, subject=subject
+        )
+    deadline = Deadline.after(WAIT_SECONDS, stop)
+    if not _polls_have_ended(feed, database, epoch, deadline):
+        raise StreamsError(f"{feed.name} is still being polled: run this again when that has ended")
+    mode.drop(database, epoch, deadline)
+    shutil.rmtree(mode.connections.cache(feed.name), ignore_errors=True)
+    findings.clear_all(database, feed.name)
+    reviews.clear_all(database, feed.name)
+
+
+def _drain(feed: Feed, mode: Mode, database: Database, epoch: Epoch, deadline: Deadline) -> None:
+    def is_drained() -> bool:
+        groups = lag.read(database, epoch, WAIT_SECONDS)
+        return not any(group.messages for group in groups if group.role in STAGES)
+
+    def is_delivered() -> bool:
+        return not any(group.messages for group in watcher.look().groups if group.role == "sink")
+
+    lag, watcher = mode.lag_watch(feed), Watcher(feed, mode)
+    ended = _polls_have_ended(feed, database, epoch, deadline)
+    if not (ended and deadline.until(is_drained, _LOOK_SECONDS)):
+        raise StreamsError(
+            f"{feed.name} is paused, and not removed: it has polls that are not in the ledger yet. "
+            "Let its stages run and try again, or give those polls up with --force"
+        )
+    if feed.sink:  # one that is failing or stopped was in the plan, and holds nothing up
+        deadline.within(_SINK_SECONDS).until(is_delivered, _LOOK_SECONDS)
+
+
+def _polls_have_ended(feed: Feed, database: Database, epoch: Epoch, deadline: Deadline) -> bool:
+    """A poller looks for a pause or a removal while it holds the lease, so none begins later."""
+    busy = list(scopes.polled(database, epoch))
+    for _ in deadline.tries(_LOOK_SECONDS):
+        if not (busy := [scope for scope in busy if not _is_free(database, feed, scope)]):
+            return True
+    return False
+
+
+def _is_free(database: Database, feed: Feed, scope: str) -> bool:
+    with lease(database, feed, scope) as free:
+        return free

@@ -1,29 +1,32 @@
-"""Holding a source against its ledger, and the ledger against the differ's state."""
+"""Holding a source against its ledger, and the ledger against the topics and the differ's state."""
 
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
+from typing import Any
 
 import msgspec
 
-from streams.admin.findings import Findings
-from streams.admin.state_check import check_state
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.guard.window import KeyWindow
+from streams.core.protocol.checkpoint import Entry, StateDamaged, StoredState
 from streams.core.protocol.messages import Stamp
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.core.rows.keys import KEYLESS, encode_key
-from streams.core.rows.order import Rank, rank
-from streams.core.rows.policy import CompiledPolicy
+from streams.core.rows.instants import Rank, rank
+from streams.core.rows.keys import KEYLESS, decode_key, encode_key
+from streams.core.rows.policy import POLICY_ID_BYTES, CompiledPolicy
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
+from streams.service.deadline import Deadline
 from streams.service.disk_map import DiskMap
 from streams.sources.formats.items import Contradiction, ReadRequest, Source
 from streams.sources.registry import open_source
+from streams.stages.differ.dry_run import read_beside_differ
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.document_store import DocumentStore
 from streams.stages.poller.documents import open_documents
@@ -33,10 +36,145 @@ from streams.stages.poller.validator import open_validator
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs, holds, lineage, timeline
 from streams.store.ledger.epochs import Epoch
-from streams.store.tables import quarantine, undelivered
+from streams.store.tables import quarantine
 from streams.store.tables.scopes import ScopeRecord
 
+DISCREPANCIES = (
+    "missing",
+    "extra",
+    "differing",
+    "state",
+    "document",
+    "document_drift",
+    "undelivered",
+)
+SET_APART = ("held", "quarantined", "pending")
+CATCH_UP_SECONDS = 15
+_CHUNK_KEYS = 200
 _NO_POLL = "0" * 32
+
+
+class KeyFinding(msgspec.Struct, frozen=True):
+    kind: str
+    scope: str
+    key: dict[str, str] | None
+    detail: str
+
+
+class Findings:
+    def __init__(self, feed: Feed) -> None:
+        self.rows = 0
+        self.keyless = 0
+        self._feed = feed
+        self._by_key: dict[bytes, list[tuple[str, str]]] = {}
+        self._moved = 0
+
+    def add(self, kind: str, key: bytes, detail: str) -> None:
+        """`KEYLESS` stands for a whole partition."""
+        found = self._by_key.setdefault(key, [])
+        if kind == "undelivered":  # it says all that "quarantined" does
+            found[:] = [item for item in found if item[0] != "quarantined"]
+        found.append((kind, detail))
+
+    def excuse(self, keys: Iterable[bytes]) -> None:
+        """These keys had a delta while we were reading, so nothing can be said of them."""
+        self._moved += sum(self._by_key.pop(key, None) is not None for key in keys)
+
+    def __iter__(self) -> Iterator[KeyFinding]:
+        for key, found in sorted(self._by_key.items()):
+            scope, parts = ("", None) if key == KEYLESS else decode_key(key)
+            named = dict(zip(self._feed.key, parts, strict=False)) if parts else None
+            yield from (KeyFinding(kind, scope, named, detail) for kind, detail in found)
+
+    def discrepancies(self) -> Iterator[KeyFinding]:
+        return (found for found in self if found.kind in DISCREPANCIES)
+
+    def summary(self) -> dict[str, Any]:
+        counts = Counter(kind for found in self._by_key.values() for kind, _ in found)
+        return {
+            "feed": self._feed.name,
+            "ok": not any(counts[kind] for kind in DISCREPANCIES),
+            "rows": self.rows,
+            **{kind: counts[kind] for kind in (*DISCREPANCIES, *SET_APART)},
+            "keyless": self.keyless,
+            "moved": self._moved,
+        }
+
+
+def check_state(
+    database: Database,
+    state: StoredState,
+    place: PartitionId,
+    last: Iterator[DeltaRecord],
+    scopes: Iterable[str],
+    found: Findings,
+) -> None:
+    """`last` is each key's last delta, and is read to its end.
+
+    A running differ changes the state meanwhile. We return once the ledger has those changes too,
+    so that the caller can excuse their keys.
+    """
+    head = entries.head(database, place).seq
+    reached = _awaited(lambda: state.load().seq, head)
+    try:
+        wrong = list(_differences(state, last, scopes))
+    except StateDamaged as error:
+        wrong = [(KEYLESS, f"{error}: a differ rebuilds them when it next needs them")]
+        deque(last, maxlen=0)
+    seq = state.load().seq
+    where = f"on partition {place.partition}"
+    if reached < head:
+        detail = f"{where} the state is at seq {reached}, and the ledger at {head}: run a differ"
+        found.add("state", KEYLESS, detail)
+    elif (head := _awaited(lambda: entries.head(database, place).seq, seq)) < seq:
+        detail = f"{where} the ledger is at seq {head}, and the state at {seq}: run a ledger writer"
+        found.add("state", KEYLESS, detail)
+    else:
+        for key, detail in wrong:
+            found.add("state", key, detail)
+
+
+def _awaited(read: Callable[[], int], wanted: int) -> int:
+    for _ in Deadline.after(CATCH_UP_SECONDS).tries(0.1):
+        if (seq := read()) >= wanted:
+            break
+    return seq
+
+
+def _differences(
+    state: StoredState, last: Iterator[DeltaRecord], scopes: Iterable[str]
+) -> Iterator[tuple[bytes, str]]:
+    # By `hash`, for memory: at worst, a stray key whose hash collides goes unreported.
+    known: dict[str, set[int]] = {scope: set() for scope in scopes}
+    while chunk := list(islice(last, _CHUNK_KEYS)):
+        by_scope: defaultdict[str, list[DeltaRecord]] = defaultdict(list)
+        for delta in chunk:
+            by_scope[delta.scope].append(delta)
+        for scope, deltas in by_scope.items():
+            keys = [delta.key_bytes for delta in deltas]
+            known.setdefault(scope, set()).update(map(hash, keys))
+            for key, delta, entry, digest in zip(
+                keys, deltas, *_read(state, scope, keys), strict=True
+            ):
+                if entry != Entry.after(delta) or not _may_cache(digest, delta):
+                    yield key, f"the differ's state does not match its entry, seq {delta.seq}"
+    for scope, keys_known in known.items():
+        scan = state.keys_since(scope, 0)
+        for key in {key for keys in scan for key in keys if hash(key) not in keys_known}:
+            yield key, "the differ's state has it, and the ledger does not"
+
+
+def _may_cache(digest: bytes | None, delta: DeltaRecord) -> bool:
+    """A live key's digest may have been taken again, under a later policy."""
+    if digest is None or delta.digest is None:
+        return digest == delta.digest
+    return digest == delta.digest or not digest.startswith(delta.digest[:POLICY_ID_BYTES])
+
+
+def _read(
+    state: StoredState, scope: str, keys: list[bytes]
+) -> tuple[list[Entry | None], list[bytes | None]]:
+    return read_beside_differ(state, lambda at: (at.entries(scope, keys), at.digests(scope, keys)))
 
 
 class _Row(msgspec.Struct, array_like=True, gc=False):
@@ -141,7 +279,7 @@ class _Reconciliation:
         return delta.key_bytes, _pack(_Row(digest, delta.order, payload))
 
     def _note_undelivered(self) -> None:
-        for subject in undelivered.listed(self._database, self._epoch):
+        for subject in quarantine.listed(self._database, self._epoch):
             row = subject.latest
             key = encode_key(row.scope, row.key.values()) if row.key else KEYLESS
             self._found.add("undelivered", key, f"it was quarantined: {row.reason}")

@@ -7,7 +7,7 @@ from streams.clients.kafka.consumer import Receiver, Slot
 from streams.clients.kafka.snapshot_wire import decode_snapshots
 from streams.core.errors import StreamsError
 from streams.core.protocol.messages import Approved, Begin, End, Forecast, Input, Marker, Rows
-from streams.stages.differ.poll_life import PollLife, closed_by, opened_by
+from streams.stages.differ.open_poll import PollLife, closed_by, opened_by
 from streams.store.topology import Topology
 
 

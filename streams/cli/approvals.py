@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from streams.admin.approvals import approve, mark_shown
-from streams.cli.json_lines import print_json
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.feed.file import Feed, load_feed
 from streams.modes import choose_mode

@@ -7,12 +7,11 @@ from typing import Annotated, Literal
 import msgspec
 import typer
 
-from streams.cli.json_lines import print_json
-from streams.cli.output import key_label, say
+from streams.cli.output import key_label, print_json, say
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
-from streams.queries.keys import named_key
+from streams.queries.page import named_key
 from streams.store import moves
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import entries, epochs, holds

@@ -1,12 +1,25 @@
 """The arguments and flags that several commands take."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from streams.cli.home import find_home
+_HOME = ".streams"
+
+
+def find_home(given: Any) -> Any:
+    """Use the `.streams` beside the feed files, if none is named and there is none here."""
+    if os.environ.get("STREAMS_HOME", "").strip() or os.path.exists(f"{_HOME}/streams.db"):
+        return given
+    paths = map(Path, given if isinstance(given, list | tuple) else [given] if given else [])
+    homes = {os.path.abspath((it if os.path.isdir(it) else it.parent) / _HOME) for it in paths}
+    if len(homes) == 1 and os.path.exists(f"{(home := homes.pop())}/streams.db"):
+        os.environ["STREAMS_HOME"] = home
+    return given
+
 
 FeedFile = Annotated[Path, typer.Argument(metavar="FEED", help="A feed file.", callback=find_home)]
 FeedFiles = Annotated[

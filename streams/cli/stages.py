@@ -19,13 +19,13 @@ from streams.cli.exits import (
     reload_on_signal,
     stop_on_signal,
 )
-from streams.cli.json_lines import print_json
+from streams.cli.output import print_json
 from streams.cli.progress import row_progress
 from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import time_text
-from streams.delivery.sinks.catch_up import catch_up
+from streams.delivery.sinks.runner import catch_up
 from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
@@ -71,8 +71,7 @@ def serve_stages(
     run = partial(serve, *given, reload=reload_on_signal(), rebuild=rebuild)
     if port is None:
         return run()
-    from streams.monitor.endpoint import serving
-    from streams.monitor.metrics import StageMetrics
+    from streams.monitor.metrics import StageMetrics, serving
 
     metrics = StageMetrics()
     with serving(host, port, metrics.registry, metrics.obstacles), listening(metrics.count_poll):

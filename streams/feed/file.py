@@ -1,4 +1,4 @@
-"""The feed file, parsed and checked. Secrets stay unexpanded here: only sources read them."""
+"""The feed file with its folder's defaults, parsed and checked. Secrets stay unexpanded here."""
 
 import difflib
 import os
@@ -11,11 +11,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from streams.core.errors import SettingsError
-from streams.core.guard.guard import Thresholds
+from streams.core.guard.deletes import Thresholds
 from streams.core.guard.mass_change import ChangeLimits
 from streams.core.rows.policy import Policy
-from streams.feed import defaults
-from streams.feed.ledger_settings import AuditSettings, HoldSettings, LedgerSettings
 from streams.feed.row_settings import TransformSettings, WindowSettings
 from streams.feed.sink_settings import SinkSettings, check_sinks
 from streams.feed.source_settings import (
@@ -26,13 +24,62 @@ from streams.feed.source_settings import (
     KafkaSource,
     Scopes,
     SourceSettings,
+    Text,
 )
 from streams.feed.tables import Duration, Positive, Table
 from streams.feed.timetable import Every, Timetable, cron_timetable
 
+DEFAULTS_FILE = "_defaults.toml"
+_ALTERNATIVES = ({"every", "cron"}, {"ignore", "only"})
+"""Settings that exclude each other: a feed that has one inherits none of them."""
+_HOUR, _DAY = 3600, 86_400
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 FILE_BYTES_MAX = 4 << 20
-_DAY = 86_400
+
+
+def merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Merge tables setting by setting. The feed's own value wins, and lists are not joined."""
+    if "type" in own and defaults.get("type", own["type"]) != own["type"]:
+        return own  # another type of source, say, has other settings
+    replaced = {name for names in _ALTERNATIVES if names & own.keys() for name in names}
+    replaced |= {"timezone"} if "every" in own else set()
+    result = {name: value for name, value in defaults.items() if name not in replaced}
+    for name, value in own.items():
+        both_tables = isinstance(value, dict) and isinstance(result.get(name), dict)
+        result[name] = merged(result[name], value) if both_tables else value
+    return result
+
+
+class LedgerSettings(Table, frozen=True, kw_only=True):
+    polls_retention: Duration = Duration(90 * _DAY)
+    quarantine_retention: Duration = Duration(90 * _DAY)
+
+
+class HoldSettings(Table, frozen=True, kw_only=True):
+    """A registry of legal holds, which is read before each poll."""
+
+    file: Text | None = None
+    query: Text | None = None
+    url: Text | None = None
+
+    def __post_init__(self) -> None:
+        if (self.file is None) == (self.query is None):
+            raise ValueError("set one of `file` and `query`, to list the held keys")
+
+
+class AuditSettings(Table, frozen=True, kw_only=True):
+    entries_per_second: Positive = 2000
+    verify_every: Duration = Duration(_HOUR)
+    """The pause between two passes over the old entries."""
+    heads: Text | None = None
+    heads_every: Duration = Duration(_HOUR)
+    sign: Text | None = None
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
+    reconcile_every: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if self.sign and not self.heads:
+            raise ValueError("`sign` signs heads: set `heads` to the folder or address for them")
 
 
 class Limits(Table, frozen=True, kw_only=True):
@@ -156,13 +203,13 @@ class Feed(Settings, frozen=True, kw_only=True):
 def load_feed(path: str | Path) -> Feed:
     """Read a feed file, over the defaults of its folder."""
     path = Path(path)
-    table, shared = _read_table(path), path.parent / defaults.FILE_NAME
+    table, shared = _read_table(path), path.parent / DEFAULTS_FILE
     where = str(path)
     if os.path.lexists(shared):
         inherited, where = _read_table(shared), f"{path}, with {shared.name}"
         if "name" in inherited:
             raise SettingsError(f"{shared}: `name` belongs in each feed's own file")
-        table = defaults.merged(inherited, table)
+        table = merged(inherited, table)
     try:
         settings = msgspec.convert(table, Settings, dec_hook=lambda kind, text: kind.parse(text))
     except msgspec.ValidationError as error:

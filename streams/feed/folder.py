@@ -9,8 +9,7 @@ from pathlib import Path
 
 from streams.core.errors import SettingsError
 from streams.core.health import Finding
-from streams.feed import defaults
-from streams.feed.file import FILE_BYTES_MAX, NAME, Feed, load_feed
+from streams.feed.file import DEFAULTS_FILE, FILE_BYTES_MAX, NAME, Feed, load_feed
 
 _NAME_LINE = re.compile(rf"""^\ufeff?[ \t]*name\s*=\s*["']({NAME.pattern})["']""", re.MULTILINE)
 _Version = tuple[tuple[int, int, int] | None, ...]
@@ -46,7 +45,7 @@ class FeedFolder:
                 raise SettingsError(f"{path}: this folder holds no .toml file of a feed")
         self.scan(at_once=True)
         if not self.feeds and not self.broken:
-            raise SettingsError(f"{defaults.FILE_NAME} is no feed: name its folder instead")
+            raise SettingsError(f"{DEFAULTS_FILE} is no feed: name its folder instead")
 
     def scan(self, *, at_once: bool = False) -> None:
         """Take up each change that the last scan saw too, since a file may be half written.
@@ -108,11 +107,11 @@ def _files_at(path: Path) -> list[Path]:
     with suppress(OSError):
         if path.is_dir():
             found = sorted(file for file in path.glob("*.toml") if not file.name.startswith("."))
-    return [file for file in found if file.name != defaults.FILE_NAME]
+    return [file for file in found if file.name != DEFAULTS_FILE]
 
 
 def _version(path: Path) -> _Version:
-    return tuple(map(_stat, (path, path.parent / defaults.FILE_NAME)))
+    return tuple(map(_stat, (path, path.parent / DEFAULTS_FILE)))
 
 
 def _stat(path: Path) -> tuple[int, int, int] | None:

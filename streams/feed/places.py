@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from streams.core.errors import PollFailed, SettingsError, StreamsError
-from streams.feed.extras import needing_extra
 from streams.feed.secrets import Secrets, shown
+from streams.feed.tables import needing_extra
 
 _SILENCE_SECONDS = 30
 

@@ -1,12 +1,17 @@
-"""When a feed is polled: at an interval, or at the times of a cron expression."""
+"""Times as a person types them, and when a feed is polled."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
+
+from streams.core.errors import BadRow, SettingsError
+from streams.core.rows.instants import read_instant, time_text
+from streams.feed.tables import Duration
 
 _ALIASES = {
     "@hourly": "0 * * * *",
@@ -85,3 +90,17 @@ def _next_time(cron: Cron, minute: float) -> float:
     """Cached, since a feed may ask for each of 100,000 scopes."""
     # Within an hour that daylight saving repeats, cronsim may give a time of its first pass.
     return next(at for time in cron._times(minute) if (at := time.timestamp()) > minute)
+
+
+def typed_time(text: str, *, just_after: bool = False) -> str:
+    """The time in our own spelling. No zone means UTC, and a duration means that long ago."""
+    extra = timedelta(microseconds=just_after)
+    with suppress(ValueError):
+        return time_text(datetime.now(UTC) - timedelta(seconds=Duration.parse(text)))
+    with suppress(BadRow, OverflowError):
+        if not text.isdigit() and (instant := read_instant(text)):
+            return time_text(datetime.fromisoformat(instant) + extra)
+    raise SettingsError(
+        f"{text!r} is not a time: write 2026-03-01, 2026-03-01T09:30:00+01:00, or 2h for two "
+        "hours ago"
+    )

@@ -5,8 +5,7 @@ from contextlib import ExitStack, suppress
 
 from streams.core.errors import StreamsError
 from streams.core.protocol.follower import Follower
-from streams.core.protocol.position import ReaderPosition
-from streams.core.protocol.reader_errors import Gap, new_epoch
+from streams.core.protocol.position import Gap, ReaderPosition, new_epoch
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.modes.reader import Reader, Request, Runs
 from streams.service.deadline import Deadline

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streams.core.errors import SettingsError, Unavailable
-from streams.core.protocol.position import FeedPosition, ReaderPosition
-from streams.core.protocol.reader_errors import new_epoch
+from streams.core.protocol.position import FeedPosition, ReaderPosition, new_epoch
 from streams.core.protocol.records import DeltaRecord
 from streams.service.backoff import Backoff
 

@@ -9,7 +9,7 @@ from streams.monitor.verdicts import command, with_path
 from streams.store.db.database import Database
 from streams.store.ledger import entries, erasures, poll_times
 from streams.store.ledger.epochs import Epoch
-from streams.store.tables import undelivered
+from streams.store.tables import quarantine
 
 _COUNTED_MAX = 100
 
@@ -34,7 +34,7 @@ def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> 
     for it in islice(erasures.with_content(database, feed.name), _COUNTED_MAX):
         if (found := erasures.unfinished(it, erasures.RETURNED)).subject not in named:
             yield with_path(found, feed.path)
-    if feed.cursor and (rows := list(islice(undelivered.listed(database, epoch), _COUNTED_MAX))):
+    if feed.cursor and (rows := list(islice(quarantine.listed(database, epoch), _COUNTED_MAX))):
         count = f"{len(rows)}{' or more' if len(rows) == _COUNTED_MAX else ''}"
         yield Finding(
             "rows_quarantined",

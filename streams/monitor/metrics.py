@@ -1,17 +1,32 @@
-"""Every metric, declared once. No label ever holds a key or a scope."""
+"""Every metric, declared once, and the port that serves them. No label holds a key or a scope."""
 
+import socket
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, get_args
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+from typing import Any, NamedTuple, get_args
 
 import msgspec
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    MetricsHandler,
+    ProcessCollector,
+    disable_created_metrics,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from streams.core.errors import SettingsError
 from streams.core.health import Code, ServiceState, Status, moment
 from streams.core.protocol.records import Outcome, Report
 from streams.core.protocol.summary import Summary
+from streams.service.log import log
+
+_CLIENT_SECONDS = 10
 
 
 class Metric(NamedTuple):
@@ -186,3 +201,52 @@ def _samples(status: Status) -> Iterator[tuple[Metric, list[str], float | None]]
             yield LAG, place, lag.messages
             yield LAG_TIME, place, lag.seconds
             yield RETENTION, place, lag.retention_left if lag.messages else lag.retention
+
+
+@contextmanager
+def serving(
+    host: str, port: int, registry: CollectorRegistry, obstacles: Callable[[], list[str]]
+) -> Iterator[None]:
+    """`obstacles` says why the process is not ready. Port 0 is any free one; the log names it."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+
+    class Handler(MetricsHandler):
+        timeout = _CLIENT_SECONDS
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                return super().do_GET()
+            if path not in ("/live", "/ready"):
+                return self._answer(404, "try /metrics, /live or /ready")
+            problems = obstacles() if path == "/ready" else []
+            self._answer(503 if problems else 200, "\n".join(problems) or "ok")
+
+        def _answer(self, status: int, text: str) -> None:
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(f"{text}\n".encode())
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, *_: Any) -> None:
+            """A scraper that hangs up is no news, and a traceback would break the JSON log."""
+
+    Handler.registry = registry
+    try:
+        server = Server((host, port), Handler)
+    except (OSError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SettingsError(
+            f"cannot listen on {host}:{port}: {cause}; choose another --metrics-port or "
+            "--metrics-host"
+        ) from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        log.info("metrics.listening", host=host, port=server.server_address[1])
+        try:
+            yield
+        finally:
+            server.shutdown()

@@ -1,8 +1,10 @@
-"""Looks at one feed, again and again. A server that is down is a finding."""
+"""Looks at feeds, again and again. A server that is down is a finding."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
@@ -10,11 +12,11 @@ from msgspec.structs import replace
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import Finding, Group, Halt, Scope, Status
 from streams.feed.file import Feed
+from streams.feed.folder import BrokenFile, FeedFolder
 from streams.modes.mode import LagWatch, Mode
 from streams.monitor import ledger_facts, verdicts
-from streams.monitor.audit_facts import stale_head
 from streams.monitor.history_findings import of_history
-from streams.monitor.sinks import add_sinks
+from streams.monitor.ledger_facts import add_sinks, stale_head
 from streams.service.deadline import Deadline
 from streams.stages.poller.schedule import lease_name
 from streams.stages.poller.scope_list import ScopeList
@@ -30,6 +32,8 @@ _LEASES_ASKED_MAX = 16
 _LISTING_SECONDS = 10
 _Place = tuple[str, str, int]
 """A group, a topic and a partition."""
+_THREADS_MAX = 16
+_SCAN_SECONDS = 1
 
 
 class Watcher:
@@ -192,3 +196,98 @@ class Watcher:
 def _with_pauses(scope: Scope, state: life.Life) -> Scope:
     resumed_at = max(state.resumed_at.get(name, 0) for name in (life.ALL, scope.name))
     return replace(scope, paused=bool(state.pause_of(scope.name)), resumed_at=resumed_at)
+
+
+class Watchers:
+    """A `Watcher` for each feed that the folder has now, and a status for each broken file."""
+
+    def __init__(self, folder: FeedFolder, mode: Mode) -> None:
+        self._folder = folder
+        self._mode = mode
+        self._watchers: dict[str, Watcher] = {}
+
+    def look(self, stop: threading.Event | None = None) -> list[Status]:
+        """Look at every feed. With `stop`, watch those where messages wait for a while."""
+        kept, mode = self._watchers, self._mode
+        self._watchers = watchers = {
+            name: kept[name] if name in kept and kept[name].feed == feed else Watcher(feed, mode)
+            for name, feed in self._folder.feeds.items()
+        }
+        statuses = {one.feed: one for one in examine(list(watchers.values()), stop)}
+        for file in self._folder.broken:
+            self._add_broken(statuses, file)
+        return list(statuses.values())
+
+    def _add_broken(self, statuses: dict[str, Status], file: BrokenFile) -> None:
+        """A service that has met the file knows its feed's name, and whether that still runs."""
+        name, finding = _reported(self._mode, file) or (file.name, file.finding(""))
+        mode = self._mode
+        blank = Status(feed=name, mode=mode.name, stages=mode.stages, at=time.time())
+        status = statuses.setdefault(name, blank)
+        others = [one for one in status.findings if one.subject != finding.subject]
+        status.findings = [verdicts.with_path(finding, file.path), *others]
+
+
+def examine(watchers: list[Watcher], stop: threading.Event | None) -> list[Status]:
+    """Look at each feed, and again wherever one look could raise a false alarm."""
+    statuses: dict[Watcher, Status] = {}
+    with ThreadPoolExecutor(_THREADS_MAX) as pool:
+
+        def look(some: list[Watcher]) -> None:
+            statuses.update(zip(some, pool.map(Watcher.look, some), strict=True))
+
+        look(watchers)
+        down = [one for one in watchers if _met_outage(statuses[one])]
+        if len(down) < len(watchers):  # the servers do answer, so they may only have been late
+            look(down)
+        due = {
+            one: status.at + seconds
+            for one, status in statuses.items()
+            if (seconds := one.seconds_to_second_look(status))
+        }
+        if stop and due and not stop.wait(max(due.values()) - time.time()):
+            undecided = list(due)
+            for _ in Deadline.after(2 * verdicts.STILL_SECONDS_MIN, stop).tries(_SCAN_SECONDS):
+                look(undecided)
+                undecided = [one for one in undecided if one.is_undecided(statuses[one])]
+                if not undecided:
+                    break
+    return list(statuses.values())
+
+
+def _met_outage(status: Status) -> bool:
+    return any(finding.code == "server_down" for finding in status.findings)
+
+
+def _reported(mode: Mode, file: BrokenFile) -> tuple[str, Finding] | None:
+    with suppress(StreamsError), mode.open_database() as database:
+        for name in [*findings.feeds_with(database, str(file.path)), file.name]:
+            for finding in findings.standing(database, name, "feed_file_broken"):
+                return name, replace(finding, cause=str(file.error))
+    return None
+
+
+def require_a_feed(folder: FeedFolder, mode: Mode) -> None:
+    """Raise a broken file's error if there is nothing else to tell: no feed, and no service."""
+    if not folder.feeds and not any(_reported(mode, file) for file in folder.broken):
+        raise folder.broken[0].error
+
+
+def rounds(
+    folder: FeedFolder,
+    mode: Mode,
+    pause: float,
+    stop: threading.Event,
+    reload: threading.Event | None = None,
+) -> Iterator[list[Status]]:
+    """Look again and again. Setting `reload` has every file read, and the next look made, now."""
+    watchers, reload = Watchers(folder, mode), reload or threading.Event()
+    while not stop.is_set():
+        yield watchers.look()
+        deadline = Deadline.after(pause, stop)
+        while not deadline.expired and not reload.is_set():
+            deadline.sleep(_SCAN_SECONDS)
+            folder.scan()
+        if reload.is_set():
+            reload.clear()
+            folder.scan(at_once=True)

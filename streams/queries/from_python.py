@@ -15,13 +15,11 @@ from streams.feed.connections import Connections
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
-from streams.monitor.rounds import examine
-from streams.monitor.watcher import Watcher
+from streams.monitor.watcher import Watcher, examine
 from streams.queries.export import Export
 from streams.queries.history import whole_history
-from streams.queries.keys import as_stored, named_key
+from streams.queries.page import as_stored, named_key, typed_time
 from streams.queries.status import FeedStatus, feed_status
-from streams.queries.times import typed_time
 from streams.store.audit import heads
 from streams.store.audit import verify as chains
 from streams.store.ledger import epochs

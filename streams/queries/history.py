@@ -9,15 +9,14 @@ from typing import Any
 import msgspec
 
 from streams.core.protocol.chain import LedgerEntry, flaw
-from streams.core.protocol.delta_json import delta_object
 from streams.core.protocol.erasure import Coverage
-from streams.core.protocol.records import DeltaRecord, PartitionId
+from streams.core.protocol.records import DeltaRecord, PartitionId, delta_object
 from streams.queries.page import Page, check_limit, every_item, read_cursor, write_cursor
 from streams.store.audit.verify import UNCOVERED
 from streams.store.db.database import Database
 from streams.store.ledger import entries, erasures, lineage, polls, timeline
 from streams.store.ledger.epochs import Epoch
-from streams.store.ledger.last_seen import last_seen
+from streams.store.ledger.last_rows import last_seen
 
 
 class Version(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,9 +9,9 @@ import msgspec
 
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import DeltaRecord, Op, PartitionId
-from streams.core.rows.fields import fields_of
+from streams.core.rows.canonical import fields_of
 from streams.core.rows.policy import CompiledPolicy, changed_fields
-from streams.queries.cells import cell, text_cell
+from streams.queries.export import cell, text_cell
 from streams.queries.field_changes import FieldChange, field_changes
 from streams.store.db.database import Database
 from streams.store.ledger import blocks, entries, lineage, timeline

@@ -1,12 +1,23 @@
-"""One page of an answer, and the cursor that leads to the next."""
+"""What queries take and give: times and keys as a person types them, and pages with their
+cursors.
+"""
 
+import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
 from typing import Any, Generic, TypeVar
+from zoneinfo import ZoneInfo
 
 import msgspec
 
 from streams.core.errors import SettingsError
+from streams.core.rows.instants import has_zone, read_instant, time_text
+from streams.core.rows.reshaping import masked
+from streams.feed.file import Feed
+from streams.feed.timetable import typed_time as typed_time
+from streams.stages.poller.transform import mask_key
 
 ITEMS_MAX = 1000
 _BAD_CURSOR = "the cursor is not from this query: ask for the first page again"
@@ -49,3 +60,49 @@ def every_item(page_at: Callable[[str | None], Page[Item]]) -> Iterator[Item]:
     while page.next is not None:
         page = page_at(page.next)
         yield from page.items
+
+
+def feed_time(feed: Feed, text: str) -> str:
+    """A poll's past time. Without a zone it is in that of the feed's window, so its day stays."""
+    time = typed_time(text)
+    if feed.window is None or has_zone(text) or not read_instant(text):
+        return time
+    with suppress(OverflowError):
+        return time_text(
+            datetime.fromisoformat(time).replace(tzinfo=ZoneInfo(feed.window.timezone))
+        )
+    return time
+
+
+def named_key(feed: Feed, scope: str, parts: list[str]) -> dict[str, str]:
+    if bool(scope) != (feed.scopes is not None):
+        need = "has scopes: name one with --scope" if feed.scopes else "has no scopes"
+        raise SettingsError(f"{feed.name} {need}")
+    return as_stored(feed, named_parts(feed.key, parts))
+
+
+def as_stored(feed: Feed, key: dict[str, str]) -> dict[str, str]:
+    """The key with each part masked that the feed masks, unless it was typed as its hash."""
+    return {
+        name: masked(text, mask_key(feed))
+        if feed.transform and feed.transform.masks(name) and not re.fullmatch("[0-9a-f]{64}", text)
+        else text
+        for name, text in key.items()
+    }
+
+
+def named_parts(fields: tuple[str, ...], parts: list[str]) -> dict[str, str]:
+    if len(parts) != len(fields):
+        raise SettingsError(f"give one value for each key field: {', '.join(fields)}")
+    given = {name: text for name, equals, text in (p.partition("=") for p in parts) if equals}
+    if given.keys() == set(fields):
+        return {name: given[name] for name in fields}
+    return dict(zip(fields, parts, strict=True))
+
+
+def some_parts(fields: tuple[str, ...], parts: list[str]) -> dict[str, str]:
+    """A whole key, or some of its fields as name=value."""
+    given = {name: text for name, equals, text in (p.partition("=") for p in parts) if equals}
+    if len(given) == len(parts) and given.keys() <= set(fields):
+        return given
+    return named_parts(fields, parts)

@@ -1,4 +1,4 @@
-"""The rows that were set aside, each once however many polls brought it."""
+"""What was set aside: quarantined rows, and deltas that a sink passed over."""
 
 import re
 from collections import defaultdict
@@ -6,12 +6,13 @@ from itertools import islice
 
 import msgspec
 
+from streams.core.protocol.records import DeltaRecord
 from streams.feed.file import Feed
 from streams.queries.page import Page, check_limit, read_cursor, write_cursor
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
+from streams.store.tables import dead_letters as letters
 from streams.store.tables import quarantine as stored
-from streams.store.tables import undelivered
 
 _FIXED_SKIPPED_MAX = 200
 _PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|-?\d+(?:[.,]\d+)*)(?!\w)""")
@@ -78,7 +79,7 @@ def quarantine(
     for subject in islice(subjects, limit + _FIXED_SKIPPED_MAX):
         after = subject.id
         fixed = stored.is_fixed(database, subject, cursor=feed.cursor is not None)
-        dismissed = feed.cursor is not None and undelivered.is_dismissed(database, subject)
+        dismissed = feed.cursor is not None and stored.is_dismissed(database, subject)
         if with_fixed or not (fixed or dismissed):
             items.append(_row(subject, fixed, dismissed))
         if len(items) == limit:
@@ -104,3 +105,29 @@ def _row(subject: stored.Subject, fixed: bool, dismissed: bool) -> QuarantinedRo
         dismissed=dismissed,
         row=record.raw.decode(errors="backslashreplace"),
     )
+
+
+class Letter(msgspec.Struct, frozen=True, kw_only=True):
+    group: str
+    """The sink or subscriber that passed it over."""
+    at: str
+    reason: str
+    delta: DeltaRecord | None
+    """None while the ledger lacks it, as after a restore."""
+
+
+def dead_letters(
+    database: Database, feed: str, *, cursor: str | None = None, limit: int = 50
+) -> Page[Letter]:
+    """A page of dead letters, by group and then in the ledger's order."""
+    check_limit(limit)
+    found = sorted(letters.listed(database, feed))
+    if cursor is not None:
+        after = read_cursor("dead letters", cursor, tuple[str, int, int, int])
+        found = [one for one in found if one[1:5] > after]
+    items = [
+        Letter(group=one.subscriber, at=one.added_at, reason=one.reason, delta=one.delta(database))
+        for one in found[:limit]
+    ]
+    more = len(found) > limit
+    return Page(items, write_cursor("dead letters", found[limit - 1][1:5]) if more else None)

@@ -15,9 +15,8 @@ from streams.modes.mode import Mode
 from streams.service.poll_log import log_storm
 from streams.sources.formats.items import Source
 from streams.sources.registry import open_source
-from streams.stages.poller.past import check_past
 from streams.stages.poller.poll import PollOptions
-from streams.stages.poller.poller import Poller
+from streams.stages.poller.poller import Poller, check_past
 from streams.stages.poller.schedule import unpaused
 from streams.store.ledger import decisions, life, polls
 from streams.store.tables import quarantine, storms

@@ -1,12 +1,19 @@
 """The services that a feed can have. A new one is a function and a line in `SERVICES`."""
 
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
+from streams.core.errors import StreamsError
 from streams.core.health import Stage
+from streams.core.protocol.records import Report
+from streams.core.protocol.storm import is_storm
+from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import time_text
 from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.file import Feed
@@ -14,8 +21,43 @@ from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode, Service
 from streams.runtime.pipeline import open_poller
 from streams.service.backoff import Backoff
+from streams.service.poll_log import log_storm
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import Schedule
+from streams.store.ledger import epochs
+from streams.store.tables import storms
+
+_WAITING_MAX = 16
+_LEDGER_SECONDS = 120
+
+
+class StormWatch:
+    """It holds up no stage: a storm that the ledger does not get in time goes unexplained."""
+
+    def __init__(self, mode: Mode, stop: threading.Event) -> None:
+        self._mode = mode
+        self._stop = stop
+        self._waiting: deque[Sequence[Report]] = deque(maxlen=_WAITING_MAX)
+
+    def note(self, reports: Sequence[Report]) -> None:
+        if is_storm(Summary.of("", reports).counts):
+            self._waiting.append(reports)
+
+    def run(self) -> None:
+        while not self._stop.wait(0.2):
+            if self._waiting:
+                with suppress(StreamsError):
+                    self._explain(self._waiting.popleft())
+
+    def _explain(self, reports: Sequence[Report]) -> None:
+        first, deadline = reports[0], time.monotonic() + _LEDGER_SECONDS
+        with self._mode.open_database() as database:
+            while not storms.have_arrived(database, reports):
+                if self._stop.wait(0.5) or time.monotonic() > deadline:
+                    return
+            key = epochs.required(database, first.feed, first.epoch).key_fields
+            if storm := storms.of_reports(database, key, reports):
+                log_storm(first.feed, storm, scope=first.scope, poll_id=first.poll_id)
 
 
 @dataclass(frozen=True, kw_only=True)

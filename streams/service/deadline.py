@@ -1,4 +1,6 @@
-"""The one way to wait: until a time, or until the process is told to stop."""
+"""The one way to wait: until a time, or until the process is told to stop. Threads stop
+together.
+"""
 
 import math
 import os
@@ -11,8 +13,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
+from streams.core.errors import StreamsError
+
 T = TypeVar("T")
 _LOOK_SECONDS = 0.1
+_STOP_SECONDS = 25
 
 
 class Expired(Exception):
@@ -145,3 +150,36 @@ class _Watchdog:
 
 
 _watchdog = _Watchdog()
+
+
+class ThreadGroup:
+    """Some stages in threads. The first that fails stops the others, and its error is raised."""
+
+    def __init__(self, stop: threading.Event) -> None:
+        self.stop = stop
+        self._threads: list[threading.Thread] = []
+        self._errors: list[BaseException] = []
+
+    def start(self, name: str, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=self._run, args=(work,), name=name, daemon=True)
+        self._threads.append(thread)
+        thread.start()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._errors.append(error)
+            self.stop.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop.set()
+        for thread in self._threads:
+            thread.join(_STOP_SECONDS)
+        if self._errors:
+            raise self._errors[0]
+        if late := [thread.name for thread in self._threads if thread.is_alive()]:
+            raise StreamsError(f"{', '.join(late)} did not stop within {_STOP_SECONDS} s")

@@ -1,9 +1,12 @@
-"""A source that is one file for each scope: a named one, or the newest that fits a pattern."""
+"""A source that is one file for each scope: a named one, or the newest that a pattern matches."""
 
 import glob
+import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 from typing import IO
 
@@ -15,9 +18,40 @@ from streams.feed.source_settings import FileSource
 from streams.sources.detached import detached
 from streams.sources.file_versions import LocalFile, downloaded, newest_local, newest_remote
 from streams.sources.formats.content import Allowance
-from streams.sources.formats.items import Items, NotModified, PageEnd, ReadRequest, Source
+from streams.sources.formats.items import (
+    CacheValidators,
+    Items,
+    NotModified,
+    PageEnd,
+    ReadRequest,
+    Source,
+)
 from streams.sources.formats.registry import UNKNOWN, RowReader, format_of
-from streams.sources.same_bytes import compare_bytes
+
+BYTES_MIN = 1 << 20
+"""A smaller file is read in less time than the process takes to start."""
+SECONDS_MAX = 86_400
+"""A whole snapshot is sent at least this often, so that the topic has one for `reconcile`."""
+_READ_BYTES = 1 << 18
+
+
+def compare_bytes(
+    file: IO[bytes], kind: str | None, reading: ReadRequest, bytes_max: int
+) -> NotModified | CacheValidators | None:
+    """Hash the file and rewind it. Returns None for a file that is not worth it."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if not BYTES_MIN <= size <= bytes_max:
+        return None
+    digest, now = sha256(str(kind).encode()), time.time()
+    while chunk := file.read(_READ_BYTES):
+        digest.update(chunk)
+        reading.check()
+    file.seek(0)
+    last = reading.validators
+    if last.get("sha256") == digest.hexdigest() and 0 <= now - float(last["at"]) < SECONDS_MAX:
+        return NotModified()
+    return CacheValidators({"sha256": digest.hexdigest(), "at": repr(now)}, size)
 
 
 class FileReader(Source):

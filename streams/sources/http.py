@@ -31,10 +31,8 @@ from streams.sources.formats.items import (
     Source,
 )
 from streams.sources.formats.registry import RowReader, format_of
-from streams.sources.http_cache import Revalidation
-from streams.sources.http_calls import page_call
 from streams.sources.http_paging import Page, PagePointer, Pager, next_link
-from streams.sources.http_requests import open_client, requesting
+from streams.sources.http_requests import Revalidation, open_client, page_call, requesting
 
 _IN_MEMORY_BYTES = 4 << 20
 # Stands in until the source gives a token, or the poller would send an `order` value as one.

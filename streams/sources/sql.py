@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from streams.core.errors import PollFailed, SettingsError
-from streams.feed.extras import needing_extra
 from streams.feed.file import Feed
 from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import SqlSource
+from streams.feed.tables import needing_extra
 from streams.service.deadline import Deadline, Expired, cut_socket
 from streams.sources.detached import detached
 from streams.sources.formats.columns import Columns

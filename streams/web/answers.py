@@ -10,14 +10,12 @@ from typing import Any
 import msgspec
 
 from streams.core.protocol.delta_filter import DeltaFilter
-from streams.core.protocol.delta_json import delta_object
-from streams.core.protocol.records import DeltaRecord
+from streams.core.protocol.records import DeltaRecord, delta_object
 from streams.queries.changes import changes
 from streams.queries.history import Version, history, version_at
 from streams.queries.net_changes import NetChange, table
-from streams.queries.page import Page, every_item
+from streams.queries.page import Page, every_item, typed_time
 from streams.queries.reviews import WithheldKey, withheld_keys
-from streams.queries.times import typed_time
 from streams.store.audit import heads, proofs
 from streams.store.audit.heads import Heads
 from streams.store.audit.proofs import Proof

@@ -10,18 +10,17 @@ from streams.core.errors import SettingsError
 from streams.core.protocol.records import DeltaRecord
 from streams.delivery.subscribers.start import is_position
 from streams.queries.changes import FieldCount, busiest_fields, changes
-from streams.queries.dead_letters import Letter, dead_letters
 from streams.queries.history import Version, history
 from streams.queries.page import Page
 from streams.queries.polls import Poll, polls
-from streams.queries.quarantine import Cause, by_cause, quarantine
+from streams.queries.quarantine import Cause, Letter, by_cause, dead_letters, quarantine
 from streams.queries.reviews import Waiting, WithheldKey, waiting
 from streams.queries.status import FeedStatus, ScopeHealth, feed_status, feeds_page, scopes_page
 from streams.store.tables.reviews import Kind
 from streams.web import actions, answers
 from streams.web.actions import Consent, Done, Order, Verb
 from streams.web.answers import ProvenRow, Row
-from streams.web.events import Events
+from streams.web.events import Events, LimitedStream
 from streams.web.openapi import answering
 from streams.web.parameters import (
     Cursor,
@@ -34,7 +33,6 @@ from streams.web.parameters import (
     Time,
     refuse_unknown,
 )
-from streams.web.streaming import LimitedStream
 
 router = APIRouter(
     prefix="/api/v1/feeds",

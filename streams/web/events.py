@@ -7,11 +7,12 @@ from contextlib import closing
 
 from msgspec.structs import replace
 from starlette.concurrency import run_in_threadpool
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.delta_filter import DeltaFilter
-from streams.core.protocol.position import FeedPosition
-from streams.core.protocol.reader_errors import NewEpoch
+from streams.core.protocol.position import FeedPosition, NewEpoch
 from streams.delivery.subscribers.start import start_position
 from streams.modes.ledger_reader import LedgerReader
 from streams.modes.reader import Request
@@ -19,9 +20,22 @@ from streams.store.ledger import epochs, lineage
 from streams.web.answers import as_json
 from streams.web.feeds import Feeds
 
+STREAMS_MAX = 32
 DELTAS_AT_ONCE = 500
 _PAUSE_SECONDS = 0.3
 _QUIET_SECONDS_MAX = 15
+
+
+class LimitedStream(StreamingResponse):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = scope["app"].state
+        if state.streams >= STREAMS_MAX:
+            raise Unavailable(f"{STREAMS_MAX} streams and downloads are open: try again later")
+        state.streams += 1
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            state.streams -= 1
 
 
 class Events:

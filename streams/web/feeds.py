@@ -14,7 +14,7 @@ from streams.core.health import Status
 from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes.mode import Mode
-from streams.monitor.rounds import Watchers
+from streams.monitor.watcher import Watchers
 from streams.service.log import log
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import epochs

@@ -10,10 +10,9 @@ from fastapi import APIRouter, Request, Response
 
 from streams.core.errors import StreamsError, Unavailable
 from streams.queries.changes import busiest_fields, changes
-from streams.queries.dead_letters import dead_letters
 from streams.queries.history import history
 from streams.queries.polls import Poll, polls
-from streams.queries.quarantine import by_cause, quarantine
+from streams.queries.quarantine import by_cause, dead_letters, quarantine
 from streams.queries.reviews import waiting, withheld_keys
 from streams.queries.status import feeds_page, scopes_page
 from streams.web import answers

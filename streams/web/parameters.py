@@ -8,9 +8,7 @@ from fastapi import Depends, Path, Query, Request
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import Op
-from streams.queries.keys import as_stored, some_parts
-from streams.queries.page import ITEMS_MAX
-from streams.queries.times import typed_time
+from streams.queries.page import ITEMS_MAX, as_stored, some_parts, typed_time
 from streams.web.feeds import Feeds, OpenFeed
 
 _TIME = "2026-03-01, 2026-03-01T09:30:00+01:00, or 2h for two hours ago. No zone means UTC."

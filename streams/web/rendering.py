@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
-from streams.web import wording
+from streams.web import values
 
 _templates = Environment(
     loader=PackageLoader("streams.web"),
@@ -19,8 +19,8 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= wording.FILTERS
-_templates.globals |= wording.GLOBALS
+_templates.filters |= values.FILTERS
+_templates.globals |= values.GLOBALS
 
 
 def compile_templates() -> None:

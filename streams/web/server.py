@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from streams.core.errors import SettingsError
-from streams.feed.extras import needing_extra
 from streams.feed.folder import FeedFolder
+from streams.feed.tables import needing_extra
 from streams.modes.mode import Mode
 from streams.service.log import log
 from streams.web.access import Access

@@ -11,7 +11,7 @@ from harness import eventually
 
 import streams
 from streams.admin.auditor import Checks
-from streams.monitor.audit_facts import stale_head
+from streams.monitor.ledger_facts import stale_head
 from streams.runtime.services import Launch
 from streams.stages.poller.poll import PollOptions
 from streams.store.audit import audits, heads

@@ -11,8 +11,7 @@ from delivery.subscribers.test_docs import follow, page
 from harness import counts
 
 import streams
-from streams.admin.backfill import backfill, git_versions
-from streams.admin.old_versions import dated_files
+from streams.admin.backfill import backfill, dated_files, git_versions
 from streams.core.errors import SettingsError
 from streams.runtime.pipeline import run_once
 from streams.stages.poller.poll import PollOptions

@@ -13,12 +13,12 @@ from harness import counts
 
 import streams
 from streams.admin import erase as erasing
-from streams.admin.new_epoch import begin_epoch
+from streams.admin.feed_life import begin_epoch
 from streams.admin.reconcile import reconcile
 from streams.admin.reprocess import reprocess
 from streams.core.errors import StreamsError, Unavailable
-from streams.delivery.sinks.debezium import Debezium
 from streams.delivery.sinks.sql.sink import SqlSink
+from streams.delivery.sinks.topic_formats import Debezium
 from streams.feed.file import load_feed
 from streams.store.audit import archive, heads, proofs
 from streams.store.audit.verify import verify

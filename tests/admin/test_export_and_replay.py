@@ -11,7 +11,7 @@ from delivery.subscribers.reading import expire, ids, rows, subscribe
 from harness import eventually, json_lines
 
 import streams
-from streams.admin.replay import replay
+from streams.admin.subscribers import replay
 from streams.core.protocol.position import ReaderPosition
 from streams.queries.history import whole_history
 

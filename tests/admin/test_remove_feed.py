@@ -6,9 +6,9 @@ import pytest
 from faults.scenes import publish
 from harness import counts
 
-from streams.admin import remove_feed as removing
+from streams.admin import feed_life as removing
 from streams.admin.erase import erase
-from streams.admin.new_epoch import begin_epoch
+from streams.admin.feed_life import begin_epoch
 from streams.core.errors import SettingsError, StreamsError
 from streams.store.ledger.erasures import Exclusion
 

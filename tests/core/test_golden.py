@@ -8,7 +8,7 @@ from stages.differ.partition import Partition
 
 from streams.clients.kafka.snapshot_wire import encode_marker, encode_rows, partition_of
 from streams.clients.kafka.wire import encode_delta, encode_record
-from streams.core.guard.guard import Sample
+from streams.core.guard.deletes import Sample
 from streams.core.protocol.chain import Head, extend
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Tally
 from streams.core.rows.keys import encode_key

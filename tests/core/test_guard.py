@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from ops.bench import workload
-from streams.core.guard.guard import SAMPLE_KEYS_MAX, Census, Sample, Thresholds
+from streams.core.guard.deletes import SAMPLE_KEYS_MAX, Census, Sample, Thresholds
 from streams.core.rows.keys import encode_key
 from streams.store.tables.scopes import Baseline
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from streams.core.errors import BadRow
-from streams.core.rows.order import rank
+from streams.core.rows.instants import rank
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from harness import counts, eventually
 from redis import Redis
 
-from streams.service.threads import ThreadGroup
+from streams.service.deadline import ThreadGroup
 from streams.stages.differ import stage
 from streams.stages.differ.recovery import Recovery
 

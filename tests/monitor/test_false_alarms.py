@@ -9,7 +9,7 @@ from streams.core.errors import Unavailable
 from streams.core.health import Group, Lag
 from streams.feed.folder import FeedFolder
 from streams.monitor import verdicts
-from streams.monitor.rounds import Watchers
+from streams.monitor.watcher import Watchers
 
 HANGS = "import threading\ndef rows():\n    threading.Event().wait()\n"
 

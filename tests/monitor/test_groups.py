@@ -11,8 +11,7 @@ import streams
 from streams.clients.kafka.cluster import Cluster
 from streams.clients.kafka.topics import END, Admin
 from streams.monitor import verdicts
-from streams.monitor.rounds import examine
-from streams.monitor.watcher import Watcher
+from streams.monitor.watcher import Watcher, examine
 
 
 def rows(count):

@@ -7,7 +7,7 @@ import sys
 from harness import Project, eventually, json_lines
 
 from streams.feed.folder import FeedFolder
-from streams.monitor.rounds import Watchers
+from streams.monitor.watcher import Watchers
 from streams.queries.polls import polls
 from streams.store.ledger import decisions
 

@@ -5,14 +5,14 @@ import os
 import pytest
 from harness import counts
 
-from streams.sources import same_bytes
+from streams.sources import file
 
 ROWS = [{"id": number, "rate": 1} for number in range(30)]
 
 
 @pytest.fixture(autouse=True)
 def every_file_is_large(monkeypatch):
-    monkeypatch.setattr(same_bytes, "BYTES_MIN", 0)
+    monkeypatch.setattr(file, "BYTES_MIN", 0)
 
 
 def told(report):
@@ -52,5 +52,5 @@ def test_it_is_read_under_other_settings_and_once_a_day(embedded, monkeypatch):
     embedded.poll(ROWS)
     embedded.configure('[policy]\nignore = ["rate"]')
     assert embedded.poll()["outcome"] == "finished"
-    monkeypatch.setattr(same_bytes, "SECONDS_MAX", 0)
+    monkeypatch.setattr(file, "SECONDS_MAX", 0)
     assert embedded.poll()["outcome"] == "finished"

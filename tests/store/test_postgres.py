@@ -14,9 +14,9 @@ from ops.servers.proxy import Proxy
 from streams.admin.check import check_feed
 from streams.core.errors import SettingsError, Unavailable
 from streams.stages.poller.poller import PollOptions
-from streams.store.db import postgres, postgres_connection, postgres_leases
+from streams.store.db import postgres, postgres_connection
 from streams.store.db.postgres import PostgresServer
-from streams.store.db.postgres_pool import CONNECTIONS_MAX, READ_ONLY
+from streams.store.db.postgres_connection import CONNECTIONS_MAX, READ_ONLY
 
 
 @pytest.fixture
@@ -70,18 +70,18 @@ def test_a_silent_connection_is_replaced_and_a_slow_query_is_not(url, proxy, mon
 
 
 def test_a_lease_is_renewed_until_its_holder_falls_silent(url, proxy, name, monkeypatch):
-    monkeypatch.setattr(postgres_leases, "LIFE_SECONDS", 2)
+    monkeypatch.setattr(postgres, "LIFE_SECONDS", 2)
     with opened(proxy.url(url)) as holder, opened(url) as standby, holder.lease(name, 3600):
         latest = "SELECT max(expires_at) FROM leases WHERE name_sha256 = ?"
-        first = standby.query(latest, postgres_leases._hashed(name))
-        eventually(lambda: standby.query(latest, postgres_leases._hashed(name)) > first)
+        first = standby.query(latest, postgres._hashed(name))
+        eventually(lambda: standby.query(latest, postgres._hashed(name)) > first)
         proxy.silence()
         eventually(lambda: is_free(standby, name))
         proxy.cut()
 
 
 def test_a_dead_holders_lease_is_free_before_it_expires(url, proxy, name, monkeypatch):
-    monkeypatch.setattr(postgres_leases, "LIFE_SECONDS", 3600)
+    monkeypatch.setattr(postgres, "LIFE_SECONDS", 3600)
     with opened(proxy.url(url)) as holder, opened(url) as standby, holder.lease(name, 3600):
         assert standby.is_leased(name)
         assert not is_free(standby, name)

@@ -9,9 +9,8 @@ import pytest
 from harness import ROOT, json_lines
 
 from streams.core.health import Finding
-from streams.core.protocol.decision import Decision, Statement
-from streams.core.protocol.position import FeedPosition, ReaderPosition
-from streams.core.protocol.sink_position import SinkPosition
+from streams.core.protocol.chain import Decision, Statement
+from streams.core.protocol.position import FeedPosition, ReaderPosition, SinkPosition
 from streams.core.rows.reshaping import masked
 from streams.store.audit import archive, heads, proofs
 from streams.store.audit.audits import Audit

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from harness import eventually
 
-from streams.admin.new_epoch import begin_epoch
+from streams.admin.feed_life import begin_epoch
 
 
 def rows(count, rate=1):
@@ -90,7 +90,7 @@ def test_a_foreign_id_is_refused_and_a_new_epoch_ends_the_stream(embedded, conso
 
 
 def test_open_streams_are_limited_and_one_that_closes_makes_room(embedded, console, monkeypatch):
-    monkeypatch.setattr("streams.web.streaming.STREAMS_MAX", 2)
+    monkeypatch.setattr("streams.web.events.STREAMS_MAX", 2)
     embedded.poll(rows(1))
     client = console(embedded)
     with ExitStack() as stack:

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streams.web.values import cells, edits, summary
-from streams.web.wording import chart_top
+from streams.web.values import cells, chart_top, edits, summary
 
 
 def shown(old, new):

@@ -12,9 +12,8 @@ from typing import Any
 
 from streams.admin.drafting import samples
 from streams.admin.drafting.address import Vault, body_table, header_table, without_secrets
-from streams.admin.drafting.layout import Layout
+from streams.admin.drafting.layout import Layout, trailer_pattern
 from streams.admin.drafting.profile import Proposal, propose
-from streams.admin.drafting.trailer import trailer_pattern
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.protocol.storm import setting_line, toml_text
 from streams.feed.file import NAME

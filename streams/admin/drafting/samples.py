@@ -96,8 +96,7 @@ def _look_at_reply(
     allowance: Allowance,
     given: dict[str, str],
 ) -> Layout:
-    from streams.sources.http_calls import page_call
-    from streams.sources.http_requests import open_client, requesting
+    from streams.sources.http_requests import open_client, page_call, requesting
 
     with closing(open_client(feed, settings)) as client, TemporaryFile() as body:
 

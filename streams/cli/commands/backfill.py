@@ -9,12 +9,10 @@ from typing import Annotated
 
 import typer
 
-from streams.admin.backfill import Loaded, backfill, git_versions
-from streams.admin.old_versions import dated_files
+from streams.admin.backfill import Loaded, backfill, dated_files, git_versions
 from streams.cli.exits import DONE, FAILED, LOOK, exit_with_worst, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, OnlyScope, Why
-from streams.cli.output import brief, say
+from streams.cli.output import brief, print_json, say
 from streams.cli.stages import catch_up_sinks
 from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError

@@ -8,9 +8,8 @@ from itertools import islice
 from msgspec.structs import replace
 
 from streams.cli.approvals import say_nothing_waits, show_waiting
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, OnlyScope
-from streams.cli.output import brief, key_label, say
+from streams.cli.output import brief, key_label, print_json, say
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.store.ledger import epochs

@@ -10,9 +10,8 @@ from typing import Annotated
 
 import typer
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import EpochNumber, FeedFile, Json, OnlyFields, OnlyOps, OnlyScope
-from streams.cli.output import brief, print_csv, say
+from streams.cli.output import brief, print_csv, print_json, say
 from streams.cli.views import print_change
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
@@ -20,7 +19,7 @@ from streams.core.rows.policy import CompiledPolicy
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.queries.net_changes import NetChange, net_changes, table
-from streams.queries.times import typed_time
+from streams.queries.page import typed_time
 from streams.store.ledger import epochs
 
 

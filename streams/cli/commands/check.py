@@ -11,12 +11,11 @@ import typer
 
 from streams.admin.check import CheckResult, check_feed
 from streams.cli.exits import DONE, LOOK, exit_with_worst, status_of, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFiles, Json
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.cli.progress import row_progress
 from streams.cli.views import print_delta, print_summary
-from streams.core.protocol.delta_json import delta_object
+from streams.core.protocol.records import delta_object
 from streams.feed.folder import load_feeds
 from streams.modes import choose_mode
 from streams.stages.poller.poll import PollOptions

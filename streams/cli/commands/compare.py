@@ -16,9 +16,8 @@ import typer
 
 from streams.admin.compare import Comparison, Difference
 from streams.cli.exits import DONE, LOOK
-from streams.cli.json_lines import print_json
 from streams.cli.options import Json
-from streams.cli.output import key_label, say
+from streams.cli.output import key_label, print_json, say
 from streams.cli.views import STYLES, count_parts, print_rows
 from streams.core.errors import SettingsError
 from streams.core.protocol.storm import NEARLY_ALL

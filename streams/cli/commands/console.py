@@ -12,7 +12,7 @@ from streams.cli.options import LOOPBACK, FeedFiles
 from streams.cli.output import say
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
-from streams.monitor.rounds import require_a_feed
+from streams.monitor.watcher import require_a_feed
 
 
 def command(

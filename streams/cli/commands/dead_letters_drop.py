@@ -4,9 +4,8 @@ Example: streams dead-letters drop feed.toml --sink pricing --reason "entered by
 """
 
 from streams.admin.subscribers import chosen_letters, drop
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, Why
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.cli.subscriber_options import DeltaIds, GroupName
 from streams.feed.file import load_feed
 from streams.modes import choose_mode

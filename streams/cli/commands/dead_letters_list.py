@@ -8,10 +8,9 @@ from typing import Annotated
 import typer
 
 from streams.admin.subscribers import chosen_letters
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
-from streams.cli.output import brief, key_label, print_table, say
-from streams.core.protocol.delta_json import delta_object
+from streams.cli.output import brief, key_label, print_json, print_table, say
+from streams.core.protocol.records import delta_object
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 

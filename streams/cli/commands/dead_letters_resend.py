@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from streams.admin.subscribers import chosen_letters, resend
 from streams.cli.exits import DONE, LOOK, exit_with_worst, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, Why
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.cli.stages import catch_up_sinks
 from streams.cli.subscriber_options import DeltaIds, GroupName
 from streams.core.rows.instants import time_text

@@ -11,9 +11,8 @@ from typing import Annotated
 import typer
 
 from streams.cli.approvals import say_nothing_waits, show_waiting
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, OnlyScope
-from streams.cli.output import key_label, say
+from streams.cli.output import key_label, print_json, say
 from streams.core.errors import StreamsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode

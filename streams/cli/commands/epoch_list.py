@@ -3,9 +3,8 @@
 Example: streams epoch list feed.toml
 """
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
-from streams.cli.output import brief, print_table
+from streams.cli.output import brief, print_json, print_table
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.store.ledger import epochs

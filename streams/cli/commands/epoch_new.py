@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from streams.admin.new_epoch import begin_epoch
+from streams.admin.feed_life import begin_epoch
 from streams.cli.options import FeedFile, LeaveCluster
 from streams.cli.output import say
 from streams.feed.file import load_feed

@@ -10,14 +10,13 @@ from typing import Annotated
 import msgspec
 import typer
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import EpochNumber, FeedFile
-from streams.cli.output import print_csv
+from streams.cli.output import print_csv, print_json
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.queries.export import Export
-from streams.queries.times import typed_time
+from streams.queries.page import typed_time
 from streams.service.log import log
 from streams.store.ledger import epochs
 

@@ -13,9 +13,8 @@ import typer
 from msgspec.structs import replace
 
 from streams.cli.exits import stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, Why
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode

@@ -4,9 +4,8 @@ Example: streams feed poll feed.toml --scope lisbon-02
 """
 
 from streams.admin.feed_life import request_poll
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, OnlyScope, Why
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 

@@ -9,11 +9,10 @@ from typing import Annotated
 import msgspec
 import typer
 
-from streams.admin.remove_feed import Removal, plan_removal, remove_feed
+from streams.admin.feed_life import Removal, plan_removal, remove_feed
 from streams.cli.exits import stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import DryRun, FeedFile, Json, Why
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.core.errors import SettingsError, StreamsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
-from streams.cli.output import brief, key_label, print_table
+from streams.cli.output import brief, key_label, print_json, print_table
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.store.ledger import holds

@@ -12,12 +12,11 @@ import typer
 
 from streams.admin.erase import erase, lift
 from streams.cli.exits import DONE, LOOK, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, KeyParts, Scope, Why
-from streams.cli.output import key_label, say
+from streams.cli.output import key_label, print_json, say
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
-from streams.queries.keys import named_key
+from streams.queries.page import named_key
 from streams.service.log import hushed
 from streams.service.poll_log import POLL_EVENTS
 from streams.store.ledger.erasures import Exclusion

@@ -10,9 +10,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
-from streams.cli.output import brief, say
+from streams.cli.output import brief, print_json, say
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.store.audit import archive

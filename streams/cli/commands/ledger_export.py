@@ -6,8 +6,8 @@ Example: streams ledger export feed.toml > ledger.jsonl
 from pathlib import Path
 from typing import Annotated
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import AlwaysJson, FeedFile, OneEpoch, file_option
+from streams.cli.output import print_json
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.store.audit import archive, heads

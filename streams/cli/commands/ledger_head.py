@@ -6,8 +6,8 @@ Example: streams ledger head feed.toml --sign private.pem > head.json
 from pathlib import Path
 from typing import Annotated
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import AlwaysJson, FeedFile, file_option
+from streams.cli.output import print_json
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.store.audit import heads

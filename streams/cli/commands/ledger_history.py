@@ -7,15 +7,14 @@ Example: streams ledger history feed.toml 1042
 
 from msgspec.structs import replace
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import EpochNumber, FeedFile, Json, KeyParts, Scope
-from streams.cli.output import brief, key_label, say
+from streams.cli.output import brief, key_label, print_json, say
 from streams.cli.views import print_delta
 from streams.core.errors import StreamsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.queries.history import whole_history
-from streams.queries.keys import named_key
+from streams.queries.page import named_key
 from streams.store.ledger import epochs
 
 

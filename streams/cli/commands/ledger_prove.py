@@ -12,12 +12,12 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import AlwaysJson, EpochNumber, FeedFile, Scope, file_option
+from streams.cli.output import print_json
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
-from streams.queries.keys import named_key
+from streams.queries.page import named_key
 from streams.store.audit import heads, proofs
 from streams.store.ledger import epochs
 

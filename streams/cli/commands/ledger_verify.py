@@ -10,9 +10,8 @@ import msgspec
 import typer
 
 from streams.cli.exits import DONE, FAILED
-from streams.cli.json_lines import print_json
 from streams.cli.options import Json, OneEpoch, file_option
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode

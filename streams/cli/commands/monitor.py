@@ -8,9 +8,8 @@ from streams.cli.options import LOOPBACK, FeedFiles, Interval, MetricsHost, Metr
 from streams.core.health import Code
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
-from streams.monitor.endpoint import serving
-from streams.monitor.metrics import MonitorMetrics
-from streams.monitor.rounds import require_a_feed, rounds
+from streams.monitor.metrics import MonitorMetrics, serving
+from streams.monitor.watcher import require_a_feed, rounds
 from streams.service.log import log
 
 _MONITOR_PORT = 9464

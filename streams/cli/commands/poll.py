@@ -7,9 +7,8 @@ from threading import Event
 
 from streams.cli.commands.run import command as run
 from streams.cli.exits import DONE, FAILED, LOOK, complain
-from streams.cli.json_lines import print_json
 from streams.cli.options import LOOPBACK, FeedFiles, Json, MetricsHost, MetricsPort, Why
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.cli.stages import AllowDeletes, Once, Rewind, each_once, refuse_port, serve_stages
 from streams.core.errors import StreamsError
 from streams.feed.file import Feed

@@ -10,15 +10,14 @@ from typing import Annotated
 
 import typer
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.core.errors import SettingsError
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
-from streams.queries.keys import named_key
+from streams.queries.page import named_key
 from streams.store.ledger import epochs
-from streams.store.tables import undelivered
+from streams.store.tables import quarantine
 
 
 def command(
@@ -46,7 +45,7 @@ def command(
         raise SettingsError("give a reason with --reason")
     key = named_key(loaded, scope or "", parts) if parts else None
     with choose_mode().open_database() as database:
-        waiting = undelivered.listed(database, epochs.required(database, loaded.name))
+        waiting = quarantine.listed(database, epochs.required(database, loaded.name))
         rows = [
             row
             for row in (subject.latest for subject in waiting)
@@ -55,7 +54,7 @@ def command(
         if key and not rows:
             raise SettingsError("no undelivered row has this key: see `streams quarantine list`")
         if rows:
-            undelivered.dismiss(database, loaded.name, rows, reason)
+            quarantine.dismiss(database, loaded.name, rows, reason)
     if json:
         print_json([{"feed": loaded.name, "dismissed": len(rows)}])
     else:

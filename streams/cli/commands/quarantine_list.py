@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from streams.cli.json_lines import print_json
 from streams.cli.options import EpochNumber, FeedFile, Json
-from streams.cli.output import brief, key_label, say
+from streams.cli.output import brief, key_label, print_json, say
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.queries.page import every_item

@@ -8,12 +8,10 @@ from typing import Annotated
 
 import typer
 
-from streams.admin.findings import DISCREPANCIES
-from streams.admin.reconcile import reconcile
+from streams.admin.reconcile import DISCREPANCIES, reconcile
 from streams.cli.exits import DONE, LOOK, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
-from streams.cli.output import key_label, say
+from streams.cli.output import key_label, print_json, say
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 

@@ -7,14 +7,13 @@ from typing import Annotated
 
 import typer
 
-from streams.admin.replay import replay
-from streams.cli.json_lines import print_json
+from streams.admin.subscribers import replay
 from streams.cli.options import DryRun, FeedFile, Json
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.cli.subscriber_options import GroupName
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
-from streams.queries.times import typed_time
+from streams.queries.page import typed_time
 
 
 def command(

@@ -12,9 +12,8 @@ import typer
 
 from streams.admin.reprocess import reprocess
 from streams.cli.exits import DONE, LOOK, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import DryRun, FeedFile, Json
-from streams.cli.output import brief, say
+from streams.cli.output import brief, print_json, say
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.service.log import hushed

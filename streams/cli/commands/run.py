@@ -25,7 +25,7 @@ from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
-from streams.queries.times import feed_time
+from streams.queries.page import feed_time
 from streams.runtime.pipeline import run_once
 from streams.runtime.services import SERVICES
 from streams.stages.poller.poll import PollOptions

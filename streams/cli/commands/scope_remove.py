@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from streams.admin.remove_scope import remove_scope
+from streams.admin.feed_life import remove_scope
 from streams.cli.exits import stop_on_signal
 from streams.cli.options import FeedFile, Json
 from streams.cli.stages import report

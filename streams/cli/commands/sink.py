@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 from streams.cli.exits import complain, exit_with_worst, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import LOOPBACK, FeedFiles, Json, MetricsHost, MetricsPort
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.cli.stages import catch_up_sinks, refuse_port, serve_stages
 from streams.core.errors import SettingsError
 from streams.core.rows.instants import time_text

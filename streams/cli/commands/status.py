@@ -13,14 +13,13 @@ from rich.console import Group
 from rich.live import Live
 
 from streams.cli.exits import DONE, LOOK, stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFiles, Interval, Json
-from streams.cli.output import console, show
+from streams.cli.output import console, print_json, show
 from streams.cli.status_view import Plots, shown
 from streams.core.health import Status
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
-from streams.monitor.rounds import Watchers, require_a_feed, rounds
+from streams.monitor.watcher import Watchers, require_a_feed, rounds
 from streams.queries.status import feed_status
 
 

@@ -6,9 +6,8 @@ Example: streams subscriber list feed.toml
 import msgspec
 
 from streams.admin.subscribers import next_deltas
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json
-from streams.cli.output import key_label, print_table, say
+from streams.cli.output import key_label, print_json, print_table, say
 from streams.core.errors import Unavailable
 from streams.feed.file import load_feed
 from streams.modes import choose_mode

@@ -4,9 +4,8 @@ Example: streams subscriber remove feed.toml --group pricing --reason "service r
 """
 
 from streams.admin.subscribers import remove
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, Why
-from streams.cli.output import say
+from streams.cli.output import print_json, say
 from streams.cli.subscriber_options import GroupName
 from streams.feed.file import load_feed
 from streams.modes import choose_mode

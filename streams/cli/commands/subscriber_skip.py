@@ -10,11 +10,10 @@ from typing import Annotated
 import typer
 
 from streams.admin.subscribers import skip
-from streams.cli.json_lines import print_json
 from streams.cli.options import FeedFile, Json, Why
-from streams.cli.output import key_label, say
+from streams.cli.output import key_label, print_json, say
 from streams.cli.subscriber_options import GroupName
-from streams.core.protocol.delta_json import delta_object
+from streams.core.protocol.records import delta_object
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
 

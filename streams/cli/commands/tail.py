@@ -12,7 +12,6 @@ import typer
 from msgspec.structs import replace
 
 from streams.cli.exits import stop_on_signal
-from streams.cli.json_lines import print_json
 from streams.cli.options import (
     EpochNumber,
     FeedFile,
@@ -22,16 +21,16 @@ from streams.cli.options import (
     OnlyOps,
     OnlyScope,
 )
+from streams.cli.output import print_json
 from streams.cli.views import print_delta
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
-from streams.core.protocol.delta_json import delta_object
+from streams.core.protocol.records import delta_object
 from streams.core.rows.instants import time_text
-from streams.delivery.subscribers.tail import tail
+from streams.delivery.subscribers.start import tail
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
-from streams.queries.keys import as_stored, some_parts
-from streams.queries.times import typed_time
+from streams.queries.page import as_stored, some_parts, typed_time
 
 
 def command(

@@ -13,12 +13,20 @@ from typing import TypeVar
 import httpx2
 import msgspec
 
-from streams.clients.http.addresses import Call, address, join, origin, with_params
+from streams.clients.http.addresses import (
+    Call,
+    ClientOptions,
+    RateLimited,
+    RequestFailed,
+    TransientError,
+    address,
+    error_words,
+    join,
+    origin,
+    with_params,
+)
 from streams.clients.http.auth import Credentials
-from streams.clients.http.connections import ConnectionPool
-from streams.clients.http.errors import RateLimited, RequestFailed, TransientError, error_words
-from streams.clients.http.options import ClientOptions
-from streams.clients.http.tls import certificate_problem, tls_context
+from streams.clients.http.connections import ConnectionPool, certificate_problem, tls_context
 from streams.clients.http.waits import Pace, quota_reset, retry_after
 from streams.core.errors import SettingsError
 from streams.feed.secrets import Secrets

@@ -1,5 +1,8 @@
-"""Consumer groups as the brokers see them: their names, members and committed offsets."""
+"""Consumer groups as the brokers see them: their members, offsets and topics."""
 
+import threading
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +11,11 @@ from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicParti
 from streams.clients.kafka.cluster import REQUEST_SECONDS
 from streams.clients.kafka.consumer import CommittedOffset, Slot
 from streams.clients.kafka.topics import Admin, awaiting_coordinator
+from streams.core.errors import Unavailable
+from streams.core.protocol.position import differ_group, ledger_group
 
 NOT_FOR_US = (KafkaError.GROUP_ID_NOT_FOUND, KafkaError.GROUP_AUTHORIZATION_FAILED)
+_SEARCH_EVERY_SECONDS = 15
 
 
 def names(admin: Admin) -> list[str]:
@@ -101,3 +107,46 @@ def _checked(admin: Admin, future: Any) -> Any:
         if place.error is not None:
             raise admin.cluster.explained(place.error)
     return result
+
+
+class GroupDirectory:
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
+        self._lock = threading.Lock()
+        self._readers: dict[str, set[str]] = {}
+        self._search_at = 0.0
+        self._failure: tuple[float, str] = (0.0, "")
+
+    def readers_of(self, topic: str) -> list[str]:
+        """List the groups that have offsets on a topic or are reading it, but for our stages'."""
+        asked_at = time.monotonic()
+        with self._lock:
+            if self._failure[0] > asked_at:  # so that the feeds do not wait out an outage in turns
+                raise Unavailable(self._failure[1])
+            if asked_at >= self._search_at:
+                try:
+                    self._readers = self._search()
+                except Unavailable as error:
+                    self._failure = time.monotonic(), str(error)
+                    raise
+                self._search_at = time.monotonic() + _SEARCH_EVERY_SECONDS
+            return sorted(self._readers.get(topic, ()))
+
+    def _search(self) -> dict[str, set[str]]:
+        admin, listed = self._admin, set(names(self._admin))
+        for feed in {name.rpartition(".")[0] for name in listed}:
+            if (stages := {differ_group(feed), ledger_group(feed)}) <= listed:
+                listed -= stages
+        offsets = {
+            name: admin.client.list_consumer_group_offsets(
+                [ConsumerGroupTopicPartitions(name)], request_timeout=REQUEST_SECONDS
+            )[name]
+            for name in listed
+        }
+        readers = defaultdict(set)
+        for name, (_, topics) in members(admin, sorted(listed)).items():
+            found = admin.result(offsets[name], *NOT_FOR_US)
+            places = (found.topic_partitions if found else None) or []
+            for topic in topics | {place.topic for place in places if place.offset >= 0}:
+                readers[topic].add(name)
+        return readers

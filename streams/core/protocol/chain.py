@@ -1,11 +1,14 @@
-"""The ledger's hash chain, one per partition. It covers the rows' hashes, not their bytes."""
+"""The ledger's hash chains: one for each partition's entries, and one for a feed's decisions. An
+entry's hash covers its rows by their own hashes.
+"""
 
 from collections.abc import Sequence
 from hashlib import sha256
+from typing import Any
 
 import msgspec
 
-from streams.core.protocol.records import DeltaRecord, row_hash
+from streams.core.protocol.records import DeltaRecord, identity, row_hash
 
 GENESIS = "0" * 64
 
@@ -82,3 +85,35 @@ def content_flaw(entry: LedgerEntry) -> str | None:
     if delta.id_with(entry.before_sha256, entry.after_sha256) != delta.id:
         return "its content does not match its id"
     return None
+
+
+class Statement(msgspec.Struct, frozen=True, kw_only=True):
+    """What was decided. It never holds a row's content, which could not be erased from here."""
+
+    at: str
+    by: str
+    """The user that it claims to come from."""
+    reason: str
+    detail: dict[str, Any]
+
+
+class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    feed: str
+    number: int
+    kind: str
+    subject: str
+    """What decisions of this kind are looked up by, if anything."""
+    role: str
+    """The database role that wrote it, which PostgreSQL checks. Empty in SQLite."""
+    record: str
+    """A `Statement`, as the JSON text that the hash covers."""
+    hash: str
+
+    @property
+    def statement(self) -> Statement:
+        return msgspec.json.decode(self.record, type=Statement)
+
+    def hash_after(self, previous_hash: str) -> str:
+        """The hash that this decision must have."""
+        parts = self.feed, self.number, self.kind, self.subject, self.role, self.record
+        return link(previous_hash, identity("decision/1", *parts))

@@ -1,6 +1,6 @@
 """Which deltas a reader asks for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
@@ -42,3 +42,20 @@ def with_parents(paths: Iterable[str]) -> Iterator[str]:
         yield path
         while path := path.rpartition(".")[0]:
             yield path
+
+
+class Selection:
+    """`fields` judges only changed rows."""
+
+    def __init__(self, ops: Collection[str] | None, fields: Collection[str] | None) -> None:
+        self._ops = frozenset(ops or ())
+        self._fields = frozenset(fields or ())
+        self._around = frozenset(with_parents(self._fields))
+
+    def passes(self, delta: DeltaRecord) -> bool:
+        if self._ops and delta.op not in self._ops:
+            return False
+        if not self._fields or delta.op != "changed":
+            return True
+        inside = not self._fields.isdisjoint(with_parents(delta.changed_fields))
+        return inside or not self._around.isdisjoint(delta.changed_fields)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from streams.core.protocol.decision import Decision
+from streams.core.protocol.chain import Decision
 from streams.core.protocol.records import DeltaRecord, ErasedDelta
 from streams.core.rows.keys import encode_key
 

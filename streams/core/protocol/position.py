@@ -1,15 +1,29 @@
-"""How far a reader has come."""
+"""Readers of deltas: the names that they go by, how far they have come, and why they stop."""
 
 from typing import Annotated, Literal, Self
 
 import msgspec
 
-from streams.core.errors import SettingsError
+from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.records import DeltaRecord
 
 FORMAT = 1
 _ID_CHARS = 16
 OVERTAKEN_MAX = 50_000
 """How many lost deltas a later one can pass: a producer has no more than this unacknowledged."""
+
+
+def differ_group(feed: str) -> str:
+    return f"{feed}.differ"
+
+
+def ledger_group(feed: str) -> str:
+    return f"{feed}.ledger"
+
+
+def subscriber_lease(feed: str, group: str) -> str:
+    """What a running group holds in embedded mode."""
+    return f"subscriber {feed} {group}"
 
 
 def safe_offset(seq: int) -> int:
@@ -153,3 +167,80 @@ def position_in(note: str) -> ReaderPosition | None:
         return msgspec.json.decode(note, type=ReaderPosition)
     except msgspec.DecodeError:
         return None
+
+
+class SinkPosition(msgspec.Struct, frozen=True, kw_only=True):
+    """A sink's place on every partition. The ledger keeps it, and so may the sink's target."""
+
+    format: Literal[1] = 1
+    epoch: int
+    began_at: str
+    """When the epoch began, which tells this ledger's epoch from another's."""
+    seqs: tuple[int, ...]
+    moves: int = 0
+    """How often a person has moved it back. A copy with another count has missed a move."""
+    last: tuple[int, str] | None = None
+    """The partition and id of the last delta, which a ledger restored from a backup may lack."""
+    replay_to: tuple[int, ...] | None = None
+
+    def after(self, delta: DeltaRecord) -> Self:
+        seqs = list(self.seqs)
+        seqs[delta.partition] = delta.seq
+        return msgspec.structs.replace(self, seqs=tuple(seqs), last=(delta.partition, delta.id))
+
+    def moved_back(self, seqs: list[int]) -> Self:
+        """Return the position after a replay, which never moves a partition forward."""
+        return msgspec.structs.replace(
+            self,
+            seqs=tuple(map(min, self.seqs, seqs)),
+            moves=self.moves + 1,
+            last=None,
+            replay_to=tuple(map(max, self.seqs, self.replay_to or self.seqs)),
+        )
+
+    def restarted(self) -> Self:
+        return msgspec.structs.replace(self, seqs=(0,) * len(self.seqs), last=None)
+
+    def corrected_by(self, target: Self) -> Self | None:
+        """Return the true position, given the target's own copy; None if that is of another epoch.
+
+        The target's copy was written with its data, so it counts, unless it has missed a move.
+        """
+        if (target.epoch, target.began_at) != (self.epoch, self.began_at):
+            return None
+        if target.moves == self.moves:
+            return target
+        seqs = tuple(map(min, self.seqs, target.seqs))
+        reached = tuple(map(max, target.seqs, target.replay_to or seqs, self.replay_to or seqs))
+        return msgspec.structs.replace(self, seqs=seqs, last=None, replay_to=reached)
+
+    @property
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return msgspec.json.decode(text, type=cls)
+
+
+class Gap(StreamsError):
+    """The next delta cannot be had, and a reader never skips one."""
+
+
+class NewEpoch(StreamsError):
+    """The feed has started afresh: its rows come again as new, and the old ones get no deletes."""
+
+
+def new_epoch(feed: str, ours: int, latest: int | None) -> NewEpoch:
+    """`latest` is None where all we know is that the topic was replaced."""
+    what = f"is in epoch {latest}" if latest else "has lost its deltas topic, as at a new epoch"
+    return NewEpoch(
+        f"{feed} {what}, and this reader is in epoch {ours}. A new epoch gives every row as new, "
+        f"and deletes none of the old. Clear what you built, then subscribe with "
+        f"epoch={latest or ours + 1} (or --epoch). `streams tail --epoch {ours}` reads the old one"
+        ". But after `streams feed move`, clear nothing: start again, with STREAMS_DATABASE_URL set"
+    )
+
+
+def group_running(group: str) -> StreamsError:
+    return StreamsError(f"the group {group} is running: stop it first")

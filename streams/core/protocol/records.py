@@ -219,3 +219,14 @@ class PartitionId(msgspec.Struct, frozen=True):
             f"cannot be decoded ({len(raw)} bytes): find out what else writes to this topic"
         )
         return self.quarantined(topic, offset, reason, raw[:65_536])
+
+
+def delta_object(delta: DeltaRecord) -> dict[str, Any]:
+    """The delta's fields, for msgspec to encode. Its rows keep the source's own spelling."""
+    fields = msgspec.structs.asdict(delta)
+    for name in ("before", "after"):
+        fields[name] = fields[name] and msgspec.Raw(fields[name].encode())
+    for name in ("order", "document"):
+        if fields[name] is None:
+            del fields[name]
+    return fields | {"erased": True} if delta.erased else fields

@@ -24,6 +24,9 @@ LONG_ZEROS = b"0" * (_ZEROS_MAX + 1)
 _NUMBER = re.compile(r"([+-]?)(\d*)\.?(\d*)(?:[eE]([+-]?)0*(\d+))?", re.ASCII)
 _OPEN_BRACKET = ord("[")
 _TOO_DEEP = f"the row is nested more than {NESTING_MAX} levels deep"
+SCOPE_FIELD = "_scope"
+fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+"""A row's fields, each spelled as the source spelled it."""
 
 
 def number_text(text: str) -> str:
@@ -152,3 +155,12 @@ def _respell_integers(value: Any) -> Any:
     if type(value) is list:
         return [_respell_integers(item) for item in value]
     return number(str(value)) if type(value) is int else value
+
+
+def with_scope(scope: str, row: str) -> bytes:
+    """For a reader that sees only rows, and must tell one scope's key from another's."""
+    if not scope:
+        return row.encode()
+    fields = fields_of(row)
+    fields.pop(SCOPE_FIELD, None)
+    return msgspec.json.encode({SCOPE_FIELD: scope, **fields})

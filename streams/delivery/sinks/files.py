@@ -12,14 +12,13 @@ from typing import Any
 import msgspec
 
 from streams.core.errors import StreamsError, Unavailable
-from streams.core.protocol.delta_json import delta_object
-from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.core.protocol.sink_position import SinkPosition
+from streams.core.protocol.position import SinkPosition
+from streams.core.protocol.records import DeltaRecord, PartitionId, delta_object
 from streams.delivery.sinks.sink import Sink, SinkContext
-from streams.feed.extras import needing_extra
 from streams.feed.places import filesystem, is_remote
 from streams.feed.secrets import Secrets, shown
 from streams.feed.sink_settings import FilesSettings
+from streams.feed.tables import needing_extra
 from streams.store.audit import archive
 from streams.store.db.database import Database
 from streams.store.ledger import lineage, timeline

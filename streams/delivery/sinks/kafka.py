@@ -7,8 +7,8 @@ from streams.clients.kafka import groups
 from streams.clients.kafka.consumer import CommittedOffset, Receiver, Slot
 from streams.clients.kafka.producer import Sender
 from streams.clients.kafka.snapshot_wire import partition_of
+from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord
-from streams.core.protocol.sink_position import SinkPosition
 from streams.delivery.sinks.sink import Sink, SinkContext
 from streams.delivery.sinks.topic_formats import Messages, encoder, ensure_topic, message_key
 from streams.feed.sink_settings import KafkaSettings

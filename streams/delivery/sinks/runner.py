@@ -1,9 +1,10 @@
-"""Runs one sink: as a service, or until it has caught up. In both modes it follows the ledger."""
+"""Runs sinks of every type: as a service, or until they have caught up."""
 
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent import futures
 from contextlib import suppress
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
@@ -14,7 +15,7 @@ from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode
 from streams.service.backoff import Backoff
-from streams.service.deadline import Deadline, Expired
+from streams.service.deadline import Deadline, Expired, in_thread
 from streams.service.log import log
 from streams.store.db.database import Database
 from streams.store.ledger import epochs, lineage, timeline
@@ -29,6 +30,8 @@ PATIENCE_SECONDS = 10.0
 _IDLE_SECONDS = 0.25
 _LINGER_SECONDS = 1.0
 _LEASE_SECONDS = 86_400
+SILENT_SECONDS = 120
+"""A sink that neither moves nor fails for this long is left behind."""
 
 
 class SinkRunner:
@@ -201,3 +204,32 @@ class SinkRunner:
             position = sink_states.first_of_lineage(database, epoch)
         sink_states.create(database, *self._names, position)
         return SinkState(position, None)
+
+
+def catch_up(
+    sinks: Iterable[tuple[Feed, SinkSettings]], mode: Mode, stop: threading.Event, now: str
+) -> dict[tuple[str, str], str]:
+    """Run each sink to the ledger's end. Returns, by feed and sink, "" or what stopped it."""
+    started = []
+    for feed, settings in sinks:
+        runner = SinkRunner(feed, settings, mode, stop, now)
+        started.append((feed, settings, runner, in_thread(runner.catch_up)))
+    return {
+        (feed.name, settings.name): _outcome(runner, future, stop)
+        for feed, settings, runner, future in started
+    }
+
+
+def _outcome(runner: SinkRunner, future: "futures.Future[None]", stop: threading.Event) -> str:
+    while not futures.wait([future], 1).done:
+        if stop.is_set():
+            return "it was stopped"
+        if time.monotonic() - runner.active_at > SILENT_SECONDS:
+            return f"it has not moved for {SILENT_SECONDS} s"
+    try:
+        future.result()
+    except StreamsError as error:
+        return str(error)
+    except Expired:
+        return "it was stopped"
+    return ""

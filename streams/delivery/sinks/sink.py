@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord
-from streams.core.protocol.sink_position import SinkPosition
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
 from streams.service.deadline import Deadline

@@ -8,15 +8,12 @@ from typing import Any
 
 import msgspec
 
-from streams.clients.http.addresses import Call
+from streams.clients.http.addresses import Call, ClientOptions, RateLimited, RequestFailed
 from streams.clients.http.client import Client
-from streams.clients.http.errors import RateLimited, RequestFailed
-from streams.clients.http.options import ClientOptions
 from streams.clients.http.waits import retry_after
 from streams.core.errors import SettingsError, Unavailable
-from streams.core.protocol.delta_json import delta_object
-from streams.core.protocol.records import DeltaRecord, identity
-from streams.core.protocol.sink_position import SinkPosition
+from streams.core.protocol.position import SinkPosition
+from streams.core.protocol.records import DeltaRecord, delta_object, identity
 from streams.delivery.sinks.chat import ChatMessage
 from streams.delivery.sinks.sink import AskedToWait, Refused, Sink, SinkContext
 from streams.feed.secrets import Secrets

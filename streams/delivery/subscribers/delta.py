@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from streams.core.protocol.delta_json import delta_object
 from streams.core.protocol.messages import Document
-from streams.core.protocol.records import DeltaRecord
+from streams.core.protocol.records import DeltaRecord, delta_object
 from streams.core.rows.canonical import decode_exact, encode_exact
 from streams.core.rows.instants import time_text
 

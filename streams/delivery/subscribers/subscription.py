@@ -1,24 +1,60 @@
-"""`streams.subscribe`."""
+"""`streams.subscribe`: a feed's deltas, in a blocking loop or an asynchronous one."""
 
 import threading
+import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Iterator, Sequence
-from contextlib import aclosing, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, aclosing, closing
 from datetime import datetime
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.delta_filter import Selection
 from streams.core.protocol.position import FeedPosition
 from streams.core.protocol.records import DeltaRecord, Op
-from streams.core.protocol.selection import Selection
 from streams.delivery.subscribers.delta import Delta, public
 from streams.delivery.subscribers.start import is_position, start_position
-from streams.delivery.subscribers.turns import in_turns, off_thread
 from streams.feed.connections import Connections
 from streams.feed.file import NAME
 from streams.modes import choose_mode
-from streams.modes.reader import Reader, Request
+from streams.modes.reader import Reader, Request, Runs
 from streams.store.tables.positions import check_group
+
+Item = TypeVar("Item")
+_TURN_SECONDS = 1
+
+
+def in_turns(readers: Sequence[Reader], size: int) -> Runs:
+    """Yield each reader's runs and pauses, until it pauses or has had a second."""
+    with ExitStack() as stack:
+        waiting = {reader: stack.enter_context(closing(reader.runs(size))) for reader in readers}
+        while waiting:
+            for reader, runs in list(waiting.items()):
+                turn_ends = time.monotonic() + _TURN_SECONDS
+                for run in runs:
+                    yield run
+                    if not run:
+                        break
+                    if time.monotonic() > turn_ends:
+                        reader.finish(run[-1])  # it is not asked for the next until its next turn
+                        break
+                else:
+                    del waiting[reader]
+
+
+async def off_thread(items: Generator[Item, None, None]) -> AsyncGenerator[Item, None]:
+    """Yield a generator's items, each made in another thread, and only when it is asked for."""
+    import asyncio
+
+    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "streams subscriber")
+    try:
+        while (item := await loop.run_in_executor(thread, next, items, None)) is not None:
+            yield item
+    finally:
+        closed = loop.run_in_executor(thread, items.close)
+        thread.shutdown(wait=False)
+        await asyncio.shield(closed)
 
 
 class Subscription:

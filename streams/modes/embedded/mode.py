@@ -1,16 +1,16 @@
 """Embedded mode's answers to the `Mode` protocol."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
 from streams.core.errors import SettingsError
-from streams.core.health import Stage
+from streams.core.health import Group, Lag, Stage, moment_text
 from streams.core.protocol.checkpoint import StoredState
-from streams.core.protocol.reader_errors import group_running
+from streams.core.protocol.position import group_running, position_in, replay_of, subscriber_lease
 from streams.feed.file import Feed
-from streams.modes.embedded.consumer_lag import LedgerLag
 from streams.modes.embedded.snapshot_log import EmbeddedLog, ensure_epoch
 from streams.modes.ledger_reader import LedgerReader
 from streams.modes.mode import LagWatch, Mode, Positions, Service
@@ -22,10 +22,44 @@ from streams.stages.poller.schedule import poll_once
 from streams.stages.poller.snapshot_log import SnapshotLog
 from streams.store.db.database import Database
 from streams.store.db.sqlite import Sqlite
-from streams.store.ledger import epochs
+from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
 from streams.store.state.sqlite_state import SqliteState
 from streams.store.tables import positions
+
+
+class LedgerLag:
+    def read(self, database: Database | None, epoch: Epoch | None, window: float) -> list[Group]:
+        return _subscribers(database, epoch, time.time(), window) if database and epoch else []
+
+
+def _subscribers(database: Database, epoch: Epoch, now: float, window: float) -> list[Group]:
+    """Embedded mode's groups. Whether one is running is asked only if it has lag."""
+    sql = "SELECT subscriber, record FROM positions WHERE feed = ? ORDER BY subscriber"
+    positions, place, groups = database.query(sql, epoch.feed), epoch.place(0), []
+    if not positions:
+        return []
+    head = entries.head(database, place).seq
+    sql = f"""SELECT seq FROM polls WHERE {entries.AT_PLACE} AND finished_at <= ?
+        ORDER BY next_offset DESC LIMIT 1"""
+    earlier = database.query(sql, *place.columns, moment_text(now - window))
+    for name, note in positions:
+        position = position_in(note)
+        seq = position.seq if position and position.epoch == epoch.number else 0
+        lag = Lag(
+            topic="ledger",
+            partition=0,
+            offset=seq,
+            done=seq,
+            messages=max(head - seq, 0),
+            seconds=entries.age(database, place, seq + 1, now) if seq < head else 0,
+            arriving=(head - (earlier[0][0] if earlier else 0)) / window,
+            replay_to=replay_of(note, epoch.number),
+        )
+        lease = subscriber_lease(epoch.feed, name)
+        members = int(database.is_leased(lease)) if lag.messages else None
+        groups.append(Group(name=name, role="subscriber", members=members, partitions=[lag]))
+    return groups
 
 
 class EmbeddedMode(Mode):

@@ -5,12 +5,11 @@ import time
 from streams.clients.kafka import groups as consumer_groups
 from streams.clients.kafka.cluster import REQUEST_SECONDS
 from streams.clients.kafka.consumer import CommittedOffset, Receiver, Slot
-from streams.clients.kafka.group_directory import GroupDirectory
+from streams.clients.kafka.groups import GroupDirectory
 from streams.clients.kafka.topics import END, FIRST, KINDS, Admin, Kind, Topic, slots_of, topic_name
 from streams.core.errors import Unavailable
 from streams.core.health import Group, Lag, Role
-from streams.core.protocol.groups import differ_group, ledger_group
-from streams.core.protocol.position import position_in, replay_of
+from streams.core.protocol.position import differ_group, ledger_group, position_in, replay_of
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
 

@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from streams.clients.kafka.cluster import Cluster
-from streams.clients.kafka.group_directory import GroupDirectory
+from streams.clients.kafka.groups import GroupDirectory
 from streams.clients.kafka.topics import KINDS, Admin, topic_name
 from streams.core.health import STAGES, Stage
 from streams.core.protocol.checkpoint import StoredState
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
-from streams.modes.kafka import drop_feed
+from streams.modes.kafka import administration
+from streams.modes.kafka.administration import begin_on_new_topics, move_group, remove_group
 from streams.modes.kafka.consumer_lag import KafkaLag
 from streams.modes.kafka.move_brokers import move_feed
-from streams.modes.kafka.move_group import move_group, remove_group
-from streams.modes.kafka.new_topics import begin_on_new_topics
 from streams.modes.kafka.reader import TopicReader
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.kafka.wait_for_ledger import poll_to_ledger
@@ -131,11 +130,11 @@ class KafkaMode(Mode):
             return move_feed(feed, self, redis, reason, stop)
 
     def holdings(self, epoch: Epoch) -> list[str]:
-        return drop_feed.holdings(epoch.feed)
+        return administration.holdings(epoch.feed)
 
     def drop(self, database: Database, epoch: Epoch, deadline: Deadline) -> None:
         with closing(self.open_redis()) as redis:
-            drop_feed.drop(epoch, self.admin, redis, deadline)
+            administration.drop(epoch, self.admin, redis, deadline)
 
     def reader(self, request: Request) -> Reader:
         return TopicReader(request, self)

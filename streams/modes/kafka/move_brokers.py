@@ -10,14 +10,18 @@ from streams.clients.kafka.consumer import CommittedOffset, Slot
 from streams.clients.kafka.producer import Sender
 from streams.clients.kafka.topics import END, PARTITIONS, topic_name
 from streams.core.errors import SettingsError, StreamsError, Unavailable
-from streams.core.protocol.groups import differ_group, ledger_group
-from streams.core.protocol.position import Earlier, ReaderPosition, position_in
-from streams.core.protocol.reader_errors import group_running
+from streams.core.protocol.position import (
+    Earlier,
+    ReaderPosition,
+    differ_group,
+    group_running,
+    ledger_group,
+    position_in,
+)
 from streams.feed.file import Feed
 from streams.modes.kafka.move_feed import leave_embedded, move_on
 from streams.modes.mode import Mode
-from streams.service.deadline import Deadline
-from streams.service.threads import ThreadGroup
+from streams.service.deadline import Deadline, ThreadGroup
 from streams.stages.differ.partition_log import PartitionLog
 from streams.stages.differ.recovery import Recovery
 from streams.store import moves, transfer

@@ -9,9 +9,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from streams.core.errors import StreamsError
-from streams.core.protocol.groups import subscriber_lease
-from streams.core.protocol.position import Earlier, ReaderPosition
-from streams.core.protocol.reader_errors import group_running
+from streams.core.protocol.position import Earlier, ReaderPosition, group_running, subscriber_lease
 from streams.feed.file import Feed
 from streams.service.deadline import Deadline
 from streams.stages.poller.schedule import lease_name

@@ -1,4 +1,6 @@
-"""One partition of the deltas topic, under the reader's rule."""
+"""One partition of the deltas topic under the reader's rule, and the ledger for what it has
+lost.
+"""
 
 import time
 from collections.abc import Iterator
@@ -6,14 +8,116 @@ from contextlib import suppress
 from functools import partial
 
 from streams.clients.kafka.avro import NotOurs
-from streams.clients.kafka.consumer import Message
+from streams.clients.kafka.consumer import Message, Receiver, Slot
+from streams.clients.kafka.topics import may_be_same, topic_name
 from streams.clients.kafka.wire import decode_all, decode_delta
+from streams.core.errors import SettingsError, Unavailable
+from streams.core.protocol.erasure import MADE, Coverage
 from streams.core.protocol.follower import GAP_SECONDS, Follower
 from streams.core.protocol.messages import Undecodable
-from streams.core.protocol.reader_errors import Gap, new_epoch
-from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.modes.kafka.backfill import LedgerBackfill
+from streams.core.protocol.position import Earlier, Gap, new_epoch
+from streams.core.protocol.records import DeltaRecord, PartitionId, Report
+from streams.modes.mode import Mode
 from streams.service.log import log
+from streams.store.db.database import Database
+from streams.store.ledger import decisions, entries, epochs, lineage
+from streams.store.ledger.epochs import Epoch
+
+_RECENT_REPORTS = 100
+_ERASURES_SECONDS = 5
+
+
+class LedgerBackfill:
+    """The ledger, if its address was given. A reader that meets no gap gets by while it is away."""
+
+    def __init__(self, feed: str, topic_id: str, mode: Mode) -> None:
+        self.has_ledger = mode.has_ledger
+        self._feed = feed
+        self._topic_id = topic_id
+        self._mode = mode
+        self._admin = mode.admin
+        self._database: Database | None = None
+        self._erased = Coverage()
+        self._last_erasure, self._erasures_due = 0, 0.0
+        self.epoch: int | None = None
+        """The topic's, if the ledger has told us."""
+        self.line: list[Epoch] = []
+        """That epoch, after those that it continues."""
+        if self.has_ledger:
+            with suppress(Unavailable):
+                self._ledger()
+
+    def confirms(self, epoch: int) -> bool:
+        return self.epoch == epoch
+
+    def deltas_after(self, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
+        if self.has_ledger:
+            yield from entries.deltas_after(self._ledger(), place, seq)
+
+    def deltas_since(self, earlier: Earlier) -> Iterator[list[DeltaRecord]]:
+        """What a reader has yet to get of the epochs that the feed has left by a move."""
+        if not self.has_ledger:
+            raise Gap(
+                f"{self._feed} was moved before this reader had finished epoch {earlier.epoch}. "
+                "Set STREAMS_DATABASE_URL, so that the rest comes from the ledger"
+            )
+        return lineage.deltas_since(self._ledger(), self.line, earlier)
+
+    def without_erased(self, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
+        """The topic keeps erased rows until its retention ends, and we do not hand them out."""
+        if self.has_ledger and time.monotonic() >= self._erasures_due:
+            with suppress(Unavailable):
+                ledger = self._ledger()
+                for made in decisions.listed(ledger, self._feed, MADE, after=self._last_erasure):
+                    self._erased.add(made)
+                    self._last_erasure = made.number
+            self._erasures_due = time.monotonic() + _ERASURES_SECONDS
+        return self._erased.applied(deltas)
+
+    def last_seq(self, place: PartitionId) -> int:
+        """How far a partition has come whose deltas were all removed."""
+        seqs = [entries.head(self._ledger(), place).seq] if self.has_ledger else []
+        seqs += [report.seq for report in self._recent_reports(place)]
+        if not seqs:
+            raise Gap(
+                f"{place.feed}: retention has removed messages of partition {place.partition} "
+                "that this reader has not seen. Set STREAMS_DATABASE_URL, so that they come from "
+                "the ledger"
+            )
+        return max(seqs)
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
+    def _recent_reports(self, place: PartitionId) -> list[Report]:
+        if self.has_ledger:
+            return []
+        slot = Slot(topic_name(place.feed, "polls"), place.partition)
+        first, end = self._admin.bounds(*slot)
+        with Receiver(self._admin.cluster, f"{place.feed}.tail") as receiver:
+            found = receiver.scan(slot, max(first, end - _RECENT_REPORTS))
+            return [report for batch in found for report in decode_all(Report, place, batch)[0]]
+
+    def _ledger(self) -> Database:
+        self._database = self._database or self._mode.open_database()
+        if self.epoch is None:
+            listed = epochs.listed(self._database, self._feed)
+            ids = {epoch.number: epoch.topic_ids.get("deltas", "") for epoch in listed}
+            ours = [number for number, its in ids.items() if may_be_same(its, self._topic_id)]
+            if not ours:
+                self.close()
+                raise SettingsError(
+                    f"the ledger does not know this {self._feed}.deltas: check that STREAMS_KAFKA "
+                    "and STREAMS_DATABASE_URL belong together, and that no `feed move` is half done"
+                )
+            self.line = lineage.of(self._database, listed[ours[-1] - 1])
+            self.epoch = ours[-1]
+        return self._database
+
+    def check_epoch(self, epoch: int) -> None:
+        if self.epoch is not None and self.epoch != epoch:
+            raise new_epoch(self._feed, epoch, self.epoch)
 
 
 class PartitionReader:

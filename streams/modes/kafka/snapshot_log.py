@@ -9,7 +9,7 @@ from itertools import repeat
 
 from msgspec.structs import replace
 
-from streams.clients.kafka.sender_pool import PooledSender
+from streams.clients.kafka.producer import PooledSender
 from streams.clients.kafka.snapshot_wire import (
     encode_approved,
     encode_marker,

@@ -14,8 +14,8 @@ from streams.feed.file import Feed
 from streams.modes.kafka.differ_process import DifferProcess
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.mode import Mode, Service
+from streams.service.deadline import ThreadGroup
 from streams.service.log import log
-from streams.service.threads import ThreadGroup
 from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.stages.poller.schedule import poll_once

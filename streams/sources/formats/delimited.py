@@ -14,19 +14,19 @@ from itertools import repeat
 from streams.core.errors import BadRow, PollFailed
 from streams.core.rows.canonical import encode_exact
 from streams.sources.formats.blocks import ENCODING_HINT, RowBlock, Unreadable
-from streams.sources.formats.columns import HEADER_SEARCH_ROWS, Header
-from streams.sources.formats.content import HELD_BYTES_MAX
-from streams.sources.formats.csv_dialect import CsvTable, Dialect
-from streams.sources.formats.footers import (
+from streams.sources.formats.columns import (
     FOOTER_ROWS,
+    HEADER_SEARCH_ROWS,
     PROSE,
     TOTALS,
+    Header,
     is_prose,
     skipper,
     totals_among,
 )
+from streams.sources.formats.content import HELD_BYTES_MAX, Lines
+from streams.sources.formats.csv_dialect import CsvTable, Dialect
 from streams.sources.formats.items import Items, NoLineEnd
-from streams.sources.formats.lines import Lines
 from streams.sources.formats.source_file import SourceFile
 
 _HEADER_SEARCH_BYTES = 1 << 20

@@ -1,13 +1,15 @@
-"""One JSON document: the rows at `rows_at`, each in its own bytes."""
+"""JSON and JSON Lines: each row in its own bytes."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import msgspec
 
 from streams.sources.formats.blocks import RowBlock, Unreadable, in_blocks
-from streams.sources.formats.items import Contradiction, Item, Items
+from streams.sources.formats.columns import skipper
+from streams.sources.formats.items import Contradiction, Item, Items, NoLineEnd
 from streams.sources.formats.json_scanner import Scanner
 from streams.sources.formats.json_shapes import Shape
 from streams.sources.formats.json_walk import JsonWalk, Run
@@ -94,3 +96,19 @@ def _on_one_line(item: bytes) -> bytes:
     if item.find(b"\n") < 0 and item.find(b"\r") < 0:
         return item
     return msgspec.json.format(item, indent=-1)
+
+
+def read(file: SourceFile) -> Items:
+    first, skips = 1, skipper(file.settings.skip_lines)
+    for text in file.content.blocks():
+        records = text.splitlines()
+        lines: range | list[int] = range(first, first + len(records))
+        first += len(records)
+        has_fence = b"```" in text or b"~~~" in text
+        if file.settings.skip_lines or has_fence or not all(map(bytes.strip, records)):
+            kept = [bool(r.strip()) and not skips(r.decode(errors="replace")) for r in records]
+            lines, records = list(compress(lines, kept)), list(compress(records, kept))
+        if records and not text.endswith(b"\n"):  # such a block is the last line alone
+            yield NoLineEnd()
+        if records:
+            yield RowBlock(records, lines, encoding=file.content.encoding)

@@ -9,7 +9,7 @@ from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from streams.core.errors import PollFailed
-from streams.feed.extras import needing_extra
+from streams.feed.tables import needing_extra
 from streams.sources.formats.blocks import BLOCK_ROWS
 from streams.sources.formats.items import Items, PageEnd
 from streams.sources.formats.source_file import SourceFile

@@ -12,11 +12,17 @@ from collections.abc import Iterator, Sequence
 
 from streams.core.errors import PollFailed
 from streams.core.rows.canonical import number_text
-from streams.feed.extras import needing_extra
+from streams.feed.tables import needing_extra
 from streams.sources.formats.blocks import Unreadable, in_blocks
-from streams.sources.formats.columns import HEADER_SEARCH_ROWS, Header
+from streams.sources.formats.columns import (
+    FOOTER_ROWS,
+    HEADER_SEARCH_ROWS,
+    TOTALS,
+    Header,
+    skipper,
+    totals_among,
+)
 from streams.sources.formats.content import Content
-from streams.sources.formats.footers import FOOTER_ROWS, TOTALS, skipper, totals_among
 from streams.sources.formats.items import Items
 from streams.sources.formats.source_file import SourceFile
 

@@ -1,9 +1,11 @@
-"""XML, RSS and Atom: the elements at `rows_at`. No entity is expanded, and nothing is fetched."""
+"""XML, RSS and Atom: each element at `rows_at` as a row. No entity is expanded."""
 
 import re
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from html import escape
 from itertools import takewhile
 from typing import Any
 from xml.parsers import expat
@@ -15,8 +17,10 @@ from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
 from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, is_about_pages
 from streams.sources.formats.items import Items
 from streams.sources.formats.source_file import SourceFile
-from streams.sources.formats.xml_elements import Element, as_row, attribute_fields, local
 
+TEXT_FIELD = "#text"
+_SPACE = " \t\r\n"
+_BREAK = re.compile("[\r\n]")
 _FEEDS = {"rss": "rss.channel.item", "feed": "feed.entry", "RDF": "RDF.item"}
 _SOAP_FAULTS = ("Envelope.Body.Fault.faultstring", "Envelope.Body.Fault.Reason.Text")
 _DECLARED_CHARSET = re.compile(rb"""^(...<\?xml[^>]*?)\sencoding=["'][\w-]+["']""")
@@ -25,6 +29,79 @@ _PATHS_MAX = 1000
 _VALUE_CHARS_MAX = 1 << 16
 _Carried = dict[tuple[str, int], str]
 """A carried field's value, by its name and the number of the parent that has it."""
+
+
+@dataclass(slots=True)
+class Element:
+    name: str
+    attributes: dict[str, str]
+    content: "list[Element | str]" = field(default_factory=list)
+
+
+def local(name: str) -> str:
+    return name.rpartition(":")[2]
+
+
+def attribute_fields(attributes: dict[str, str]) -> dict[str, str]:
+    """Name each attribute without its prefix, unless that would give two of them one name."""
+    kept = {name: text for name, text in attributes.items() if name.partition(":")[0] != "xmlns"}
+    if len(set(map(local, kept))) < len(kept):
+        return {f"@{name}": text for name, text in kept.items()}
+    return {f"@{local(name)}": text for name, text in kept.items()}
+
+
+def unindented(text: str) -> str:
+    """Drop the white space at each end, if it holds a line break."""
+    core = text.strip(_SPACE)
+    before, _, after = text.partition(core) if core else (text, "", "")
+    return _kept(before) + core + _kept(after)
+
+
+def _kept(space: str) -> str:
+    return "" if _BREAK.search(space) else space
+
+
+def as_row(element: Element, lists: Container[str]) -> dict[str, Any]:
+    """`lists` holds the paths, from the row, of the children that are lists even when single."""
+    value = _value(element, lists, "")
+    return value if isinstance(value, dict) else {TEXT_FIELD: value}
+
+
+def _value(element: Element, lists: Container[str], above: str) -> Any:
+    fields: dict[str, Any] = attribute_fields(element.attributes)
+    children = [part for part in element.content if isinstance(part, Element)]
+    text = "".join(part for part in element.content if isinstance(part, str))
+    if not element.content and fields.get("@nil") in ("true", "1") and len(fields) == 1:
+        return None
+    if not children or text.strip(_SPACE):
+        # Where text and elements are mixed, their order matters, so they stay markup.
+        text = unindented(_markup(element) if children else text)
+        return (fields | {TEXT_FIELD: text} if text else fields) if fields else text
+    groups: dict[str, list[Any]] = {}
+    for child in children:
+        groups.setdefault(child.name, []).append(_value(child, lists, f"{above}{child.name}."))
+    for name, values in groups.items():
+        if len(values) > 1 or above + name in lists:
+            fields[name] = values
+        elif isinstance(values[0], dict) and TEXT_FIELD in values[0]:
+            # So that <guid isPermaLink="false">7</guid> is the same key as <guid>7</guid>.
+            fields[name] = values[0].pop(TEXT_FIELD)
+            fields |= {f"{name}.{attribute}": text for attribute, text in values[0].items()}
+        else:
+            fields[name] = values[0]
+    return fields
+
+
+def _markup(element: Element) -> str:
+    parts = []
+    for part in element.content:
+        if isinstance(part, str):
+            parts.append(escape(part, quote=False))
+        else:
+            attributes = sorted(attribute_fields(part.attributes).items())
+            listed = "".join(f' {name[1:]}="{escape(text)}"' for name, text in attributes)
+            parts.append(f"<{part.name}{listed}>{_markup(part)}</{part.name}>")
+    return "".join(parts)
 
 
 def read_xml(file: SourceFile) -> Items:
@@ -139,15 +216,15 @@ class _Walk:
         self._above.append(path)
         fields = attribute_fields(attributes)
         if self._leads_to_rows(path):
-            self._keep({f"{path}.{field}".replace(".@", "."): t for field, t in fields.items()})
+            self._keep({f"{path}.{name}".replace(".@", "."): t for name, t in fields.items()})
         elif self._is_in_envelope(path):
             self._keep({path: fields})
             self._texts[path] = ""
         if path in self._wanted:
             self._texts[path] = ""
-        for field, text in fields.items():
-            if f"{path}.{field}" in self._wanted:
-                self._note(f"{path}.{field}", text)
+        for name, text in fields.items():
+            if f"{path}.{name}" in self._wanted:
+                self._note(f"{path}.{name}", text)
         return False
 
     def _leads_to_rows(self, path: str) -> bool:

@@ -9,15 +9,14 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from streams.core.guard import forecast
+from streams.core.guard import deletes
 from streams.core.guard.window import window_of
 from streams.core.protocol.checkpoint import Checkpoint, State, Step, Tally
 from streams.core.protocol.messages import Approved, End, Input, Marker, Rows
 from streams.core.protocol.records import Counts, PartitionId, Report, identity
 from streams.core.rows.instants import time_text
 from streams.stages.differ.digest_cache import CACHED_KEYS_MAX, DigestCache
-from streams.stages.differ.open_poll import OpenPoll
-from streams.stages.differ.poll_life import SUPERSEDED, Closing, closed_by, opened_by
+from streams.stages.differ.open_poll import SUPERSEDED, Closing, OpenPoll, closed_by, opened_by
 from streams.stages.differ.step_builder import READ_KEYS_MAX, Rereader, StepBuilder
 
 _TIME_ZERO = datetime(1970, 1, 1, tzinfo=UTC)
@@ -143,7 +142,7 @@ class Differ:
             if not poll.counts.missing:
                 reason = None
             elif end.deletes_allowed:
-                reason = forecast.UNFORESEEN
+                reason = deletes.UNFORESEEN
         elif isinstance(end, End) and outcome == "not_modified":
             poll.counts.unchanged += end.rows - poll.received  # a file with the same bytes
         if poll.begin.erase and outcome == "finished":
@@ -179,7 +178,7 @@ class Differ:
         unseen -= held
         approved = unseen & poll.approved
         unseen -= approved
-        foreseen = not end.forecast or forecast.holds(end.forecast, unseen, poll.begin.partitions)
+        foreseen = not end.forecast or deletes.holds(end.forecast, unseen, poll.begin.partitions)
         if not (end.deletes_allowed and foreseen):
             counts.missing, unseen = len(unseen), set()
         doomed = sorted([*unseen, *approved])

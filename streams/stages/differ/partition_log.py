@@ -6,12 +6,11 @@ from contextlib import AbstractContextManager
 from itertools import islice
 
 from streams.clients.kafka.consumer import Message, Receiver, Slot
-from streams.clients.kafka.producer import Sender
-from streams.clients.kafka.sender_pool import PooledSender
+from streams.clients.kafka.producer import PooledSender, Sender
 from streams.clients.kafka.topics import Kind
 from streams.clients.kafka.wire import decode_all, encode_delta, encode_record
 from streams.core.errors import StreamsError, Unavailable
-from streams.core.protocol.groups import differ_group
+from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import OpenDatabase

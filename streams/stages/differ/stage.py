@@ -2,19 +2,19 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
 from streams.clients.kafka.consumer import CommittedOffset, Member, Message, Slot
-from streams.clients.kafka.producer import Sender
-from streams.clients.kafka.sender_pool import PooledSender
+from streams.clients.kafka.producer import PooledSender, Sender
 from streams.clients.kafka.snapshot_wire import decode_snapshots
 from streams.clients.kafka.topics import Admin
+from streams.core.errors import Unavailable
 from streams.core.protocol.checkpoint import StateDamaged
-from streams.core.protocol.groups import differ_group
+from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import PartitionId
 from streams.feed.file import Feed
 from streams.service.backoff import Backoff
@@ -22,7 +22,6 @@ from streams.service.deadline import in_thread
 from streams.service.log import log
 from streams.service.poll_log import log_poll, log_quarantined
 from streams.stages.differ.digest_cache import CACHED_KEYS_MAX
-from streams.stages.differ.offset_check import OffsetCheck
 from streams.stages.differ.partition_log import PartitionLog
 from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.worker import PartitionWorker
@@ -30,9 +29,29 @@ from streams.store.db.database import OpenDatabase
 from streams.store.state.redis_state import RedisServer, RedisState
 from streams.store.topology import Topology
 
+_GAPS_MAX = 1000
 QUICK_RECOVERY_SECONDS = 0.5
 _RECOVERIES_AT_ONCE = 8
 _TRANSACTIONS_AT_ONCE = 8
+
+
+class OffsetCheck:
+    """One partition. Our own writes leave no gap in its offsets, but another's transaction may."""
+
+    def __init__(self, name: str) -> None:
+        self.expected = 0
+        self._name = name
+        self._gaps: set[int] = set()
+
+    def follow(self, offsets: Sequence[int]) -> None:
+        """Raise `Unavailable`, to have the partition read again, unless a gap was there before."""
+        if offsets[0] != self.expected or offsets[-1] - offsets[0] != len(offsets) - 1:
+            wanted = [self.expected, *(offset + 1 for offset in offsets)]
+            gaps = {at for at, offset in zip(wanted, offsets, strict=False) if at != offset}
+            if new := gaps - self._gaps:
+                self._gaps = gaps | (self._gaps if len(self._gaps) < _GAPS_MAX else set())
+                raise Unavailable(f"offset {min(new)} of {self._name} was skipped: reading again")
+        self.expected = offsets[-1] + 1
 
 
 class _Recovering(NamedTuple):

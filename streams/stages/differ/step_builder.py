@@ -12,8 +12,8 @@ from streams.core.health import moment
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Step
 from streams.core.protocol.messages import Rows, Stamp, Undecodable
 from streams.core.protocol.records import DeltaRecord, PartitionId, key_row
+from streams.core.rows.instants import Rank, is_ahead, rank
 from streams.core.rows.keys import KEYLESS
-from streams.core.rows.order import Rank, is_ahead, rank
 from streams.core.rows.policy import changed_fields
 from streams.stages.differ.delta_builder import Change, build_deltas
 from streams.stages.differ.digest_cache import DigestCache

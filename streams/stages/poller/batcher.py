@@ -13,9 +13,8 @@ from streams.core.errors import BadRow, PollFailed
 from streams.core.protocol.messages import Document, Rows, Stamp
 from streams.core.protocol.records import identity
 from streams.core.rows.canonical import parse, parse_only
-from streams.core.rows.instants import read_instant
+from streams.core.rows.instants import ORDER_CHARS_MAX, TEXT, rank, read_instant
 from streams.core.rows.keys import KEYLESS, key_of, part_text
-from streams.core.rows.order import ORDER_CHARS_MAX, TEXT, rank
 from streams.core.rows.paths import lookup
 from streams.core.rows.policy import CompiledPolicy, fingerprint_in
 from streams.core.rows.reshaping import LEFT_OUT

@@ -1,25 +1,79 @@
 """The poller: holds what a feed's polls share, and starts the right kind of poll."""
 
 import threading
+import uuid
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
+from streams.core.errors import SettingsError
+from streams.core.protocol.messages import Begin
+from streams.core.protocol.records import COMPLETE, ERASURE_POLL
+from streams.core.protocol.summary import Summary, is_whole
+from streams.core.rows.instants import time_text
+from streams.core.rows.policy import CompiledPolicy
 from streams.feed.file import Feed
 from streams.sources.formats.items import Source
 from streams.stages.poller.cursor_poll import CursorPoll
 from streams.stages.poller.documents import open_documents
-from streams.stages.poller.erasure_poll import send_erasure
 from streams.stages.poller.guard.origin import origin_of
-from streams.stages.poller.past import check_past
 from streams.stages.poller.poll import Polled, PollOptions, RemovalPoll
 from streams.stages.poller.scope_list import ScopeList
 from streams.stages.poller.snapshot_log import SnapshotLog
 from streams.stages.poller.snapshot_poll import SnapshotPoll
 from streams.stages.poller.validator import open_validator
 from streams.store.db.database import Database
-from streams.store.ledger import decisions
+from streams.store.ledger import decisions, polls
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import retention
+from streams.store.tables.scopes import ScopeRecord
+
+_REPORTS_MAX = 1000
+
+
+def history_end(database: Database, epoch: Epoch, scope: str) -> str:
+    """When the scope's last poll began, or "". One that failed and changed nothing is left out."""
+    claimed = ScopeRecord(database, epoch, scope).polled_at() or ""
+    reports = polls.newest(database, epoch, scope, _REPORTS_MAX)
+    times = [
+        report.polled_at
+        for report in reports
+        if report.outcome in COMPLETE or Summary.of("", [report]).deltas
+    ]
+    is_reported = is_whole([report for report in reports if report.polled_at == claimed])
+    if not is_reported or (not times and len(reports) == _REPORTS_MAX):
+        times.append(claimed)
+    return max(times, default="")
+
+
+def check_past(database: Database, epoch: Epoch, scope: str, at: str) -> None:
+    if at > time_text(datetime.now(UTC)):
+        raise SettingsError(f"{at} is in the future: a poll can only be given a past time")
+    if at < (end := history_end(database, epoch, scope)):
+        raise SettingsError(
+            f"{f'{epoch.feed} {scope}'.strip()} was polled as of {end}, which is after {at}. "
+            "Load the past first: under a new feed name, or after `streams epoch new`"
+        )
+
+
+def send_erasure(feed: Feed, epoch: int, log: SnapshotLog, scope: str, keys: list[bytes]) -> str:
+    """Write its two markers, and return its id. The caller holds the scope's lease."""
+    begin = Begin(
+        feed=feed.name,
+        epoch=epoch,
+        key_fields=list(feed.key),
+        poll_id=ERASURE_POLL + uuid.uuid4().hex,
+        scope=scope,
+        polled_at=time_text(datetime.now(UTC)),
+        time_allowed_ms=round(feed.limits.poll_time * 1000),
+        policy=CompiledPolicy(feed.policy).text,
+        row_bytes=feed.limits.row_bytes,
+        cursor=True,  # it is no snapshot, so no other key counts as missing
+        erase=keys,
+    )
+    with log.open(begin) as writer:
+        writer.end("finished", False, None)
+    return begin.poll_id
 
 
 class Poller:

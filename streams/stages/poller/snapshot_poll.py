@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from streams.core.errors import PollFailed, SettingsError
-from streams.core.guard.forecast import forecast_of
+from streams.core.guard.deletes import forecast_of
 from streams.core.guard.window import window_of
 from streams.core.protocol.records import identity
 from streams.core.rows.policy import CompiledPolicy

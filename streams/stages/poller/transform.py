@@ -23,7 +23,7 @@ from streams.service.log import log
 from streams.sources.formats.blocks import BLOCK_ROWS, RowBlock, Unreadable, in_blocks
 from streams.sources.formats.items import Item, ReadRequest
 from streams.sources.formats.values import to_json
-from streams.sources.user_code import UserFunction
+from streams.sources.python import UserFunction
 
 YIELDED_ROWS_MAX = 100_000
 _NOT_RESHAPED = b"before [transform]: "

@@ -11,8 +11,8 @@ from streams.clients.kafka.topics import Admin, Kind
 from streams.clients.kafka.wire import decode_all, decode_delta
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.follower import GAP_SECONDS, Follower
-from streams.core.protocol.groups import ledger_group
 from streams.core.protocol.messages import Undecodable
+from streams.core.protocol.position import ledger_group
 from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
 from streams.feed.file import Feed
 from streams.service.backoff import Backoff
@@ -20,11 +20,24 @@ from streams.service.log import log
 from streams.service.poll_log import log_quarantined
 from streams.store.db.database import Database, OpenDatabase
 from streams.store.ledger import entries, polls
-from streams.store.tables import quarantine, writer_offsets
+from streams.store.ledger.entries import AT_PLACE
+from streams.store.tables import quarantine
 from streams.store.topology import Topology
 
 _KINDS: tuple[Kind, ...] = ("deltas", "polls", "quarantine")
 _BEHIND = "the ledger lacks what was written to it, as after a restore: the topics are read again"
+
+
+def load(database: Database, place: PartitionId, topic: str) -> int:
+    sql = f"SELECT next_offset FROM writer_offsets WHERE {AT_PLACE} AND topic = ?"
+    return next((offset for (offset,) in database.query(sql, *place.columns, topic)), 0)
+
+
+def advance(database: Database, place: PartitionId, topic: str, next_offset: int) -> None:
+    sql = """INSERT INTO writer_offsets VALUES (?, ?, ?, ?, ?)
+        ON CONFLICT (feed, epoch, partition, topic) DO UPDATE SET next_offset = excluded.next_offset
+        WHERE excluded.next_offset > writer_offsets.next_offset"""
+    database.execute(sql, *place.columns, topic, next_offset)
 
 
 class LedgerWriter:
@@ -90,7 +103,7 @@ class LedgerWriter:
         kind = self._kind(slot)
         place = self._topology.epoch.place(slot.partition)
         if note.startswith("@"):
-            return int(note[1:]) <= writer_offsets.load(self._database, place, kind)
+            return int(note[1:]) <= load(self._database, place, kind)
         if kind == "deltas":
             return note.isdigit() and int(note) <= entries.head(self._database, place).seq
         # The first release noted the id of the last record.
@@ -123,7 +136,7 @@ class LedgerWriter:
         if kind != "deltas":
             if self._notes[slot].startswith("@"):
                 self._check_note(slot)
-            writer_offsets.advance(self._database, place, kind, next_offset)
+            advance(self._database, place, kind, next_offset)
             self._notes[slot] = f"@{next_offset}"
         return CommittedOffset(next_offset, self._notes[slot])
 

@@ -8,8 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from streams.core.errors import SettingsError, StreamsError
-from streams.core.protocol.chain import Head, LedgerEntry
-from streams.core.protocol.decision import Decision
+from streams.core.protocol.chain import Decision, Head, LedgerEntry
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.store.audit.heads import Heads
 from streams.store.audit.verify import Chains, Verification, places

@@ -1,5 +1,6 @@
-"""The ends of a feed's chains, as a file to keep where the ledger's keepers cannot reach it."""
+"""The ends of a feed's chains, as a file to keep where the ledger's owner cannot change it."""
 
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,9 @@ from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId, identity
 from streams.core.rows.instants import time_text
+from streams.feed.file import AuditSettings, Feed
+from streams.feed.places import failing_poll, filesystem, is_remote
+from streams.feed.secrets import Secrets, shown
 from streams.store.audit.trees import Tree
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, entries, epochs
@@ -129,3 +133,20 @@ def _key(path: Path, kind: Literal["private", "public"]) -> Any:
             f"`openssl {how}` makes one"
         )
     return key
+
+
+def write(feed: Feed, settings: AuditSettings, heads: Heads) -> str:
+    """Write one new file, so that write-once storage works. Returns its name in the store."""
+    secrets, template = Secrets(feed.folder), settings.heads or ""
+    name = f"{feed.name}/{re.sub('[-:]', '', heads.taken_at)}.json"
+    address, content = secrets.fill(template), msgspec.json.encode(heads) + b"\n"
+    with failing_poll(secrets, f"cannot write a head to {shown(template)}"):
+        if is_remote(address):
+            system, root = filesystem(address, settings.options, secrets)
+            system.makedirs(f"{root}/{feed.name}", exist_ok=True)
+            system.pipe_file(f"{root}/{name}", content)
+        else:
+            path = feed.folder / Path(address).expanduser() / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    return name

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from streams.core.protocol.decision import Decision
+from streams.core.protocol.chain import Decision
 from streams.core.protocol.records import identity
 from streams.core.rows.policy import policy_id
 from streams.store.db.database import Database

@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from streams.core.protocol.chain import Head
-from streams.core.protocol.decision import Decision, Statement
+from streams.core.protocol.chain import Decision, Head, Statement
 from streams.core.rows.instants import time_text
 from streams.store.db.database import Database, marks
 

@@ -4,7 +4,7 @@ from copy import copy
 
 from streams.core.errors import SettingsError
 from streams.core.health import moment
-from streams.core.protocol.decision import Decision, Statement
+from streams.core.protocol.chain import Decision, Statement
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, epochs
 

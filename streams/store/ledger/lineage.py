@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 
-from streams.core.protocol.position import Earlier
-from streams.core.protocol.reader_errors import Gap
+from streams.core.protocol.position import Earlier, Gap
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from streams.core.errors import SettingsError
-from streams.core.protocol.groups import subscriber_lease
-from streams.core.protocol.position import ReaderPosition
+from streams.core.protocol.position import ReaderPosition, subscriber_lease
 from streams.feed.file import NAME
 from streams.service.deadline import Deadline
 from streams.store.db.database import Database

@@ -1,4 +1,4 @@
-"""The `quarantine` table."""
+"""The `quarantine` table, and the rows in it that a cursor feed will not offer again."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -10,7 +10,7 @@ from streams.core.protocol.records import Quarantined, identity
 from streams.core.rows.instants import time_text
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database
-from streams.store.ledger import entries, erasures, polls
+from streams.store.ledger import decisions, entries, erasures, polls
 from streams.store.ledger.epochs import Epoch
 
 NEW_IN_A_POLL_MAX = 10_000
@@ -132,3 +132,33 @@ def is_fixed(database: Database, subject: Subject, *, cursor: bool) -> bool:
         )
     last = polls.last_finished(database, item.feed, item.epoch, item.scope)
     return last is not None and last.polled_at > subject.last_at
+
+
+def listed(database: Database, epoch: Epoch) -> Iterator[Subject]:
+    """The rows that were neither delivered since, nor dismissed."""
+    for subject in subjects(database, epoch):
+        if subject.latest.poll_id is not None and not is_settled(database, subject):
+            yield subject
+
+
+def is_settled(database: Database, subject: Subject) -> bool:
+    return is_fixed(database, subject, cursor=True) or is_dismissed(database, subject)
+
+
+def is_dismissed(database: Database, subject: Subject) -> bool:
+    sql = "SELECT 1 FROM dismissals WHERE feed = ? AND row_sha256 = ?"
+    return bool(database.query(sql, subject.latest.feed, _row_hash(subject.latest)))
+
+
+def dismiss(database: Database, feed: str, rows: Sequence[Quarantined], reason: str) -> None:
+    """Give up these very rows. Another bad row under one of their keys is a finding again."""
+    hashes = sorted(map(_row_hash, rows))
+    with database.transaction(f"dismissals {feed}"):
+        sql = "INSERT INTO dismissals VALUES (?, ?) ON CONFLICT DO NOTHING"
+        database.execute_many(sql, [(feed, row_hash) for row_hash in hashes])
+        detail = {"rows": len(hashes), "rows_sha256": identity(hashes)}
+        decisions.record(database, feed, "quarantine.dismissed", detail, reason=reason)
+
+
+def _row_hash(row: Quarantined) -> str:
+    return identity("dismissal/1", row.scope, row.key, row.raw)

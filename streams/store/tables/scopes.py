@@ -7,7 +7,7 @@ import msgspec
 
 from streams.core.errors import PollFailed
 from streams.core.guard.damage import Damage
-from streams.core.guard.guard import EVERY_KEY, Sample
+from streams.core.guard.deletes import EVERY_KEY, Sample
 from streams.core.protocol.messages import Window
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from streams.core.protocol.position import Earlier
-from streams.core.protocol.sink_position import SinkPosition
+from streams.core.protocol.position import Earlier, SinkPosition
 from streams.store.db.database import Database
 from streams.store.ledger import entries, lineage
 from streams.store.ledger.epochs import Epoch

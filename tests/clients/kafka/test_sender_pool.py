@@ -5,15 +5,15 @@ from contextlib import closing
 
 import pytest
 
-from streams.clients.kafka import sender_pool
-from streams.clients.kafka.sender_pool import PooledSender
+from streams.clients.kafka import producer
+from streams.clients.kafka.producer import PooledSender
 from streams.core.errors import StreamsError
 
 
 def test_one_producer_serves_senders_in_turn_and_a_failure_ends_with_it(kafka, monkeypatch):
     made, admin, topic = [], kafka.mode.admin, f"{kafka.name}.snapshots"
-    make = sender_pool.Sender
-    monkeypatch.setattr(sender_pool, "Sender", lambda *its: made.append(make(*its)) or made[-1])
+    make = producer.Sender
+    monkeypatch.setattr(producer, "Sender", lambda *its: made.append(make(*its)) or made[-1])
     admin.create_topic(topic, 1, None, {"max.message.bytes": "1000"})
     with closing(PooledSender(admin.senders)) as one, closing(PooledSender(admin.senders)) as two:
         for sender in (one, two, two):

@@ -9,8 +9,8 @@ from confluent_kafka import KafkaError, KafkaException
 from faults.scenes import ONE_PARTITION, admin, kafka_settings, make_topics, rows
 from msgspec.structs import replace
 
-from streams.clients.kafka import topic_settings
-from streams.clients.kafka.token_function import TokenFunction
+from streams.clients.kafka import topics
+from streams.clients.kafka.cluster import TokenFunction
 from streams.clients.kafka.topics import KINDS, NO_ID
 from streams.core.errors import SettingsError
 from streams.monitor.watcher import Watcher
@@ -70,8 +70,8 @@ def test_sizes_can_be_lowered_for_a_hosted_broker(kafka):
 )
 def test_risks_on_three_brokers(embedded, table, config, replicas, risk):
     embedded.configure(f"[topics]\n{table}")
-    config = topic_settings.for_new_topic(embedded.feed, "deltas", replicas) | config
-    found = list(topic_settings.risks(embedded.feed, "deltas", config, replicas, 3))
+    config = topics.for_new_topic(embedded.feed, "deltas", replicas) | config
+    found = list(topics.risks(embedded.feed, "deltas", config, replicas, 3))
     assert [text.startswith(risk) for text in found] == ([True] if risk else [])
 
 

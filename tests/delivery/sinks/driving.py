@@ -5,7 +5,7 @@ import threading
 from datetime import UTC, datetime
 
 from streams.core.rows.instants import time_text
-from streams.delivery.sinks.catch_up import catch_up
+from streams.delivery.sinks.runner import catch_up
 from streams.monitor.watcher import Watcher
 
 

@@ -11,7 +11,7 @@ import pytest
 from delivery.sinks.driving import run, sink
 from harness import json_lines
 
-from streams.admin.replay import replay
+from streams.admin.subscribers import replay
 from streams.store.tables import sink_states
 
 

@@ -7,7 +7,7 @@ from confluent_kafka.admin import ConfigResource, ResourceType
 from delivery.sinks.driving import run, sink
 from delivery.subscribers.reading import admin, ids, messages, rows
 
-from streams.admin.replay import replay
+from streams.admin.subscribers import replay
 from streams.clients.kafka.producer import Sender
 from streams.store.tables import sink_states
 

@@ -20,8 +20,8 @@ from streams.clients.kafka.consumer import Member
 from streams.clients.kafka.producer import Sender
 from streams.clients.kafka.wire import encode_delta
 from streams.core.errors import Unavailable
-from streams.delivery.sinks.debezium import Debezium
 from streams.delivery.sinks.relay import Relay
+from streams.delivery.sinks.topic_formats import Debezium
 from streams.modes.reader import Request
 
 AVRO = ["org.apache.avro:avro:1.12.2", "org.apache.kafka:kafka-clients:4.1.1"]

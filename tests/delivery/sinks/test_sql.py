@@ -19,7 +19,7 @@ from harness import eventually
 
 from ops.servers.mariadb import MariaDb
 from streams.admin import subscribers
-from streams.admin.replay import replay
+from streams.admin.subscribers import replay
 from streams.delivery.sinks.erasure import erase_in_sinks
 from streams.delivery.sinks.sink import Refused, SinkContext
 from streams.delivery.sinks.sql.sink import SqlSink

@@ -8,7 +8,7 @@ import pytest
 from harness import json_lines
 
 import streams
-from streams.admin.new_epoch import begin_epoch
+from streams.admin.feed_life import begin_epoch
 from streams.clients.kafka.topics import Admin
 from streams.core.errors import SettingsError
 from streams.queries.export import Export

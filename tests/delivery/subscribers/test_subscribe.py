@@ -14,7 +14,7 @@ from delivery.subscribers.reading import ONE_PARTITION, admin, expire, ids, publ
 from harness import eventually
 
 import streams
-from streams.admin.new_epoch import begin_epoch
+from streams.admin.feed_life import begin_epoch
 from streams.clients.kafka.wire import encode_delta
 from streams.modes.kafka.reader import TopicReader
 

@@ -3,7 +3,7 @@
 import pytest
 
 from streams.core.errors import Unavailable
-from streams.stages.differ.offset_check import OffsetCheck
+from streams.stages.differ.stage import OffsetCheck
 
 
 @pytest.mark.parametrize("batches", [[[0], [2, 3]], [[0, 2, 3]]])

@@ -3,7 +3,7 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streams.stages.differ import seen_keys
+from streams.stages.differ import open_poll
 
 SOUND = [b"a", b"b", b"ab", b"ba", b"c", b"abc", b"d"]
 
@@ -14,8 +14,8 @@ SOUND = [b"a", b"b", b"ab", b"ba", b"c", b"abc", b"d"]
     st.integers(0, 3),
 )
 def test_packed_keys_are_found_as_in_a_plain_set(batches, set_keys_max, partitions):
-    with patch.multiple(seen_keys, SET_KEYS_MAX=set_keys_max, _BUCKETS=2, _BUCKETS_MIN=1):
-        seen, plain = seen_keys.SeenKeys(partitions), []
+    with patch.multiple(open_poll, SET_KEYS_MAX=set_keys_max, _BUCKETS=2, _BUCKETS_MIN=1):
+        seen, plain = open_poll.SeenKeys(partitions), []
         for keys in batches:
             repeats = {at for at, key in enumerate(keys) if key and key in plain + keys[:at]}
             assert seen.see(keys) == repeats

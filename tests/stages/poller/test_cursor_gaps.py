@@ -9,7 +9,7 @@ from harness import counts
 from streams.core.errors import SettingsError
 from streams.core.protocol.messages import Rows, Stamp
 from streams.feed.source_settings import Cursor
-from streams.stages.poller.bookmark import Bookmark
+from streams.stages.poller.cursor_poll import Bookmark
 from streams.store.tables.scopes import ScopeRecord
 
 SOURCE = '[source]\ntype = "python"\nfunction = "{module}:rows"\n'

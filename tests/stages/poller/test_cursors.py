@@ -10,7 +10,7 @@ from harness import counts
 from streams.core.errors import PollFailed, Unavailable
 from streams.core.protocol.messages import Rows, Stamp
 from streams.feed.source_settings import Cursor
-from streams.stages.poller.bookmark import Bookmark
+from streams.stages.poller.cursor_poll import Bookmark
 from streams.store.tables.scopes import ScopeRecord
 
 QUERY = "SELECT * FROM records WHERE at > :cursor ORDER BY at"

@@ -47,7 +47,7 @@ def test_joined_files_whose_columns_are_in_another_order_change_nothing(embedded
 
 
 def test_a_cut_that_the_sample_of_a_large_file_would_miss(embedded, monkeypatch):
-    monkeypatch.setattr("streams.core.guard.guard.SAMPLE_KEYS_MAX", 1)
+    monkeypatch.setattr("streams.core.guard.deletes.SAMPLE_KEYS_MAX", 1)
     poll, whole = poller(embedded), "id,v\n" + "".join(f"{n},12345\n" for n in range(300))
     poll(whole)
     assert counts(poll(whole[:-13])) == {"unchanged": 298, "quarantined": 1, "missing": 1}

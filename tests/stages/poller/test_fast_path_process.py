@@ -7,7 +7,7 @@ import pytest
 from harness import counts
 
 from streams.service.log import Log
-from streams.sources import same_bytes
+from streams.sources import file
 from streams.stages.poller import batcher, fast_path_process
 from streams.stages.poller.fast_path import FastPath
 
@@ -17,7 +17,7 @@ def hashed_here(embedded, monkeypatch):
     """How many rows this process has given to its own fast path."""
     monkeypatch.setattr(Log, "owns_process", True)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    monkeypatch.setattr(same_bytes, "BYTES_MIN", 0)
+    monkeypatch.setattr(file, "BYTES_MIN", 0)
     monkeypatch.setattr(fast_path_process, "FILE_BYTES_MIN", 0)
     monkeypatch.setattr(batcher, "BATCH_ROWS", 10)
     (embedded.folder / "s.json").write_text(json.dumps({"required": ["rate"]}))

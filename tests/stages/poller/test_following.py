@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from harness import Project, counts, eventually
 
-from streams.admin.new_epoch import begin_epoch
+from streams.admin.feed_life import begin_epoch
 from streams.core.errors import SettingsError
 from streams.store.tables import scopes
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from harness import counts
 
-from streams.core.guard.forecast import UNFORESEEN
+from streams.core.guard.deletes import UNFORESEEN
 from streams.store.ledger import polls
 
 

@@ -8,7 +8,7 @@ import pytest
 from harness import counts
 
 from streams.core.errors import SettingsError
-from streams.queries.keys import named_key
+from streams.queries.page import named_key
 from streams.store.ledger import holds
 
 CSV = '[source]\ntype = "file"\npath = "rows.csv"\n'

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import msgspec
 
 from streams.delivery.sinks.sql.dialect import Columns, Dialect, Rows
-from streams.feed.extras import needing_extra
 from streams.feed.sink_settings import ColumnType
+from streams.feed.tables import needing_extra
 
 with needing_extra("duckdb"):
     import duckdb

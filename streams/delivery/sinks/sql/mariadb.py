@@ -6,8 +6,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from streams.core.errors import SettingsError
 from streams.delivery.sinks.sql.dialect import Columns, Dialect, Rows
-from streams.feed.extras import needing_extra
 from streams.feed.sink_settings import ColumnType
+from streams.feed.tables import needing_extra
 
 with needing_extra("mariadb"):
     import pymysql

@@ -1,11 +1,10 @@
 """Where a SQL sink goes on when it connects, and what it first does to its tables."""
 
 from streams.core.errors import SettingsError
-from streams.core.protocol.sink_position import SinkPosition
-from streams.core.rows.fields import SCOPE_FIELD
+from streams.core.protocol.position import SinkPosition
+from streams.core.rows.canonical import SCOPE_FIELD
 from streams.delivery.sinks.sql.dialect import Dialect
-from streams.delivery.sinks.sql.layout import KEY_TYPES, Layout
-from streams.delivery.sinks.sql.tables import Tables
+from streams.delivery.sinks.sql.tables import KEY_TYPES, Layout, Tables
 from streams.feed.file import Feed
 from streams.feed.sink_settings import ColumnType, SqlSettings
 from streams.store.db.database import Database

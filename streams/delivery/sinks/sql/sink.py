@@ -8,17 +8,21 @@ from importlib import import_module
 from typing import Any
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
+from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord
-from streams.core.protocol.sink_position import SinkPosition
-from streams.core.rows.canonical import decode_exact
-from streams.core.rows.fields import SCOPE_FIELD
+from streams.core.rows.canonical import SCOPE_FIELD, decode_exact
 from streams.core.rows.keys import encode_key
 from streams.core.rows.paths import lookup
 from streams.delivery.sinks.sink import Refused, Sink, SinkContext
 from streams.delivery.sinks.sql.dialect import Dialect, Rows
-from streams.delivery.sinks.sql.layout import KEY_TYPES, Layout, check_key_types, hinted_types
 from streams.delivery.sinks.sql.resume import Resumption
-from streams.delivery.sinks.sql.tables import Tables
+from streams.delivery.sinks.sql.tables import (
+    KEY_TYPES,
+    Layout,
+    Tables,
+    check_key_types,
+    hinted_types,
+)
 from streams.delivery.sinks.sql.values import Converter, Misfit, is_plainly
 from streams.feed.secrets import Secrets, shown
 from streams.feed.sink_settings import ColumnType, SqlSettings

@@ -5,8 +5,7 @@ from zlib import crc32
 
 from streams.core.errors import BadRow, Unavailable
 from streams.core.guard.damage import DamageWatch
-from streams.core.guard.forecast import UNFORESEEN
-from streams.core.guard.guard import Census, Doubt, Sample, Thresholds
+from streams.core.guard.deletes import UNFORESEEN, Census, Doubt, Sample, Thresholds
 from streams.core.guard.window import KeyWindow
 from streams.core.protocol.messages import Rows, Stamp
 from streams.core.protocol.records import COMPLETE

@@ -1,4 +1,9 @@
-"""The delete guard: whether a snapshot is evidence that the keys it lacks are gone."""
+"""The delete guard: whether a snapshot is evidence that the keys it lacks are gone.
+
+The guard judges a snapshot by a sample of the known keys, which is kept in the ledger's database.
+After a restore, that sample may be of an older state. So the end marker says which sampled keys
+the guard saw go, and the differ deletes only if its own state bears that out.
+"""
 
 from collections.abc import Iterable
 from hashlib import blake2b
@@ -7,11 +12,17 @@ from zlib import crc32
 
 import msgspec
 
+from streams.core.protocol.messages import Forecast
 from streams.core.protocol.records import identity
 
 SAMPLE_KEYS_MAX = 4096
 EVERY_KEY = 1 << 32
 _SCRAMBLER = 0x9E3779B1
+UNFORESEEN = (
+    "more known keys are missing than the delete guard knew of, as after a restore of the ledger. "
+    "The next poll is judged by the differ's state"
+)
+_HASH_BYTES = 8
 
 
 class Thresholds(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -137,3 +148,19 @@ class Census:
                 missing,
             )
         return None
+
+
+def forecast_of(census: Census, thresholds: Thresholds) -> Forecast | None:
+    if census.known is None:
+        return None
+    missing = b"".join(value.to_bytes(_HASH_BYTES) for value in sorted(census.missing))
+    return Forecast(bound=census.known.bound, missing=missing, slack=thresholds.min_count)
+
+
+def holds(forecast: Forecast, unseen: Iterable[bytes], partitions: int) -> bool:
+    """Whether the guard foresaw the deletes of one partition's `unseen` keys, or nearly all."""
+    packed = forecast.missing
+    starts = range(0, len(packed), _HASH_BYTES)
+    foreseen = {int.from_bytes(packed[start : start + _HASH_BYTES]) for start in starts}
+    surprises = sum(value not in foreseen for value in key_hashes(unseen, forecast.bound))
+    return surprises * EVERY_KEY * partitions <= forecast.slack * forecast.bound
