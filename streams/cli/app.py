@@ -1,70 +1,54 @@
-"""The registry of commands. Each is imported only when it is used, so that start-up is quick."""
+"""The registry of commands. A file of them is imported only when one is used or listed."""
 
-import ast
-from importlib import import_module
-from importlib.resources import files
+from inspect import cleandoc
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-COMMANDS = [
-    "compare",
-    "init",
-    "check",
-    "run",
-    "console",
-    "status",
-    "monitor",
-    "polls",
-    "poll",
-    "diff",
-    "tail",
-    "changes",
-    "export",
-    "backfill",
-    "replay",
-    "sink",
-    "relay",
-    "reprocess",
-    "reconcile",
-    "deletes list",
-    "deletes approve",
-    "breaker show",
-    "breaker approve",
-    "feed pause",
-    "feed resume",
-    "feed poll",
-    "feed move",
-    "feed remove",
-    "ledger write",
-    "ledger verify",
-    "ledger history",
-    "ledger head",
-    "ledger export",
-    "ledger events",
-    "ledger prove",
-    "ledger erase",
-    "ledger watch",
-    "ledger migrate",
-    "subscriber list",
-    "subscriber skip",
-    "subscriber remove",
-    "dead-letters list",
-    "dead-letters resend",
-    "dead-letters drop",
-    "hold add",
-    "hold release",
-    "hold list",
-    "quarantine list",
-    "quarantine dismiss",
-    "scope list",
-    "scope remove",
-    "epoch list",
-    "epoch new",
-]
-"""In the order of `--help`. `ledger verify` is in commands/ledger_verify.py."""
+FILES = {
+    "compare": ["compare"],
+    "drafting": ["init", "check"],
+    "stages": ["run", "poll", "diff", "sink", "ledger write"],
+    "status": ["status", "monitor", "polls", "console"],
+    "reading": ["tail", "changes", "export"],
+    "rework": ["backfill", "reprocess", "reconcile"],
+    "approvals": ["deletes list", "deletes approve", "breaker show", "breaker approve"],
+    "feed": [
+        *("feed pause", "feed resume", "feed poll", "feed move", "feed remove"),
+        *("scope list", "scope remove", "epoch list", "epoch new"),
+    ],
+    "ledger": [
+        *("ledger verify", "ledger history", "ledger head", "ledger export", "ledger events"),
+        *("ledger prove", "ledger erase", "ledger watch", "ledger migrate"),
+    ],
+    "subscribers": [
+        *("subscriber list", "subscriber skip", "subscriber remove", "replay", "relay"),
+        *("dead-letters list", "dead-letters resend", "dead-letters drop"),
+    ],
+    "rows": ["hold add", "hold release", "hold list", "quarantine list", "quarantine dismiss"],
+}
+"""The commands in each file of commands/. `ledger verify` is `ledger_verify_command` there."""
+
+HEADINGS = {
+    "Start here": ["compare", "init", "check", "run", "status", "console"],
+    "Read changes": ["tail", "changes", "export", "polls"],
+    "Review what waits": ["deletes", "breaker", "quarantine", "dead-letters"],
+    "Look after a feed": [
+        "feed",
+        "scope",
+        "epoch",
+        "subscriber",
+        "replay",
+        "backfill",
+        "reprocess",
+    ],
+    "Audit": ["ledger", "reconcile", "hold"],
+    "Run one service alone": ["poll", "diff", "sink", "relay", "monitor"],
+}
+"""What `streams --help` lists, in its order."""
 
 GROUPS = {
     "deletes": "See the deletes that are withheld, and approve them.",
@@ -78,12 +62,13 @@ GROUPS = {
     "scope": "See a feed's scopes, and remove one.",
     "epoch": "Move a feed to a new key or partition count.",
 }
-_PACKAGE = "streams.cli.commands"
+_FILE_OF = {command: file for file, commands in FILES.items() for command in commands}
 _PLAIN: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False}
 
 
-def _module_name(name: str) -> str:
-    return name.replace(" ", "_").replace("-", "_")
+def _function(name: str) -> Any:
+    function = name.replace(" ", "_").replace("-", "_")
+    return resolve_name(f"streams.cli.commands.{_FILE_OF[name]}:{function}_command")
 
 
 def _load(name: str) -> Any:
@@ -93,26 +78,27 @@ def _load(name: str) -> Any:
         )
         group.prefix = f"{name} "
         return group
-    module = import_module(f"{_PACKAGE}.{_module_name(name)}")
     single = typer.Typer(add_completion=False, **_PLAIN)
-    single.command(name.split()[-1], help=module.__doc__)(module.command)
+    single.command(name.split()[-1])(_function(name))
     return get_command(single)
 
 
 def _summary(name: str) -> str:
-    """The first line of a command's help, read without importing the command."""
-    if name in GROUPS:
-        return GROUPS[name]
-    source = (files(_PACKAGE) / f"{_module_name(name)}.py").read_text(encoding="utf-8")
-    return (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
+    """The first line of a command's help."""
+    return GROUPS.get(name) or cleandoc(_function(name).__doc__).partition("\n")[0]
 
 
 class _LazyGroup(TyperGroup):
     prefix = ""
 
+    def _sections(self) -> dict[str, list[str]]:
+        if not self.prefix:
+            return HEADINGS
+        ours = (name for name in _FILE_OF if name.startswith(self.prefix))
+        return {"Commands": [name.removeprefix(self.prefix) for name in ours]}
+
     def list_commands(self, ctx: Any) -> list[str]:
-        ours = (name.removeprefix(self.prefix) for name in COMMANDS if name.startswith(self.prefix))
-        return list(dict.fromkeys(name.split()[0] for name in ours))
+        return [name for names in self._sections().values() for name in names]
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name in self.list_commands(ctx):
@@ -122,10 +108,12 @@ class _LazyGroup(TyperGroup):
         return None
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(
-                [(name, _summary(self.prefix + name)) for name in self.list_commands(ctx)]
-            )
+        width = max(map(len, self.list_commands(ctx)))
+        for heading, names in self._sections().items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(name.ljust(width), _summary(self.prefix + name)) for name in names]
+                )
 
 
 def _print_version(wanted: bool) -> None:

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from ops import command_reference, demo_picture
+from streams.cli.app import FILES
 
 COMMANDS = dict(command_reference.commands())
 
@@ -36,12 +37,13 @@ def test_each_command_ends_with_an_example_that_it_would_accept(name):
     command.make_context(name, words)
 
 
-def test_help_loads_no_heavy_library():
+def test_help_lists_every_command_with_the_newcomers_first():
     text, modules = streams("--help")
-    assert "init" in text
+    listed = re.findall(r"^  ([a-z-]+)  +[A-Z]", text.partition("Start here:")[2], re.MULTILINE)
+    assert listed[:2] == ["compare", "init"]
+    assert sorted(listed) == sorted({name.split()[0] for names in FILES.values() for name in names})
     assert "typer" in modules
-    heavy = {"confluent_kafka", "psycopg", "redis", "httpx2", "rich", "structlog", "msgspec"}
-    assert not modules & heavy
+    assert not modules & {"psycopg", "redis", "structlog", "fastapi"}
 
 
 def test_one_poll_does_not_load_the_metrics_library(embedded):

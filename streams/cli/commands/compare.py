@@ -1,9 +1,4 @@
-"""Show what differs between two files.
-
-It needs no feed file, and stores nothing. The files may be in different formats.
-
-Example: streams compare monday.csv tuesday.csv
-"""
+"""The command that compares two files."""
 
 import shlex
 from collections import Counter
@@ -31,7 +26,7 @@ def _fields(purpose: str) -> Any:
     return typer.Option(metavar="FIELD", help=f"{purpose} Repeatable.")
 
 
-def command(
+def compare_command(
     old: Annotated[str, typer.Argument(metavar="OLD", help="The earlier file.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The later file.")],
     key: Annotated[list[str] | None, _fields("A key field, instead of the ones it finds.")] = None,
@@ -53,6 +48,12 @@ def command(
     ] = False,
     json: Json = False,
 ) -> None:
+    """Show what differs between two files.
+
+    It needs no feed file, and stores nothing. The files may be in different formats.
+
+    Example: streams compare monday.csv tuesday.csv
+    """
     if ignore and only:
         raise SettingsError("give --ignore or --only, not both")
     policy = Policy(ignore=tuple(ignore or ()), only=tuple(only or ()))

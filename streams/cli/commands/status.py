@@ -1,29 +1,155 @@
-"""Say whether each feed is idle, behind or dead. Exits 3 if one is not healthy.
-
-Example: streams status feed.toml --watch
-"""
+"""The commands that show how feeds are doing."""
 
 import sys
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import Annotated
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any
 
+import msgspec
 import typer
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
 
-from streams.cli.exits import DONE, LOOK, stop_on_signal
-from streams.cli.options import FeedFiles, Interval, Json
-from streams.cli.output import console, print_json, show
-from streams.cli.status_view import Plots, shown
-from streams.core.health import Status
+from streams.cli.exits import DONE, LOOK, reload_on_signal, stop_on_signal
+from streams.cli.options import (
+    LOOPBACK,
+    EpochNumber,
+    FeedFile,
+    FeedFiles,
+    Interval,
+    Json,
+    MetricsHost,
+    MetricsPort,
+    OnlyScope,
+)
+from streams.cli.output import brief, console, line, print_json, say, show
+from streams.cli.views import count_parts
+from streams.core.health import NOTICES, Code, Status, moment, span
+from streams.feed.file import load_feed
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
+from streams.monitor.metrics import MonitorMetrics, serving
 from streams.monitor.watcher import Watchers, require_a_feed, rounds
-from streams.queries.status import feed_status
+from streams.queries.page import ITEMS_MAX, every_item
+from streams.queries.polls import Poll, polls
+from streams.queries.status import BAD_STATES, STALEST_SCOPES, feed_status, state_of
+from streams.service.log import log
+from streams.store.ledger import epochs
+
+_PARTITIONS_SHOWN = 12
+_PAUSES_SHOWN = 5
+_PLOT_POINTS = 40
+_BARS = "▁▂▃▄▅▆▇█"
+_MONITOR_PORT = 9464
+_ROUND_SECONDS_MAX = 120
+_NAMES = ("feed", "code", "group", "subject")
+_TEXT = ("began", "scope", "outcome")
 
 
-def command(
+class Plots:
+    """The last few looks at each feed."""
+
+    def __init__(self) -> None:
+        self._points: defaultdict[tuple[str, str], deque[float]] = defaultdict(
+            lambda: deque(maxlen=_PLOT_POINTS)
+        )
+        self._entries: dict[str, tuple[float, int]] = {}
+
+    def add(self, status: Status) -> None:
+        self._points[status.feed, "lag"].append(sum(group.messages for group in status.groups))
+        if status.polls:
+            if before := self._entries.get(status.feed):
+                rate = (status.polls.entries - before[1]) / max(status.at - before[0], 0.001)
+                self._points[status.feed, "changes"].append(max(rate, 0))
+            self._entries[status.feed] = status.at, status.polls.entries
+
+    def lines(self, feed: str) -> Iterator[Text]:
+        for name, unit in (("lag", "messages"), ("changes", "a second")):
+            if points := self._points[feed, name]:
+                now = f"  {round(points[-1], 1):,} {unit}, at most {round(max(points), 1):,}"
+                yield line((f"  {name:11}", "dim"), (sparkline(points), "cyan"), now)
+
+
+def sparkline(points: Sequence[float]) -> str:
+    """Only zero gets the lowest bar."""
+    top = max(points)
+    return "".join(_BARS[1 + int(point / top * 6)] if point else _BARS[0] for point in points)
+
+
+def shown(status: Status, plots: Plots | None = None) -> Iterator[RenderableType]:
+    verdict = ("healthy", "bold green") if status.healthy else ("needs attention", "bold red")
+    yield line((status.feed, "bold"), ": ", verdict)
+    for halt in [status.removed] if status.removed else status.pauses[:_PAUSES_SHOWN]:
+        label = "removed" if status.removed else "paused"
+        scope, why = (
+            f"scope {halt.scope}, " if halt.scope else "",
+            halt.reason and f": {halt.reason}",
+        )
+        ago = span(status.at - moment(halt.at))
+        yield line((f"  {label:11}", "yellow"), f"{scope}{ago} ago by {halt.by}{why}")
+    if polls := status.polls:
+        if polls.last and polls.finished_at:
+            ago = f"{span(status.at - polls.finished_at)} ago, "
+            yield line(("  last poll  ", "dim"), ago, *count_parts(polls.last))
+        if (due := status.next_poll_at) is not None:
+            when = f"in {span(due - status.at)}" if due > status.at else "due now"
+            yield line(("  next poll  ", "dim"), when)
+        if any(scope.name for scope in polls.scopes):
+            ages = (
+                f"{s.name} ({span(status.at - s.finished_at) if s.finished_at else 'never'})"
+                for s in polls.stalest[:STALEST_SCOPES]
+            )
+            yield line(("  stalest    ", "dim"), ", ".join(ages))
+        yield line(("  ledger     ", "dim"), f"{polls.entries:,} entries")
+    if plots:
+        yield from plots.lines(status.feed)
+    if status.groups:
+        yield Padding(_table(status), (0, 0, 0, 2), expand=False)
+    for finding in status.findings:
+        mark = ("  note: ", "yellow") if finding.code in NOTICES else ("  problem: ", "bold red")
+        yield line(mark, finding.message)
+        yield line(("    cause: ", "dim"), finding.cause)
+        yield line(("    next:  ", "dim"), (finding.next, "cyan"))
+
+
+def _table(status: Status) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("consumer", overflow="fold")
+    table.add_column("state")
+    for heading in ("members", "lag", "oldest", "catch-up", "retention"):
+        table.add_column(heading, justify="right")
+    for group in status.groups:
+        state = state_of(status, group)
+        style = "red" if state in BAD_STATES.values() else "yellow" if group.messages else "green"
+        table.add_row(
+            line(group.name if group.role in ("subscriber", "sink") else group.role),
+            line((state, style)),
+            "-" if group.members is None else str(group.members),
+            f"{group.messages:,}",
+            *(
+                _span(seconds) if group.messages else "-"
+                for seconds in (group.seconds, group.catch_up_seconds, group.retention_left)
+            ),
+        )
+        behind = sorted((x for x in group.partitions if x.messages), key=lambda x: -x.seconds)
+        for lag in behind[:_PARTITIONS_SHOWN] if len(group.partitions) > 1 else []:
+            name = f"  {lag.topic.rpartition('.')[2]} {lag.partition}"
+            cells = f"{lag.messages:,}", span(lag.seconds), "", _span(lag.retention_left)
+            table.add_row(name, "", "", *cells, style="dim")
+    return table
+
+
+def _span(seconds: float | None) -> str:
+    return "-" if seconds is None else span(seconds)
+
+
+def status_command(
     feeds: FeedFiles,
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep looking, and plot lag and change rate.")
@@ -31,6 +157,10 @@ def command(
     interval: Interval = 2,
     json: Json = False,
 ) -> None:
+    """Say whether each feed is idle, behind or dead. Exits 3 if one is not healthy.
+
+    Example: streams status feed.toml --watch
+    """
     folder, mode, stop = FeedFolder(feeds), choose_mode(), stop_on_signal()
     require_a_feed(folder, mode)
     if watch:
@@ -60,3 +190,122 @@ def _watch(looks: Iterator[list[Status]], json: bool, plotted: bool = True) -> l
             else:
                 show(parts)
     return statuses
+
+
+def monitor_command(
+    feeds: FeedFiles,
+    metrics_port: MetricsPort = _MONITOR_PORT,
+    metrics_host: MetricsHost = LOOPBACK,
+    interval: Interval = 10,
+) -> None:
+    """Export lag and health to Prometheus. It logs each new finding too.
+
+    Example: streams monitor feeds/ --metrics-port 9464
+    """
+    folder, mode = FeedFolder(feeds), choose_mode()
+    require_a_feed(folder, mode)
+    looks = rounds(folder, mode, interval, stop_on_signal(), reload_on_signal())
+    metrics = MonitorMetrics(interval + _ROUND_SECONDS_MAX)
+    standing: set[tuple[str, Code, str | None, str]] = set()
+    with serving(metrics_host, metrics_port or 0, metrics.registry, metrics.obstacles):
+        for statuses in looks:
+            metrics.statuses = statuses
+            found = {(s.feed, f.code, f.group, f.subject): f for s in statuses for f in s.findings}
+            for name in found.keys() - standing:
+                new = found[name]
+                about = {"reason": new.message, "cause": new.cause, "next": new.next}
+                log.warning("finding.raised", **dict(zip(_NAMES, name, strict=True)), **about)
+            for name in standing - found.keys():
+                log.info("finding.cleared", **dict(zip(_NAMES, name, strict=True)))
+            standing = set(found)
+
+
+def polls_command(
+    feed: FeedFile,
+    scope: OnlyScope = None,
+    limit: Annotated[int, typer.Option("--limit", min=1, help="How many polls.")] = 50,
+    epoch: EpochNumber = None,
+    json: Json = False,
+) -> None:
+    """List past polls, the latest first.
+
+    Example: streams polls feed.toml --limit 5
+    """
+    loaded = load_feed(feed)
+    with choose_mode().open_database() as database:
+        chosen = epochs.required(database, loaded.name, epoch)
+        pages = partial(polls, database, chosen, scope=scope, limit=min(limit, ITEMS_MAX))
+        found = islice(every_item(lambda cursor: pages(cursor=cursor)), limit)
+        if json:
+            return print_json(map(_flat, found))
+        listed = list(found)
+    if not listed:
+        return say(f"{loaded.name}: no poll is in the ledger")
+    _print_polls(listed)
+
+
+def _print_polls(listed: list[Poll]) -> None:
+    """A table without its empty columns, and each reason on a line of its own."""
+    rows = list(map(_cells, listed))
+    widths = {
+        name: max(len(name), *(len(row[name]) for row in rows))
+        for name in rows[0]
+        if any(row[name] for row in rows)
+    }
+
+    def aligned(cells: dict[str, str]) -> str:
+        return "  ".join(
+            format(cells[n], f"{'<' if n in _TEXT else '>'}{widths[n]}") for n in widths
+        )
+
+    say((aligned({name: name for name in widths}), "bold"))
+    for poll, row in zip(listed, rows, strict=True):
+        say(aligned(row))
+        if poll.reason:
+            say("  ", (poll.reason, "yellow"))
+
+
+def _flat(poll: Poll) -> dict[str, Any]:
+    """With the counts beside `rows`, as `run --once --json` prints them."""
+    fields = msgspec.structs.asdict(poll)
+    del fields["counts"]
+    return fields | msgspec.structs.asdict(poll.counts)
+
+
+def _cells(poll: Poll) -> dict[str, str]:
+    counts, began = poll.counts, poll.backfilled_at or poll.polled_at
+    return {
+        "began": brief(poll.polled_at),
+        "scope": poll.scope,
+        "outcome": poll.outcome.replace("_", " ") + ("" if poll.whole else " (so far)"),
+        "took": f"{max(moment(poll.finished_at) - moment(began), 0):,.1f}s",
+        "rows": f"{poll.rows:,}",
+        **{name: f"{getattr(counts, name):,}" for name in ("new", "changed", "deleted")},
+        "withheld": f"{counts.missing:,}" if counts.missing else "",
+        "quarantined": f"{counts.quarantined:,}" if counts.quarantined else "",
+    }
+
+
+def console_command(
+    feeds: FeedFiles,
+    port: Annotated[
+        int, typer.Option("--port", min=0, max=65535, metavar="PORT", help="0 is any free one.")
+    ] = 8470,
+    host: Annotated[
+        str,
+        typer.Option(
+            "--host", metavar="ADDRESS", help="Any but loopback needs STREAMS_CONSOLE_TOKENS."
+        ),
+    ] = LOOPBACK,
+) -> None:
+    """Serve the console: pages that show what changed, and an HTTP API.
+
+    Example: streams console feed.toml --port 8470
+    """
+    from streams.web.server import serving
+
+    folder, mode, stop = FeedFolder(feeds), choose_mode(), stop_on_signal()
+    require_a_feed(folder, mode)
+    with serving(folder, mode, host, port) as address:
+        say("The console is at ", (address, "bold"))
+        stop.wait()

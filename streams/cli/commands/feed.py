@@ -1,0 +1,234 @@
+"""The commands that act on a whole feed, its scopes and its epochs."""
+
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+from msgspec.structs import replace
+
+from streams.admin.feed_life import (
+    Removal,
+    begin_epoch,
+    pause,
+    plan_removal,
+    remove_feed,
+    remove_scope,
+    request_poll,
+    resume,
+)
+from streams.cli.commands.stages import report
+from streams.cli.exits import stop_on_signal
+from streams.cli.options import DryRun, FeedFile, Json, LeaveCluster, OnlyScope, Why
+from streams.cli.output import brief, print_json, print_table, say
+from streams.core.errors import SettingsError, StreamsError
+from streams.feed.file import load_feed
+from streams.modes import choose_mode
+from streams.service.log import printable
+from streams.stages.poller.scope_list import ScopeList
+from streams.store.ledger import epochs
+from streams.store.tables import scopes
+
+
+def feed_pause_command(
+    feed: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+) -> None:
+    """Begin no more polls until `feed resume`. The other stages finish their work.
+
+    Example: streams feed pause feed.toml --reason "the source is being migrated"
+    """
+    loaded = load_feed(feed)
+    with choose_mode().open_database() as database:
+        changed = pause(database, loaded, scope or "", reason=reason)
+    if json:
+        return print_json(
+            [{"feed": loaded.name, "scope": scope, "paused": True, "changed": changed}]
+        )
+    say(f"{loaded.name} {scope or ''}".strip(), " is paused" if changed else " was paused already")
+
+
+def feed_resume_command(
+    feed: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+) -> None:
+    """End a pause. A poll that is overdue begins at once.
+
+    Example: streams feed resume feed.toml
+    """
+    loaded = load_feed(feed)
+    with choose_mode().open_database() as database:
+        changed = resume(database, loaded, scope or "", reason=reason)
+    if json:
+        return print_json(
+            [{"feed": loaded.name, "scope": scope, "paused": False, "changed": changed}]
+        )
+    say(f"{loaded.name} {scope or ''}".strip(), " is resumed" if changed else " was not paused")
+
+
+def feed_poll_command(
+    feed: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+) -> None:
+    """Ask the running poller for a poll now, of one scope or of all.
+
+    Example: streams feed poll feed.toml --scope lisbon-02
+    """
+    loaded = load_feed(feed)
+    with choose_mode().open_database() as database:
+        request_poll(database, loaded, scope or "", reason=reason)
+    if json:
+        return print_json([{"feed": loaded.name, "scope": scope, "requested": True}])
+    say(
+        f"{loaded.name} {scope or ''}".strip(),
+        ": a poll is requested; `streams polls` will list it",
+    )
+
+
+def feed_move_command(
+    feed: FeedFile,
+    partitions: Annotated[
+        int | None,
+        typer.Option(
+            "--partitions", min=1, max=1024, metavar="N", help="Unless [topics] names the count."
+        ),
+    ] = None,
+    reason: Why = "",
+    json: Json = False,
+) -> None:
+    """Carry a feed from embedded mode to Kafka, or to another partition count.
+
+    Run it with STREAMS_KAFKA and its companions set, and with the subscribers stopped. The history
+    goes along: an unchanged row gives no delta, and subscribers and sinks go on where they were. If
+    it is stopped, run it again.
+
+    Example: streams feed move feed.toml --reason "it has outgrown one machine"
+    """
+    loaded = load_feed(feed)
+    if partitions and loaded.topics.partitions not in (None, partitions):
+        raise SettingsError(f"{feed}: change `partitions` under [topics], or the stages refuse it")
+    topics = replace(loaded.topics, partitions=partitions or loaded.topics.partitions)
+    new = choose_mode().move_feed(replace(loaded, topics=topics), reason, stop_on_signal())
+    keys = sum(new.inherited or []) if new else 0
+    if json:
+        to = {"epoch": new.number, "partitions": new.partitions, "keys": keys} if new else {}
+        print_json([{"feed": loaded.name, "moved": new is not None, **to}])
+    elif new:
+        say(
+            f"{loaded.name} goes on in epoch {new.number}, with {keys:,} keys on "
+            f"{new.partitions} partitions"
+        )
+    else:
+        say(f"{loaded.name} is on Kafka already, with that many partitions: nothing was moved")
+
+
+def feed_remove_command(
+    feed: FeedFile,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Give up polls that have not reached the ledger.")
+    ] = False,
+    dry_run: DryRun = False,
+    reason: Why = "",
+    json: Json = False,
+) -> None:
+    """Stop a feed's services, and drop its topics and state. Its ledger stays.
+
+    Example: streams feed remove feed.toml --reason "the contract has ended"
+    """
+    loaded, mode = load_feed(feed), choose_mode()
+    with mode.open_database() as database:
+        plan = plan_removal(loaded, mode, database)
+        for text in [] if json else _lines(plan):
+            say(text)
+        if not dry_run:
+            if not yes:
+                _ask(plan, shown=not json)
+            remove_feed(loaded, mode, database, stop_on_signal(), force=force, reason=reason)
+    if json:
+        print_json([msgspec.structs.asdict(plan) | {"removed": not dry_run}])
+    elif not dry_run:
+        say(f"{loaded.name} is removed. Keep {feed} to read or verify its ledger")
+
+
+def _lines(plan: Removal) -> list[str]:
+    return [
+        f"Removing {plan.feed} drops:",
+        *(f"  {thing}" for thing in plan.drops),
+        *(f"{name} has {count:,} messages still to read" for name, count in plan.unread.items()),
+        f"The ledger stays, with its {plan.ledger_entries:,} entries.",
+    ]
+
+
+def _ask(plan: Removal, *, shown: bool) -> None:
+    lines = [*([] if shown else _lines(plan)), f"Remove {plan.feed}? [y/N] "]
+    print(*map(printable, lines), sep="\n", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    if not answer:
+        raise SettingsError("nothing was removed, since there was no answer: pass --yes")
+    if answer.strip().lower() not in ("y", "yes", plan.feed.lower()):
+        raise StreamsError("nothing was removed")
+
+
+def scope_list_command(feed: FeedFile, json: Json = False) -> None:
+    """List the scopes that the feed names, and those that it used to.
+
+    Example: streams scope list feed.toml
+    """
+    loaded = load_feed(feed)
+    with choose_mode().open_database() as database:
+        listed = set(ScopeList(loaded, database).listed())
+        polled = scopes.polled(database, epochs.required(database, loaded.name))
+    rows = [(scope, scope in listed, polled.get(scope)) for scope in sorted(listed | polled.keys())]
+    if json:
+        return print_json({"scope": s, "listed": known, "polled_at": at} for s, known, at in rows)
+    print_table(
+        ("scope", "listed", "last poll began"),
+        ((s or '""', "yes" if known else "no", brief(at or "never")) for s, known, at in rows),
+    )
+
+
+def scope_remove_command(
+    feed: FeedFile,
+    scope: Annotated[str, typer.Argument(help="A scope that the feed no longer lists.")],
+    json: Json = False,
+) -> None:
+    """Delete every row of a scope, with a delta for each. Held keys stay.
+
+    Example: streams scope remove feed.toml lisbon-02
+    """
+    summary = remove_scope(load_feed(feed), scope, choose_mode(), stop_on_signal())
+    raise typer.Exit(report(summary, json))
+
+
+def epoch_list_command(feed: FeedFile, json: Json = False) -> None:
+    """List a feed's epochs.
+
+    Example: streams epoch list feed.toml
+    """
+    name = load_feed(feed).name
+    with choose_mode().open_database() as database:
+        found = epochs.listed(database, name)
+    if json:
+        return print_json(found)
+    print_table(
+        ("epoch", "began", "key", "partitions"),
+        ((e.number, brief(e.began_at), ", ".join(e.key_fields), e.partitions) for e in found),
+    )
+
+
+def epoch_new_command(
+    feed: FeedFile,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on although the topics hold unhandled messages.")
+    ] = False,
+    leave_cluster: LeaveCluster = None,
+) -> None:
+    """Start afresh under the feed file's key and partition count. Stop the stages first.
+
+    The topics are deleted and created again, and every row comes again as new. The old history
+    stays in the ledger.
+
+    Example: streams epoch new feed.toml
+    """
+    epoch = begin_epoch(load_feed(feed), choose_mode(), force=force, leave_cluster=leave_cluster)
+    say(f"{epoch.feed}: epoch {epoch.number} has begun; its first poll gives every row as new")

@@ -1,0 +1,311 @@
+"""The commands that check and read the ledger."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from msgspec.structs import replace
+
+from streams.admin.erase import erase, lift
+from streams.cli.commands.stages import serve_stages
+from streams.cli.exits import DONE, FAILED, LOOK, stop_on_signal
+from streams.cli.options import (
+    LOOPBACK,
+    AlwaysJson,
+    EpochNumber,
+    FeedFile,
+    FeedFiles,
+    Json,
+    KeyParts,
+    MetricsHost,
+    MetricsPort,
+    OneEpoch,
+    Scope,
+    Why,
+    file_option,
+)
+from streams.cli.output import brief, key_label, print_json, say
+from streams.cli.views import print_delta
+from streams.core.errors import SettingsError, StreamsError
+from streams.feed.file import load_feed
+from streams.modes import choose_mode
+from streams.queries.history import whole_history
+from streams.queries.page import named_key
+from streams.service.log import hushed, log
+from streams.service.poll_log import POLL_EVENTS
+from streams.store.audit import archive, heads, proofs
+from streams.store.audit.verify import UNCOVERED, verify
+from streams.store.ledger import decisions, epochs
+from streams.store.ledger.erasures import Exclusion
+
+
+def ledger_verify_command(
+    feed: Annotated[
+        Path | None,
+        typer.Argument(metavar="FEED", help="A feed file; not needed with --file or --proof."),
+    ] = None,
+    head: Annotated[
+        list[Path] | None, file_option("--head", "Catch a cut or a rewrite by this earlier head.")
+    ] = None,
+    public_key: Annotated[
+        Path | None, file_option("--public-key", "Require this key's signature on each head.")
+    ] = None,
+    file: Annotated[
+        list[Path] | None,
+        file_option("--file", "Check an export or a sink's folder; repeat it, oldest first."),
+    ] = None,
+    proof: Annotated[
+        Path | None, file_option("--proof", "Check what `ledger prove` wrote instead.")
+    ] = None,
+    epoch: OneEpoch = None,
+    json: Json = False,
+) -> None:
+    """Check each chain, and each row against its hash. Exits 1 if anything is broken.
+
+    Example: streams ledger verify feed.toml --head head.json
+    """
+    if public_key and not head:
+        raise SettingsError("--public-key checks a head's signature: pass --head too")
+    name = load_feed(feed).name if feed else None
+    kept = [heads.read(path, public_key) for path in head or []]
+    if not public_key and any(item.signature for item in kept):
+        log.warning("head.unchecked", reason="the head is signed: pass --public-key to check that")
+    if proof:
+        found = proofs.check(proofs.read(proof), kept)
+        if name not in (None, found.feed):
+            raise SettingsError(f"the proof is of {found.feed}, not of {name}")
+    elif file:
+        found = archive.verify_files(_files_in(file), name, kept, epoch)
+    elif name:
+        with choose_mode().open_database() as database:
+            found = verify(database, name, kept, epoch)
+    else:
+        raise SettingsError("name a feed file, or an export with --file")
+    name = found.feed
+    if json:
+        print_json([{"feed": name, "ok": found.ok, **msgspec.structs.asdict(found)}])
+    elif found.ok:
+        what = (
+            (": the proof is ", ("sound", "green"))
+            if proof
+            else (": the ledger is ", ("intact", "green"))
+        )
+        counts = {
+            "entries": found.entries,
+            "of them erased": found.erased,
+            "decisions": found.decisions,
+        }
+        listed = ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n or kind == "entries")
+        say((name, "bold"), *what, f": {listed}")
+    for bad in [] if json else found.breaks:
+        advice = ": pass `ledger events --json` as another --file" * bool(
+            file and bad.reason == UNCOVERED
+        )
+        say((name, "bold"), ": ", ("broken", "red"), f" at {bad}{advice}")
+    raise typer.Exit(DONE if found.ok else FAILED)
+
+
+def _files_in(paths: list[Path]) -> list[Path]:
+    """Replace each folder by its .jsonl files, whose names a `files` sink makes sort in order."""
+    return [
+        found
+        for path in paths
+        for found in (
+            sorted(path.rglob("*.jsonl"), key=lambda p: p.name) if path.is_dir() else [path]
+        )
+    ]
+
+
+def ledger_history_command(
+    feed: FeedFile, key: KeyParts, scope: Scope = "", epoch: EpochNumber = None, json: Json = False
+) -> None:
+    """Show one row's life, field by field, and when it was last seen.
+
+    Each entry is checked against its hashes. Exits 1 if one is broken.
+
+    Example: streams ledger history feed.toml 1042
+    """
+    loaded = load_feed(feed)
+    with choose_mode().open_database() as database:
+        chosen = epochs.required(database, loaded.name, epoch)
+        named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
+        seen, flawed = None, 0
+        for version in whole_history(database, chosen, scope, named):
+            seen = version.last_seen_at or seen
+            flawed += bool(version.flaw)
+            if json:
+                print_json([version.as_json()])
+                continue
+            print_delta(version.delta)
+            if version.flaw:
+                say((f"        broken: {version.flaw}", "red"))
+            if version.backfilled_at:
+                say((f"        backfilled at {brief(version.backfilled_at)}", "dim"))
+    if seen is None:
+        label = key_label(scope, named)
+        raise StreamsError(f"{loaded.name} has no entry for {label} in epoch {chosen.number}")
+    if not json:
+        say(f"last seen at the source: {brief(seen)}")
+    if flawed:
+        raise StreamsError(f"{flawed} of these entries are broken: run `streams ledger verify`")
+
+
+def ledger_head_command(
+    feed: FeedFile,
+    sign: Annotated[
+        Path | None, file_option("--sign", "Sign with this Ed25519 private key.")
+    ] = None,
+    json: AlwaysJson = False,
+) -> None:
+    """Print the ends of the chains, to keep elsewhere for `verify --head`.
+
+    Example: streams ledger head feed.toml --sign private.pem > head.json
+    """
+    name = load_feed(feed).name
+    with choose_mode().open_database() as database:
+        print_json([heads.take(database, name, sign)])
+
+
+def ledger_export_command(
+    feed: FeedFile,
+    after: Annotated[Path | None, file_option("--after", "Only what came after this head.")] = None,
+    until: Annotated[Path | None, file_option("--until", "Only up to this head.")] = None,
+    epoch: OneEpoch = None,
+    json: AlwaysJson = False,
+) -> None:
+    """Write the entries as JSON Lines, which `verify --file` checks without a database.
+
+    Example: streams ledger export feed.toml > ledger.jsonl
+    """
+    name = load_feed(feed).name
+    first, last = (heads.read(path) if path else None for path in (after, until))
+    with choose_mode().open_database() as database:
+        print_json(archive.lines(database, name, epoch, first, last))
+
+
+def ledger_events_command(
+    feed: FeedFile,
+    kind: Annotated[
+        str, typer.Option("--kind", help="Only the kinds that begin so, such as hold.")
+    ] = "",
+    json: Json = False,
+) -> None:
+    """List the chained decisions: holds, approvals, erasures, epochs, policies and the like.
+
+    Give the output of --json to `ledger verify --file`, beside an export.
+
+    Example: streams ledger events feed.toml
+    """
+    name = load_feed(feed).name
+    with choose_mode().open_database() as database:
+        epochs.required(database, name)
+        found = (it for it in decisions.listed(database, name) if it.kind.startswith(kind))
+        if json:
+            return print_json(map(archive.decision_line, found))
+        for decision in found:
+            said = decision.statement
+            who = f"{said.by} (role {decision.role})" if decision.role else said.by
+            say(
+                f"{decision.number:>4}  ",
+                (decision.kind, "bold"),
+                (f"  {brief(said.at)} {who}", "dim"),
+            )
+            detail = {name: it for name, it in said.detail.items() if name != "row_sha256"}
+            for text in filter(
+                None, [said.reason, detail and msgspec.json.encode(detail).decode()]
+            ):
+                say(f"      {text}")
+
+
+def ledger_prove_command(
+    feed: FeedFile,
+    head: Annotated[list[Path], file_option("--head", "The head; or two, the earlier first.")],
+    key: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY...]", help="Each key field's value, or name=value."),
+    ] = None,
+    scope: Scope = "",
+    epoch: EpochNumber = None,
+    json: AlwaysJson = False,
+) -> None:
+    """Print one key's entries with proofs that a head covers them, and nothing of any other row.
+
+    With no key and two heads, it proves that the later head extends the earlier.
+    `ledger verify --proof` checks either without a database.
+
+    Example: streams ledger prove feed.toml 1042 --head head.json > proof.json
+    """
+    if len(head) != (1 if key else 2):
+        raise SettingsError("give a key and one --head, or no key and two")
+    loaded, kept = load_feed(feed), list(map(heads.read, head))
+    with choose_mode().open_database() as database:
+        if not key:
+            return print_json([proofs.prove_extension(database, loaded.name, *kept)])
+        chosen = epochs.required(database, loaded.name, epoch)
+        named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
+        print_json([proofs.prove_key(database, chosen, scope, named, kept[0])])
+
+
+def ledger_erase_command(
+    feed: FeedFile,
+    key: KeyParts,
+    reason: Why = "",
+    scope: Scope = "",
+    lifting: Annotated[
+        bool, typer.Option("--lift", help="Erase nothing, and let the key into polls again.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Erase one key's content, and keep the chain valid. It cannot be undone.
+
+    The key is deleted for subscribers, and kept out of later polls until `--lift`. It ends by
+    saying what remains. If it is stopped, run it again.
+
+    Example: streams ledger erase feed.toml 1042 --reason "request 26-31"
+    """
+    hushed.update(POLL_EVENTS)
+    loaded = load_feed(feed)
+    it = Exclusion(scope, named_key(loaded, scope, key), reason=reason)
+    name, label = (loaded.name, "bold"), key_label(scope, it.key)
+    if lifting:
+        lift(loaded, choose_mode(), it)
+        if json:
+            return print_json(
+                [{"feed": loaded.name, "scope": scope, "key": it.key, "lifted": True}]
+            )
+        return say(name, f": {label} is polled again. A cursor feed needs one poll with --rewind")
+    done = erase(loaded, choose_mode(), it, stop_on_signal())
+    if json:
+        print_json([done])
+    else:
+        counts = f"{done.entries:,} entries, {done.quarantined:,} quarantined rows"
+        say(name, f": {label} is erased from {counts} and {done.documents:,} documents")
+        if not (done.entries or done.quarantined):
+            say(("  the ledger had no row with this key: check its spelling", "yellow"))
+        say("  Subscribers get a delete. " if done.deleted else "  ", "Later polls leave it out.")
+        say("  What remains, and until when:")
+        for left in done.remains:
+            say(f"    {left.what}: ", (left.until, "dim"))
+    raise typer.Exit(DONE if done.finished else LOOK)
+
+
+def ledger_watch_command(
+    feeds: FeedFiles, metrics_port: MetricsPort = None, metrics_host: MetricsHost = LOOPBACK
+) -> None:
+    """Verify the ledger all the time, and write heads and reconcile as [audit] says.
+
+    `run` does the same for each feed that has an [audit] table.
+
+    Example: streams ledger watch feeds/
+    """
+    serve_stages(feeds, ["auditor"], metrics_host, metrics_port)
+
+
+def ledger_migrate_command() -> None:
+    """Create the ledger's tables, or bring them up to date. Stages do so too, if they may.
+
+    Example: streams ledger migrate
+    """
+    choose_mode().open_database(create=True).close()
+    print("the ledger's tables are up to date")

@@ -1,0 +1,212 @@
+"""The commands that read a feed's deltas and rows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from msgspec.structs import replace
+
+from streams.cli.exits import stop_on_signal
+from streams.cli.options import (
+    EpochNumber,
+    FeedFile,
+    Json,
+    NoFollow,
+    OnlyFields,
+    OnlyOps,
+    OnlyScope,
+)
+from streams.cli.output import brief, print_csv, print_json, say
+from streams.cli.views import print_change, print_delta
+from streams.core.errors import SettingsError
+from streams.core.protocol.delta_filter import DeltaFilter
+from streams.core.protocol.records import delta_object
+from streams.core.rows.instants import time_text
+from streams.core.rows.policy import CompiledPolicy
+from streams.delivery.subscribers.start import tail
+from streams.feed.file import load_feed
+from streams.modes import choose_mode
+from streams.queries.export import Export
+from streams.queries.net_changes import NetChange, net_changes, table
+from streams.queries.page import as_stored, some_parts, typed_time
+from streams.service.log import log
+from streams.store.ledger import epochs
+
+
+def tail_command(
+    feed: FeedFile,
+    from_start: Annotated[
+        bool, typer.Option("--from-start", help="Begin with the first delta, not the next.")
+    ] = False,
+    since: Annotated[
+        str | None,
+        typer.Option("--since", metavar="TIME", help="Begin at a time, such as 2026-03-01 or 2h."),
+    ] = None,
+    until: Annotated[
+        str | None,
+        typer.Option("--until", metavar="TIME", help="End at a time; exit if it is past."),
+    ] = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option("--key", help="Only this key: one --key for each field, or some name=value."),
+    ] = None,
+    op: OnlyOps = None,
+    field: OnlyFields = None,
+    scope: OnlyScope = None,
+    group: Annotated[
+        str | None,
+        typer.Option("--group", help="Keep a position under this name, and go on from it."),
+    ] = None,
+    epoch: EpochNumber = None,
+    no_follow: NoFollow = False,
+    json: Json = False,
+) -> None:
+    """Print the deltas, each once.
+
+    Example: streams tail feed.toml --from-start --no-follow
+    """
+    if since is not None and from_start:
+        raise SettingsError("pass --since or --from-start, not both")
+    if group is not None and until is not None:
+        raise SettingsError("a group would lose the deltas after --until: pass only one of them")
+    loaded = load_feed(feed)
+    only = DeltaFilter(
+        since=None if since is None else typed_time(since),
+        until=None if until is None else typed_time(until),
+        ops=tuple(one.value for one in op or ()),
+        fields=tuple(field or ()),
+        scope=scope,
+    )
+    if only.since and only.until and only.since > only.until:
+        raise SettingsError("--since is later than --until")
+    is_past = only.until is not None and only.until <= time_text(datetime.now(UTC))
+    wanted = cache(lambda fields: as_stored(loaded, some_parts(fields, key or [])))
+    runs = tail(
+        loaded.name,
+        choose_mode(),
+        stop_on_signal(),
+        from_start=from_start or (is_past and since is None),
+        since=only.since,
+        epoch=epoch,
+        follow=not (no_follow or is_past),
+        group=group,
+    )
+    if group is not None:  # --since says only where a new group begins
+        only = replace(only, since=None)
+    with closing(runs):
+        for run in runs:
+            deltas = [
+                delta
+                for delta in run
+                if only.passes(delta)
+                if not key or wanted(tuple(delta.key)).items() <= delta.key.items()
+            ]
+            if json:
+                print_json(map(delta_object, deltas))
+            else:
+                for delta in deltas:
+                    print_delta(delta)
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    csv = "csv"
+
+
+def changes_command(
+    feed: FeedFile,
+    since: Annotated[
+        str,
+        typer.Option("--since", metavar="TIME", help="From the rows as of then: a date, or 2h."),
+    ],
+    until: Annotated[
+        str | None,
+        typer.Option("--until", metavar="TIME", help="To the rows as of then, instead of now."),
+    ] = None,
+    op: OnlyOps = None,
+    field: OnlyFields = None,
+    scope: OnlyScope = None,
+    format: Annotated[
+        Format, typer.Option("--format", help="CSV has a line for each field.")
+    ] = Format.text,
+    epoch: EpochNumber = None,
+    json: Json = False,
+) -> None:
+    """Show each key's net change between two times. A row that changed back is left out.
+
+    Example: streams changes feed.toml --since 2026-03-01 --until 2026-04-01 --format csv
+    """
+    loaded = load_feed(feed)
+    only = DeltaFilter(
+        since=typed_time(since, just_after=True),
+        until=None if until is None else typed_time(until),
+        ops=tuple(one.value for one in op or ()),
+        fields=tuple(field or ()),
+        scope=scope,
+    )
+    if until is not None and typed_time(since) > typed_time(until):
+        raise SettingsError("--since is later than --until")
+    with choose_mode().open_database() as database:
+        chosen = epochs.required(database, loaded.name, epoch)
+        found = net_changes(database, chosen, CompiledPolicy(loaded.policy), only)
+        if json or format is Format.json:
+            print_json(change.as_json() for change in found)
+        elif format is Format.csv:
+            print_csv(table(chosen, found, scoped=loaded.scopes is not None))
+        else:
+            _print_changes(loaded.name, found)
+
+
+def _print_changes(feed: str, found: Iterator[NetChange]) -> None:
+    counts = Counter(new=0, changed=0, deleted=0)
+    for change in found:
+        counts[change.op] += 1
+        steps = f", in {change.deltas} steps" if change.deltas > 1 else ""
+        print_change(change, brief(change.last_at) + steps)
+    say((feed, "bold"), ": ", ", ".join(f"{count:,} {op}" for op, count in counts.items()))
+
+
+class RowFormat(StrEnum):
+    jsonl = "jsonl"
+    csv = "csv"
+
+
+def export_command(
+    feed: FeedFile,
+    as_of: Annotated[
+        str | None,
+        typer.Option("--as-of", metavar="TIME", help="After the polls that had begun by then."),
+    ] = None,
+    format: Annotated[RowFormat, typer.Option("--format", help="Of the rows.")] = RowFormat.jsonl,
+    position: Annotated[
+        Path | None,
+        typer.Option("--position", metavar="FILE", help="Write the position to go on from here."),
+    ] = None,
+    epoch: EpochNumber = None,
+) -> None:
+    """Write the rows as they are, or were, and the position to subscribe from.
+
+    Example: streams export feed.toml --format csv --position position.json > rows.csv
+    """
+    name = load_feed(feed).name
+    time = None if as_of is None else typed_time(as_of, just_after=True)
+    with choose_mode().open_database() as database:
+        found = Export(database, epochs.required(database, name, epoch), time)
+        if format is RowFormat.jsonl:
+            print_json(map(msgspec.Raw, found.rows(database)))
+        else:
+            print_csv(found.table(database))
+    try:
+        if position:
+            position.write_text(found.position.text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise SettingsError(f"{position}: cannot write the position: {error.strerror}") from None
+    log.info("export.finished", feed=name, rows=len(found), position=found.position.text)

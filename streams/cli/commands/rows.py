@@ -1,0 +1,190 @@
+"""The commands for single rows: those under a legal hold, and those in quarantine."""
+
+import getpass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import typer
+
+from streams.cli.options import EpochNumber, FeedFile, Json, KeyParts, Scope
+from streams.cli.output import brief, key_label, print_json, print_table, say
+from streams.core.errors import SettingsError
+from streams.feed.file import load_feed
+from streams.modes import choose_mode
+from streams.queries.page import every_item, named_key
+from streams.queries.quarantine import QuarantinedRow, quarantine
+from streams.store import moves
+from streams.store.db.database import Database, NoLedger
+from streams.store.ledger import entries, epochs, holds
+from streams.store.tables import quarantine as stored
+
+Reason = Annotated[str, typer.Option("--reason", help="Why; it is kept in the ledger's database.")]
+_EXCERPT_CHARS = 200
+
+
+def _open_ledger() -> Database:
+    """Open the ledger, and create none: a hold in a store that no poller reads holds nothing."""
+    mode = choose_mode()
+    try:
+        return mode.open_database()
+    except NoLedger as error:
+        raise NoLedger(
+            f"nothing was recorded, since {error}. To hold a key before the first poll, run "
+            "`streams ledger migrate` first, with the same STREAMS_* settings as the poller"
+        ) from None
+
+
+def record_hold(
+    action: Literal["add", "release"],
+    path: Path,
+    parts: list[str],
+    reason: str,
+    scope: str,
+    *,
+    json: bool,
+) -> None:
+    feed = load_feed(path)
+    key = named_key(feed, scope, parts)
+    if not reason.strip():
+        raise SettingsError("give a reason with --reason")
+    event = holds.HoldEvent(
+        action=action, scope=scope, key=key, reason=reason, by=getpass.getuser()
+    )
+    with _open_ledger() as database:
+        if epoch := epochs.latest(database, feed.name):
+            moves.refuse_sealed(database, feed.name, epoch.number)
+        holds.record(database, feed.name, event)
+        known = entries.knows(database, feed.name, scope, key)
+    if json:
+        return print_json([{"feed": feed.name, **msgspec.structs.asdict(event), "known": known}])
+    say(f"{feed.name}: {key_label(scope, key)} is {'held' if action == 'add' else 'released'}")
+    if epoch is None:
+        warning = "  this ledger does not know the feed: see that its poller has these STREAMS_*"
+        say((f"{warning} settings", "yellow"))
+    elif not known and action == "add":
+        say(("  the ledger has no row with this key yet: check its spelling", "yellow"))
+
+
+def hold_add_command(
+    feed: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
+) -> None:
+    """Hold a key: from the next poll on, none of its changes is delivered.
+
+    Example: streams hold add feed.toml 1042 --reason "case 26-114"
+    """
+    record_hold("add", feed, key, reason, scope, json=json)
+
+
+def hold_release_command(
+    feed: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
+) -> None:
+    """Release a key: the next poll delivers its latest state.
+
+    Example: streams hold release feed.toml 1042 --reason "case closed"
+    """
+    record_hold("release", feed, key, reason, scope, json=json)
+
+
+def hold_list_command(
+    feed: FeedFile,
+    history: Annotated[bool, typer.Option("--history", help="Every add and release.")] = False,
+    json: Json = False,
+) -> None:
+    """List the holds in force.
+
+    Example: streams hold list feed.toml
+    """
+    name = load_feed(feed).name
+    with choose_mode().open_database() as database:
+        events = holds.events(database, name)
+    events = events if history else list(holds.in_force(events).values())
+    if json:
+        return print_json(events)
+    print_table(
+        ("key", "action", "at", "by", "reason"),
+        ((key_label(e.scope, e.key), e.action, brief(e.at), e.by, e.reason) for e in events),
+    )
+
+
+def quarantine_list_command(
+    feed: FeedFile,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also the rows that later snapshots no longer had.")
+    ] = False,
+    epoch: EpochNumber = None,
+    json: Json = False,
+) -> None:
+    """List the quarantined rows and why, each once however many polls brought it.
+
+    Example: streams quarantine list feed.toml
+    """
+    loaded, count = load_feed(feed), 0
+    with choose_mode().open_database() as database:
+        chosen = epochs.required(database, loaded.name, epoch)
+        pages = partial(quarantine, database, loaded, chosen, with_fixed=everything)
+        for item in every_item(lambda cursor: pages(cursor=cursor)):
+            count += 1
+            if json:
+                print_json([item])
+            else:
+                _print_quarantined(item)
+    if not count and not json:
+        say(f"{loaded.name}: no row is in quarantine")
+
+
+def _print_quarantined(item: QuarantinedRow) -> None:
+    label = key_label(item.scope, item.key) + ("" if item.key else " (no key)")
+    when = f"  {item.times}× since {brief(item.first_at)}, last {brief(item.last_at)}"
+    say((label.strip(), "bold"), (when + (", fixed" if item.fixed else ""), "dim"))
+    say("  ", (f"line {item.line}: " if item.line else "") + item.reason)
+    say("  ", (item.row[:_EXCERPT_CHARS], "dim"))
+
+
+def quarantine_dismiss_command(
+    feed: FeedFile,
+    reason: Annotated[str, typer.Option("--reason", help="Why; it is kept in the ledger.")],
+    parts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY]...", help="Each key field's value, or as name=value."),
+    ] = None,
+    every: Annotated[
+        bool, typer.Option("--all", help="Every undelivered row, also those without a key.")
+    ] = False,
+    scope: Annotated[str | None, typer.Option("--scope", help="Only in this scope.")] = None,
+    json: Json = False,
+) -> None:
+    """Give up a cursor feed's quarantined rows, so that they are no longer a finding.
+
+    The rows stay in `quarantine list --all`. To deliver them instead, fix them at the source, or
+    fix the feed file and poll once with --rewind.
+
+    Example: streams quarantine dismiss feed.toml 1042 --reason "a test record"
+    """
+    loaded = load_feed(feed)
+    if not loaded.cursor:
+        raise SettingsError(
+            f"{loaded.name} has no [cursor]: a row leaves its quarantine with the first snapshot "
+            "that has it fixed, or lacks it"
+        )
+    if every == bool(parts):
+        raise SettingsError("name one row's key, or pass --all")
+    if not reason.strip():
+        raise SettingsError("give a reason with --reason")
+    key = named_key(loaded, scope or "", parts) if parts else None
+    with choose_mode().open_database() as database:
+        waiting = stored.listed(database, epochs.required(database, loaded.name))
+        rows = [
+            row
+            for row in (subject.latest for subject in waiting)
+            if scope in (None, row.scope) and key in (None, row.key)
+        ]
+        if key and not rows:
+            raise SettingsError("no undelivered row has this key: see `streams quarantine list`")
+        if rows:
+            stored.dismiss(database, loaded.name, rows, reason)
+    if json:
+        print_json([{"feed": loaded.name, "dismissed": len(rows)}])
+    else:
+        say(f"{loaded.name}: {len(rows):,} dismissed")

@@ -1,0 +1,250 @@
+"""The commands for subscribers, sinks and their dead letters."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+import typer
+from msgspec.structs import replace
+
+from streams.admin.subscribers import (
+    chosen_letters,
+    drop,
+    next_deltas,
+    remove,
+    replay,
+    resend,
+    skip,
+)
+from streams.cli.commands.stages import catch_up_sinks
+from streams.cli.exits import DONE, LOOK, exit_with_worst, stop_on_signal
+from streams.cli.options import DryRun, FeedFile, Json, NoFollow, Why
+from streams.cli.output import brief, key_label, print_json, print_table, say
+from streams.core.errors import SettingsError, Unavailable
+from streams.core.protocol.records import delta_object
+from streams.core.rows.instants import time_text
+from streams.delivery.sinks.relay import Relay
+from streams.delivery.sinks.topic_formats import encoder
+from streams.feed.file import load_feed
+from streams.feed.sink_settings import TopicFormat
+from streams.modes import choose_mode
+from streams.modes.reader import Request
+from streams.monitor.watcher import Watcher
+from streams.queries.page import typed_time
+from streams.queries.status import feed_status
+from streams.service.log import log
+from streams.store.ledger import epochs
+from streams.store.tables import dead_letters
+
+GroupName = Annotated[
+    str, typer.Option("--group", "--sink", metavar="NAME", help="A group's or a sink's name.")
+]
+DeltaIds = Annotated[
+    list[str] | None,
+    typer.Option("--delta", metavar="ID", help="Only this delta; the id's start is enough."),
+]
+_SHOWN = ("id", "partition", "seq", "op", "scope", "key")
+
+
+def subscriber_list_command(feed: FeedFile, json: Json = False) -> None:
+    """List the groups and the sinks, with their lag and the deltas that they get next.
+
+    Example: streams subscriber list feed.toml
+    """
+    loaded, mode = load_feed(feed), choose_mode()
+    status, objects, rows = Watcher(loaded, mode).look(), [], []
+    for finding in (finding for finding in status.findings if finding.code == "server_down"):
+        raise Unavailable(finding.cause)
+    with mode.open_database() as database:
+        epoch = epochs.required(database, loaded.name)
+        for group, shown in zip(status.groups, feed_status(status).groups, strict=True):
+            if group.role in ("subscriber", "sink"):
+                seqs = {lag.partition: lag.done for lag in group.partitions}
+                waiting = next_deltas(database, epoch, seqs)
+                places = [{name: getattr(delta, name) for name in _SHOWN} for delta in waiting]
+                objects.append(msgspec.structs.asdict(shown) | {"next": places})
+                first = [group.name, group.role, shown.state, f"{group.messages:,}"]
+                labels = [f"{d.id[:12]} {d.op} {key_label(d.scope, d.key)}" for d in waiting]
+                for number, label in enumerate(labels or [""]):
+                    rows.append([*([""] * len(first) if number else first), label])
+    if json:
+        print_json(objects)
+    elif rows:
+        print_table(["name", "kind", "state", "lag", "next"], rows)
+    else:
+        say((loaded.name, "bold"), ": no subscribers")
+
+
+def subscriber_skip_command(
+    feed: FeedFile,
+    group: GroupName,
+    delta: Annotated[
+        str | None,
+        typer.Option("--delta", metavar="ID", help="Which, if several partitions are behind."),
+    ] = None,
+    reason: Why = "",
+    json: Json = False,
+) -> None:
+    """Pass over the one delta that a sink, or a stopped group, cannot get past.
+
+    It is kept as a dead letter.
+
+    Example: streams subscriber skip feed.toml --group pricing --reason "rate is not a number"
+    """
+    skipped = skip(load_feed(feed), group, choose_mode(), delta_id=delta, reason=reason)
+    if json:
+        return print_json([{"group": group, "skipped": delta_object(skipped)}])
+    what = f"{skipped.id[:12]} ({skipped.op} {key_label(skipped.scope, skipped.key)})"
+    say((skipped.feed, "bold"), f": {group} skips {what}")
+
+
+def subscriber_remove_command(
+    feed: FeedFile, group: GroupName, reason: Why = "", json: Json = False
+) -> None:
+    """Forget a stopped group's or sink's position and dead letters.
+
+    Example: streams subscriber remove feed.toml --group pricing --reason "service retired"
+    """
+    loaded = load_feed(feed)
+    remove(loaded, group, choose_mode(), reason=reason)
+    if json:
+        return print_json([{"feed": loaded.name, "group": group, "removed": True}])
+    say((loaded.name, "bold"), f": {group} is removed")
+
+
+def dead_letters_list_command(
+    feed: FeedFile,
+    group: Annotated[
+        str | None, typer.Option("--group", "--sink", metavar="NAME", help="Only this one's.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List the deltas that sinks have given up, and those that were skipped.
+
+    Example: streams dead-letters list feed.toml --json
+    """
+    name = load_feed(feed).name
+    with choose_mode().open_database() as database:
+        found = chosen_letters(database, name, group, ())
+    if json:
+        return print_json(
+            {"group": x.subscriber, "at": x.added_at, "reason": x.reason}
+            | {"delta": delta and delta_object(delta)}
+            for x, delta in found
+        )
+    if not found:
+        return say((name, "bold"), ": no dead letters")
+    rows = []
+    for letter, delta in found:
+        what = f"{delta.id[:12]} {delta.op} {key_label(delta.scope, delta.key)}" if delta else "?"
+        rows.append((letter.subscriber, brief(letter.added_at), what, letter.reason))
+    print_table(["name", "at", "delta", "reason"], rows)
+
+
+def dead_letters_resend_command(
+    feed: FeedFile, sink: GroupName, delta: DeltaIds = None, reason: Why = "", json: Json = False
+) -> None:
+    """Send a sink's dead letters again. It exits 3 if any is refused once more.
+
+    Example: streams dead-letters resend feed.toml --sink pricing
+    """
+    loaded, mode = load_feed(feed), choose_mode()
+    with mode.open_database() as database:
+        letters = [x for x, _ in chosen_letters(database, loaded.name, sink, delta or ())]
+        resend(database, loaded, sink, letters, reason)
+        alone = replace(loaded, sink=tuple(each for each in loaded.sink if each.name == sink))
+        outcomes = catch_up_sinks([alone], mode, stop_on_signal(), time_text(datetime.now(UTC)))
+        if any(outcomes.values()):
+            exit_with_worst(outcomes.values())
+        dead = {letter[:5] for letter in dead_letters.listed(database, loaded.name, sink)}
+    left = sum(letter[:5] in dead for letter in letters)
+    sent = len(letters) - left
+    if json:
+        print_json([{"feed": loaded.name, "sink": sink, "delivered": sent, "refused": left}])
+    else:
+        say((loaded.name, "bold"), f": {sink}: {sent:,} delivered, {left:,} refused again")
+    exit_with_worst([LOOK if left else DONE])
+
+
+def dead_letters_drop_command(
+    feed: FeedFile, group: GroupName, delta: DeltaIds = None, reason: Why = "", json: Json = False
+) -> None:
+    """Give up a sink's or a group's dead letters. Their deltas stay in the ledger.
+
+    Example: streams dead-letters drop feed.toml --sink pricing --reason "entered by hand"
+    """
+    name = load_feed(feed).name
+    with choose_mode().open_database() as database:
+        letters = [letter for letter, _ in chosen_letters(database, name, group, delta or ())]
+        drop(database, name, group, letters, reason)
+    if json:
+        return print_json([{"feed": name, "group": group, "dropped": len(letters)}])
+    say((name, "bold"), f": {group}: {len(letters):,} dropped")
+
+
+def replay_command(
+    feed: FeedFile,
+    group: GroupName,
+    since: Annotated[
+        str, typer.Option("--from", metavar="start|TIME", help="Such as start, 2026-03-01 or 2h.")
+    ],
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Move a sink, or a stopped subscriber, back, so that it receives those deltas again.
+
+    Example: streams replay feed.toml --group pricing --from 2h
+    """
+    loaded = load_feed(feed)
+    name, time = loaded.name, None if since == "start" else typed_time(since)
+    moves = replay(loaded, group, time, choose_mode(), dry_run=dry_run)
+    count = sum(move.from_seq - move.to_seq for move in moves)
+    if json:
+        what = {"feed": name, "group": group, "dry_run": dry_run}
+        return print_json([what | {"deltas": count, "partitions": moves}])
+    say((name, "bold"), f": {group} {'would' if dry_run else 'will'} get {count:,} deltas again")
+
+
+class RelayFormat(StrEnum):
+    debezium = "debezium"
+    confluent_avro = "confluent-avro"
+
+
+def relay_command(
+    feed: FeedFile,
+    format: Annotated[RelayFormat, typer.Option("--format", help="Of the messages.")],
+    topic: Annotated[str, typer.Option("--topic", help="Where to; it is created if missing.")],
+    with_schema: Annotated[
+        bool,
+        typer.Option("--with-schema", help="Add Connect's schema, from the feed's JSON Schema."),
+    ] = False,
+    group: Annotated[
+        str | None, typer.Option("--group", help="Its group; by default, TOPIC.relay.")
+    ] = None,
+    epoch: Annotated[
+        int | None, typer.Option("--epoch", min=1, help="Go on into this new epoch.")
+    ] = None,
+    no_follow: NoFollow = False,
+) -> None:
+    """Republish the deltas in another tool's format, each once, in Kafka transactions.
+
+    confluent-avro needs STREAMS_REGISTRY_URL.
+
+    Example: streams relay feed.toml --format debezium --topic inventory-changes
+    """
+    loaded = load_feed(feed)
+    if with_schema and format is not RelayFormat.debezium:
+        raise SettingsError("--with-schema is for --format debezium")
+    form: TopicFormat = "debezium" if format is RelayFormat.debezium else "confluent-avro"
+    encode = encoder(loaded, topic, form, with_schema=with_schema)
+    request = Request(
+        feed=loaded.name,
+        group=f"{topic}.relay" if group is None else group,
+        epoch=epoch,
+        follow=not no_follow,
+        stop=stop_on_signal(),
+    )
+    running = Relay(loaded, choose_mode(), request, topic, encode)
+    running.run()
+    log.info("relay.stopped", feed=loaded.name, topic=topic, deltas=running.count)
