@@ -98,7 +98,7 @@ def _on_one_line(item: bytes) -> bytes:
     return msgspec.json.format(item, indent=-1)
 
 
-def read(file: SourceFile) -> Items:
+def read_json_lines(file: SourceFile) -> Items:
     first, skips = 1, skipper(file.settings.skip_lines)
     for text in file.content.blocks():
         records = text.splitlines()

@@ -31,7 +31,9 @@ FORMATS = {
     "csv": Format("delimited:read_csv", "csv", "text/csv application/csv"),
     "tsv": Format("delimited:read_tsv", "tsv tab", "text/tab-separated-values"),
     "json": Format("json_document:read_json", "json geojson", nested=True),
-    "jsonl": Format("json_lines:read", "jsonl ndjson", "application/jsonl application/x-ndjson"),
+    "jsonl": Format(
+        "json_document:read_json_lines", "jsonl ndjson", "application/jsonl application/x-ndjson"
+    ),
     "xlsx": Format("workbook:read_workbook", "xlsx xlsm", _XLSX),
     "xml": Format("xml_document:read_xml", "xml rss atom", _XML, nested=True),
     "parquet": Format("parquet:read_parquet", "parquet", "application/vnd.apache.parquet"),
