@@ -10,6 +10,8 @@ import time
 import uuid
 from pathlib import Path
 
+import forked
+
 from streams.feed.connections import Connections
 from streams.feed.file import load_feed
 from streams.modes import choose_mode
@@ -113,14 +115,8 @@ class Project:
 
     def call(self, words, *flags, status=0):
         """`streams WORDS FEED FLAGS`, which must end with `status`, unless that is None."""
-        done = subprocess.run(
-            self.command(words, *flags),
-            cwd=self.folder,
-            env=self.environment,
-            capture_output=True,
-            encoding="utf-8",
-            timeout=180,
-        )
+        arguments = (*words.split(), self.file, *flags)
+        done = forked.streams(*arguments, cwd=self.folder, env=self.environment)
         assert "Traceback" not in done.stderr, done.stderr
         assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         return done
