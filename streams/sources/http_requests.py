@@ -11,17 +11,9 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
-from streams.clients.http.addresses import (
-    Call,
-    ClientOptions,
-    RateLimited,
-    RequestFailed,
-    TransientError,
-    form,
-    origin,
-    with_params,
-)
+from streams.clients.http.addresses import Call, ClientOptions, form, origin, with_params
 from streams.clients.http.client import Client
+from streams.clients.http.errors import RateLimited, RequestFailed, TransientError
 from streams.clients.http.waits import http_date
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.file import Feed

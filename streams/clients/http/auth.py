@@ -9,15 +9,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from streams.clients.http.addresses import (
-    Call,
-    ClientOptions,
-    RateLimited,
-    RequestFailed,
-    address,
-    error_words,
-    form,
-)
+from streams.clients.http.addresses import Call, ClientOptions, address, form
+from streams.clients.http.errors import RateLimited, RequestFailed, error_words
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import ApiKeyAuth, BasicAuth, BearerAuth, OAuth2
 from streams.service.deadline import Deadline, Expired

@@ -13,20 +13,10 @@ from typing import TypeVar
 import httpx2
 import msgspec
 
-from streams.clients.http.addresses import (
-    Call,
-    ClientOptions,
-    RateLimited,
-    RequestFailed,
-    TransientError,
-    address,
-    error_words,
-    join,
-    origin,
-    with_params,
-)
+from streams.clients.http.addresses import Call, ClientOptions, address, join, origin, with_params
 from streams.clients.http.auth import Credentials
 from streams.clients.http.connections import ConnectionPool, certificate_problem, tls_context
+from streams.clients.http.errors import RateLimited, RequestFailed, TransientError, error_words
 from streams.clients.http.waits import Pace, quota_reset, retry_after
 from streams.core.errors import SettingsError
 from streams.feed.secrets import Secrets

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from streams.clients.http.addresses import RateLimited
+from streams.clients.http.errors import RateLimited
 from streams.service.deadline import Deadline, Expired
 
 HOLD_SECONDS_MAX = 86_400

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from streams.clients.http.addresses import Call, ClientOptions, RateLimited, RequestFailed
+from streams.clients.http.addresses import Call, ClientOptions
 from streams.clients.http.client import Client
+from streams.clients.http.errors import RateLimited, RequestFailed
 from streams.clients.http.waits import retry_after
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.position import SinkPosition

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from streams.clients.http.addresses import error_words
+from streams.clients.http.errors import error_words
 from streams.core.errors import PollFailed
 from streams.core.rows.paths import EACH
 from streams.sources.formats.backlog import Backlog
