@@ -10,4 +10,4 @@ labels:
     includeSelectors: true
 images:
   # Your build of ops/Dockerfile.
-  - { name: snapshot-streams, newName: registry.example/snapshot-streams, newTag: "0.1.0" }
+  - { name: snapshot-streams, newName: registry.example/snapshot-streams, newTag: "0.2.0" }
