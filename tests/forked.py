@@ -27,6 +27,11 @@ _CONTEXT.set_forkserver_preload(
 def streams(*arguments, cwd=None, env=None, timeout=180):
     """`streams ARGUMENTS`, as `subprocess.run` would give it, with its output as text."""
     arguments = list(map(str, arguments))
+    if env and "PYTHONPATH" in env:  # perhaps another release, which only a new process imports
+        command = [sys.executable, "-m", "streams", *arguments]
+        return subprocess.run(
+            command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=timeout
+        )
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
         given = arguments, cwd or os.getcwd(), dict(os.environ if env is None else env), out, err
@@ -49,7 +54,6 @@ def _run(arguments, cwd, env, out, err):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     for number, path in enumerate((out, err), 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
     sys.stdout = open(1, "w", encoding="utf-8", closefd=False)  # noqa: SIM115

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote_plus, urlencode
 
 import httpx2
 
+from streams.clients.http.errors import RequestFailed
 from streams.core.errors import SettingsError
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import Auth, Tls
