@@ -8,7 +8,7 @@ from typing import Any
 from streams.clients.http.errors import error_words
 from streams.core.errors import PollFailed
 from streams.core.rows.paths import EACH
-from streams.sources.formats.backlog import Backlog
+from streams.service.disk_queue import DiskQueue
 from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.items import Item, Items
 
@@ -114,7 +114,7 @@ def unless_failed(
     items: Items, found: Mapping[str, Any], error_at: str | None, quote: bool
 ) -> Items:
     """Hold a document's rows back until all of it is read, and fail if it reports a failure."""
-    with Backlog[Item]() as backlog:
+    with DiskQueue[Item]() as backlog:
         try:
             for item in items:
                 if error_at or ENVELOPE in found:

@@ -11,7 +11,7 @@ from streams.core.errors import PollFailed
 from streams.core.rows.canonical import decode_exact
 from streams.core.rows.paths import EACH
 from streams.feed.secrets import uncut
-from streams.sources.formats.backlog import Backlog
+from streams.service.disk_queue import DiskQueue
 from streams.sources.formats.blocks import ENCODING_HINT
 from streams.sources.formats.content import HELD_BYTES_MAX
 from streams.sources.formats.envelope import (
@@ -175,7 +175,7 @@ class JsonWalk:
         found: Found = {}
         own: list[str] | None = None
         runs_before = self._run_count
-        with Backlog[Run]() as waiting:
+        with DiskQueue[Run]() as waiting:
             for name in self._members():
                 if len(names) < _NAMES_SHOWN:
                     names.append(name)
@@ -346,7 +346,7 @@ def _carrying(walk: Walk, values: Found) -> Walk:
         yield run
 
 
-def _gather(walk: Walk, backlog: Backlog[Run]) -> Found:
+def _gather(walk: Walk, backlog: DiskQueue[Run]) -> Found:
     while True:
         try:
             run = next(walk)

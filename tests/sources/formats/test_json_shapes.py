@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from sources.rig import read_file
 
 from streams.core.errors import PollFailed, SettingsError
-from streams.sources.formats import backlog, content
+from streams.service import disk_queue
+from streams.sources.formats import content
 from streams.sources.formats.blocks import Unreadable
 from streams.sources.formats.items import Contradiction
 
@@ -46,7 +47,7 @@ def test_parents_fields_reach_their_rows_wherever_they_stand(
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(content, "CHUNK_BYTES", chunk)
-        patch.setattr(backlog, "MEMORY_BYTES", memory)
+        patch.setattr(disk_queue, "MEMORY_BYTES", memory)
         document = shuffled(meta={"made": "today"}, hotels=hotels)
         poll = read(tmp_path_factory.getbasetemp(), document, NESTED)
     assert poll.rows == [

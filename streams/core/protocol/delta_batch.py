@@ -1,0 +1,201 @@
+"""Deltas by column: what a differ hands to the ledger and to the deltas topic."""
+
+from binascii import hexlify
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from hashlib import sha256
+from itertools import groupby, repeat
+from typing import Any, NamedTuple
+
+import msgspec
+
+from streams.core.columns import Piece, joined, optional, spelled
+from streams.core.protocol.messages import Document
+from streams.core.protocol.records import DeltaRecord, Op, PartitionId
+
+_encode = msgspec.json.Encoder(order="sorted").encode
+_decode_keys = msgspec.json.Decoder(tuple[str, ...]).decode_lines
+_DERIVED = ("ops", "before_hashes", "after_hashes", "ids")
+
+
+class Origin(NamedTuple):
+    """What the deltas of one poll on one partition have in common."""
+
+    place: PartitionId
+    scope: str
+    key_fields: tuple[str, ...]
+    policy_id: str
+    poll_id: str
+    polled_at: str
+
+
+@dataclass(kw_only=True)
+class DeltaBatch:
+    """One or more consecutive deltas of one origin. Rows are JSON, and hashes are 32 bytes.
+
+    What follows from the columns is worked out when it is first asked for, and then kept.
+    """
+
+    origin: Origin
+    first_seq: int
+    keys: Sequence[bytes]
+    """As `encode_key` gives them."""
+    versions: Sequence[int]
+    offsets: Sequence[int]
+    """Each delta's `source_offset`."""
+    befores: Sequence[bytes | None]
+    afters: Sequence[bytes | None]
+    fingerprints: Sequence[bytes | None]
+    previous_fingerprints: Sequence[bytes | None]
+    changed_fields: Sequence[Sequence[str]]
+    orders: Sequence[str | None] = ()
+    """Empty if no delta has one, as is `documents`."""
+    documents: Sequence[Document | None] = ()
+    before_seqs: Sequence[int | None] = ()
+    """The entries whose `after` each `before` was read from. If empty, the ledger looks."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, part: slice) -> "DeltaBatch":
+        names = [field.name for field in fields(self) if field.name not in ("origin", "first_seq")]
+        columns = {name: getattr(self, name)[part] for name in names}
+        batch = replace(self, first_seq=self.seqs[part].start, **columns)
+        vars(batch).update({name: getattr(self, name)[part] for name in _DERIVED})
+        return batch
+
+    @property
+    def seqs(self) -> range:
+        return range(self.first_seq, self.first_seq + len(self.keys))
+
+    @property
+    def last_seq(self) -> int:
+        return self.first_seq + len(self.keys) - 1
+
+    @cached_property
+    def key_parts(self) -> Sequence[Sequence[str]]:
+        """A column for each key field."""
+        return list(zip(*_decode_keys(b"\n".join(self.keys)), strict=True))[1:]
+
+    @cached_property
+    def key_json(self) -> Sequence[Sequence[bytes]]:
+        """The same, with each part as a JSON string."""
+        return [list(map(_encode, column)) for column in self.key_parts]
+
+    @cached_property
+    def ops(self) -> Sequence[Op]:
+        return [
+            "deleted" if after is None else "new" if before is None else "changed"
+            for before, after in zip(self.befores, self.afters, strict=True)
+        ]
+
+    @cached_property
+    def before_hashes(self) -> Sequence[bytes | None]:
+        return [None if row is None else sha256(row).digest() for row in self.befores]
+
+    @cached_property
+    def after_hashes(self) -> Sequence[bytes | None]:
+        return [None if row is None else sha256(row).digest() for row in self.afters]
+
+    @cached_property
+    def ids(self) -> Sequence[bytes]:
+        return self.expected_ids()
+
+    def expected_ids(self) -> list[bytes]:
+        """The ids that this content must have: `DeltaRecord.id_with`, a column at a time."""
+        origin = self.origin
+        key: list[Piece] = []
+        for name, column in sorted(zip(origin.key_fields, self.key_json, strict=True)):
+            key += b"," if key else b"", _encode(name), b":", column
+        values: list[list[Piece]] = [
+            [_encode(["delta/1", *origin.place.columns])[:-1]],
+            [map(_encode, self.seqs)],
+            [_encode(origin.scope)],
+            [b"{", *key, b"}"],
+            [spelled(self.ops, _encode)],
+            [spelled(self.versions, _encode)],
+            _hex_json(self.before_hashes),
+            _hex_json(self.after_hashes),
+            [spelled(self.changed_fields, _encode)],
+            _hex_json(self.fingerprints),
+            _hex_json(self.previous_fingerprints),
+            [_encode([origin.policy_id, origin.poll_id, origin.polled_at])[1:-1]],
+            [spelled(self.offsets, _encode)],
+            [spelled(self.orders or [None], _encode)],
+            [spelled(self.documents or [None], _encode)],
+        ]
+        pieces = [piece for value in values for piece in (b",", *value)][1:]
+        return [sha256(text).digest() for text in joined(len(self), *pieces, b"]")]
+
+    def records(self) -> list[DeltaRecord]:
+        """The same deltas, an object for each."""
+        (feed, epoch, partition), names = self.origin.place.columns, self.origin.key_fields
+        columns: dict[str, Iterable[Any]] = {
+            "feed": repeat(feed),
+            "epoch": repeat(epoch),
+            "scope": repeat(self.origin.scope),
+            "key": map(dict, map(zip, repeat(names), zip(*self.key_parts, strict=True))),
+            "op": self.ops,
+            "version": self.versions,
+            "partition": repeat(partition),
+            "seq": self.seqs,
+            "id": map(bytes.hex, self.ids),
+            "before": [None if row is None else row.decode() for row in self.befores],
+            "after": [None if row is None else row.decode() for row in self.afters],
+            "changed_fields": map(list, self.changed_fields),
+            "fingerprint": [digest and digest.hex() for digest in self.fingerprints],
+            "previous_fingerprint": [d and d.hex() for d in self.previous_fingerprints],
+            "policy_id": repeat(self.origin.policy_id),
+            "poll_id": repeat(self.origin.poll_id),
+            "polled_at": repeat(self.origin.polled_at),
+            "source_offset": self.offsets,
+            "order": self.orders or repeat(None),
+            "document": self.documents or repeat(None),
+        }
+        return list(map(DeltaRecord, *map(columns.__getitem__, DeltaRecord.__struct_fields__)))
+
+
+def batches_of(deltas: Iterable[DeltaRecord]) -> list[DeltaBatch]:
+    """Gather deltas into as few batches as their order allows. Their ids are taken as they are."""
+
+    def run(numbered: tuple[int, DeltaRecord]) -> tuple[Any, ...]:
+        number, d = numbered
+        poll = d.scope, tuple(d.key), d.policy_id, d.poll_id, d.polled_at
+        return d.seq - number, (d.feed, d.epoch, d.partition), poll
+
+    return [
+        _batch(Origin(PartitionId(*place), *poll), [delta for _, delta in numbered])
+        for (_, place, poll), numbered in groupby(enumerate(deltas), run)
+    ]
+
+
+def _batch(origin: Origin, deltas: list[DeltaRecord]) -> DeltaBatch:
+    def stored(row: str | None, delta: DeltaRecord) -> bytes | None:
+        return None if row is None or delta.content_erased else row.encode()
+
+    batch = DeltaBatch(
+        origin=origin,
+        first_seq=deltas[0].seq,
+        keys=[delta.key_bytes for delta in deltas],
+        versions=[delta.version for delta in deltas],
+        offsets=[delta.source_offset for delta in deltas],
+        befores=[stored(delta.before, delta) for delta in deltas],
+        afters=[stored(delta.after, delta) for delta in deltas],
+        fingerprints=from_hex(delta.fingerprint for delta in deltas),
+        previous_fingerprints=from_hex(delta.previous_fingerprint for delta in deltas),
+        changed_fields=[delta.changed_fields for delta in deltas],
+        orders=[delta.order for delta in deltas],
+        documents=[delta.document for delta in deltas],
+    )
+    batch.ops = [delta.op for delta in deltas]
+    batch.ids = [bytes.fromhex(delta.id) for delta in deltas]
+    return batch
+
+
+def from_hex(hashes: Iterable[str | None]) -> list[bytes | None]:
+    return [None if text is None else bytes.fromhex(text) for text in hashes]
+
+
+def _hex_json(hashes: Sequence[bytes | None]) -> list[Piece]:
+    return optional(hashes, lambda present: [b'"', map(hexlify, present), b'"'], b"null")
