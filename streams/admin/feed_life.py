@@ -33,28 +33,47 @@ _LOOK_SECONDS = 0.25
 def pause(
     database: Database, feed: Feed, scope: str = "", *, reason: str = "", by: str | None = None
 ) -> bool:
-    """Begin no more polls of one scope, or of all. Returns False if that was so already."""
+    """Begin no more polls of one scope, or of all. Returns False if it only repeats a pause."""
     _check(database, feed, scope)
+    by = by or decisions.current_user()
     with database.transaction(f"decisions {feed.name}"):
-        if life.Life.read(database, feed.name).pause_of(scope):
-            return False
+        for one in life.Pauses.read(database, feed.name).standing:
+            if (one.scope, one.statement.by) == (scope, by) and reason in (
+                "",
+                one.statement.reason,
+            ):
+                return False
         decisions.record(database, feed.name, life.PAUSED, {}, reason=reason, by=by, subject=scope)
     return True
 
 
 def resume(
-    database: Database, feed: Feed, scope: str = "", *, reason: str = "", by: str | None = None
+    database: Database,
+    feed: Feed,
+    scope: str = "",
+    *,
+    number: int | None = None,
+    reason: str = "",
+    by: str | None = None,
 ) -> bool:
-    """End one scope's pause, or every pause. Returns False if there was none."""
+    """End the pause with this `number`, or else those of one scope or of the whole feed.
+
+    A person who made some of those ends only their own. Without a scope, the scopes' own pauses
+    end only if the whole feed has none. Returns False if no pause was ended.
+    """
     _check(database, feed, scope)
+    by = by or decisions.current_user()
     with database.transaction(f"decisions {feed.name}"):
-        pauses = life.Life.read(database, feed.name).pauses
-        if scope and life.ALL in pauses:
-            raise SettingsError(f"all of {feed.name} is paused: resume it without a scope")
-        if not (scope in pauses if scope else pauses):
-            return False
-        decisions.record(database, feed.name, life.RESUMED, {}, reason=reason, by=by, subject=scope)
-    return True
+        standing = life.Pauses.read(database, feed.name).standing
+        chosen = [one for one in standing if one.number == number]
+        if number is None:
+            chosen = [one for one in standing if one.scope == scope] or ([] if scope else standing)
+            chosen = [one for one in chosen if one.statement.by == by] or chosen
+            if not chosen and any(one.scope == life.ALL for one in standing):
+                raise SettingsError(f"all of {feed.name} is paused: resume it without a scope")
+        for one in chosen:
+            life.end_pause(database, feed.name, one, reason=reason, by=by)
+    return bool(chosen)
 
 
 def request_poll(
@@ -62,7 +81,7 @@ def request_poll(
 ) -> None:
     """Ask for a poll now, of one scope or of all. If no poller runs, the next to start makes it."""
     _check(database, feed, scope)
-    if paused := life.Life.read(database, feed.name).pause_of(scope):
+    if paused := life.Pauses.read(database, feed.name).pause_of(scope):
         raise StreamsError(f"{feed.name} was paused by {paused.by}: `streams feed resume` it first")
     kind = life.POLL_REQUESTED
     decisions.record(database, feed.name, kind, {}, reason=reason, by=by, subject=scope)

@@ -37,11 +37,13 @@ def next_deltas(database: Database, epoch: Epoch, seqs: dict[int, int]) -> list[
     return [entry.delta for entries in found for entry in entries]
 
 
-def skip(feed: Feed, name: str, mode: Mode, *, delta_id: str | None, reason: str) -> DeltaRecord:
+def skip(
+    feed: Feed, name: str, mode: Mode, *, delta_id: str | None, reason: str, by: str | None = None
+) -> DeltaRecord:
     """Pass over the delta that a sink or a stopped group is at, and keep it as a dead letter."""
     with mode.open_database() as database:
         if sink_named(feed, name):
-            return _skip_in_sink(database, feed.name, name, delta_id, reason)
+            return _skip_in_sink(database, feed.name, name, delta_id, reason, by)
         positions.check_group(name)
         skipped = []
 
@@ -50,7 +52,9 @@ def skip(feed: Feed, name: str, mode: Mode, *, delta_id: str | None, reason: str
                 raise unknown(feed.name, name)
             seqs = {partition: at.seq for partition, at in stored.items()}
             delta = _chosen(next_deltas(database, epoch, seqs), name, delta_id)
-            _record_skip(database, name, delta, epoch, reason)  # first, so that none goes unnoted
+            _record_skip(
+                database, name, delta, epoch, reason, by
+            )  # first, so that none goes unnoted
             skipped.append(delta)
             return {delta.partition: stored[delta.partition].advanced(delta.seq)}
 
@@ -59,7 +63,7 @@ def skip(feed: Feed, name: str, mode: Mode, *, delta_id: str | None, reason: str
 
 
 def _skip_in_sink(
-    database: Database, feed: str, name: str, delta_id: str | None, reason: str
+    database: Database, feed: str, name: str, delta_id: str | None, reason: str, by: str | None
 ) -> DeltaRecord:
     state = sink_states.load(database, feed, name)
     if not (state and state.failure and state.failure.delta):
@@ -67,7 +71,7 @@ def _skip_in_sink(
     partition, seq = state.failure.delta
     epoch = epochs.required(database, feed, state.position.epoch)
     delta = _chosen(next_deltas(database, epoch, {partition: seq - 1}), name, delta_id)
-    _record_skip(database, name, delta, epoch, reason)
+    _record_skip(database, name, delta, epoch, reason, by)
     sink_states.set_failure(database, feed, name, None)
     return delta
 
@@ -86,13 +90,13 @@ def _chosen(waiting: list[DeltaRecord], name: str, delta_id: str | None) -> Delt
 
 
 def _record_skip(
-    database: Database, name: str, delta: DeltaRecord, epoch: Epoch, reason: str
+    database: Database, name: str, delta: DeltaRecord, epoch: Epoch, reason: str, by: str | None
 ) -> None:
     detail = {"epoch": delta.epoch, "partition": delta.partition, "seq": delta.seq, "id": delta.id}
     with database.transaction(f"decisions {delta.feed}"):
         dead_letters.add(database, name, epoch.place(delta.partition), delta.seq, SKIPPED)
         decisions.record(
-            database, delta.feed, "subscriber.skipped", detail, reason=reason, subject=name
+            database, delta.feed, "subscriber.skipped", detail, reason=reason, by=by, subject=name
         )
 
 
@@ -139,14 +143,21 @@ def chosen_letters(
     return [(x, delta) for x, delta in found if not ids or (delta and delta.id.startswith((*ids,)))]
 
 
-def resend(database: Database, feed: Feed, name: str, letters: list[DeadLetter], why: str) -> None:
+def resend(
+    database: Database,
+    feed: Feed,
+    name: str,
+    letters: list[DeadLetter],
+    why: str,
+    by: str | None = None,
+) -> None:
     """Have a sink send these dead letters again, the next time that it works."""
     sink, state = sink_named(feed, name), sink_states.load(database, feed.name, name)
     if not (sink and state):
         raise SettingsError(f"{name} is no sink of {feed.name}: move a group with `streams replay`")
     if not letters:
         return
-    _record_letters(database, feed.name, "dead_letters.resent", name, letters, why)
+    _record_letters(database, feed.name, "dead_letters.resent", name, letters, why, by)
     if isinstance(sink, SqlSettings) or (isinstance(sink, KafkaSettings) and sink.format == "rows"):
         # An old row must not land on a newer one, so all that followed it is applied again.
         epoch = epochs.required(database, feed.name, state.position.epoch)
@@ -162,19 +173,32 @@ def resend(database: Database, feed: Feed, name: str, letters: list[DeadLetter],
         dead_letters.ask_resend(database, letters)
 
 
-def drop(database: Database, feed: str, name: str, letters: list[DeadLetter], why: str) -> None:
+def drop(
+    database: Database,
+    feed: str,
+    name: str,
+    letters: list[DeadLetter],
+    why: str,
+    by: str | None = None,
+) -> None:
     """Give these dead letters up."""
     if letters:
         with database.transaction(f"decisions {feed}"):
             dead_letters.remove(database, letters)
-            _record_letters(database, feed, "dead_letters.dropped", name, letters, why)
+            _record_letters(database, feed, "dead_letters.dropped", name, letters, why, by)
 
 
 def _record_letters(
-    database: Database, feed: str, kind: str, name: str, letters: list[DeadLetter], why: str
+    database: Database,
+    feed: str,
+    kind: str,
+    name: str,
+    letters: list[DeadLetter],
+    why: str,
+    by: str | None,
 ) -> None:
     places = msgspec.to_builtins([letter[2:5] for letter in letters])
-    decisions.record(database, feed, kind, {"places": places}, reason=why, subject=name)
+    decisions.record(database, feed, kind, {"places": places}, reason=why, by=by, subject=name)
 
 
 class Move(msgspec.Struct, frozen=True):

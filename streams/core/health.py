@@ -86,6 +86,8 @@ class Halt(msgspec.Struct, frozen=True):
     at: str
     by: str
     reason: str
+    number: int | None = None
+    """Names a pause, so that it can be ended alone."""
 
 
 class Lag(msgspec.Struct, kw_only=True):

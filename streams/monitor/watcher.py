@@ -112,13 +112,13 @@ class Watcher:
             status.findings.append(Finding("wrong_settings", message, str(error), check))
 
     def _read_ledger(self, status: Status, database: Database, epoch: Epoch) -> None:
-        state = life.Life.read(database, self.feed.name)
+        state = life.Pauses.read(database, self.feed.name)
         status.pauses = [
-            Halt(scope or None, pause.at, pause.by, pause.reason)
-            for scope, pause in state.pauses.items()
+            Halt(scope or None, said.at, said.by, said.reason, number)
+            for number, scope, said in state.standing
         ]
         polls = ledger_facts.read_polls(database, self.feed, epoch, status.at)
-        if state.pauses or state.resumed_at:
+        if state.standing or state.resumed_at:
             polls = replace(polls, scopes=[_with_pauses(scope, state) for scope in polls.scopes])
         if verdicts.stale_scopes(self.feed, polls, status.at):
             polls = replace(polls, scopes=self._with_leases(database, polls.scopes))
@@ -193,7 +193,7 @@ class Watcher:
         return watched
 
 
-def _with_pauses(scope: Scope, state: life.Life) -> Scope:
+def _with_pauses(scope: Scope, state: life.Pauses) -> Scope:
     resumed_at = max(state.resumed_at.get(name, 0) for name in (life.ALL, scope.name))
     return replace(scope, paused=bool(state.pause_of(scope.name)), resumed_at=resumed_at)
 

@@ -1,7 +1,7 @@
 """The net change of each key between two times: what differs between two exports."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -19,6 +19,8 @@ from streams.store.ledger.epochs import Epoch
 
 _KEYS_AT_ONCE = 32
 _At = tuple[PartitionId, int]
+KeySpan = tuple[_At, _At]
+"""The partition and `seq` of a key's first delta between two times, and of its last."""
 
 
 class NetChange(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,10 +72,17 @@ def net_changes(
 ) -> Iterator[NetChange]:
     """Each key that the deltas in the filter's time and scope leave other than they found it.
 
-    Its `ops` and `fields` apply to the result. Memory grows with the keys that had a delta.
+    The rest of the filter applies to the result. Memory grows with the keys that had a delta.
     """
-    span = DeltaFilter(since=only.since, until=only.until, scope=only.scope, key=only.key)
-    ends = iter(_first_and_last(database, epoch, span))
+    spans = key_spans(database, epoch, only)
+    return (change for change in net_of(database, spans, policy, only) if change)
+
+
+def net_of(
+    database: Database, spans: Iterable[KeySpan], policy: CompiledPolicy, only: DeltaFilter
+) -> Iterator[NetChange | None]:
+    """Give one answer for each span: None if it adds up to nothing that passes the filter."""
+    ends = iter(spans)
     while some := list(islice(ends, _KEYS_AT_ONCE)):
         wanted = defaultdict(set)
         for place, seq in chain(*some):
@@ -85,10 +94,8 @@ def net_changes(
         }
         for first, last in some:
             change = _net(deltas[first], deltas[last], policy)
-            if not change or (only.ops and change.op not in only.ops):
-                continue
-            if only.has_field(change.changed_fields):
-                yield change
+            passes = change and (not only.ops or change.op in only.ops)
+            yield change if change and passes and only.has_field(change.changed_fields) else None
 
 
 def table(epoch: Epoch, changes: Iterator[NetChange], *, scoped: bool) -> Iterator[list[str]]:
@@ -101,9 +108,10 @@ def table(epoch: Epoch, changes: Iterator[NetChange], *, scoped: bool) -> Iterat
             yield [change.op, *names, text_cell(path), cell(before), cell(after), change.last_at]
 
 
-def _first_and_last(database: Database, epoch: Epoch, only: DeltaFilter) -> list[tuple[_At, _At]]:
+def key_spans(database: Database, epoch: Epoch, only: DeltaFilter) -> list[KeySpan]:
     """Where each key's first and last delta are, in the order of the first."""
-    ends: dict[tuple[str, str], tuple[_At, _At]] = {}
+    only = DeltaFilter(since=only.since, until=only.until, scope=only.scope, key=only.key)
+    ends: dict[tuple[str, str], KeySpan] = {}
     places = [place for one in lineage.of(database, epoch) for place in one.places]
     for place in reversed(places):
         for span in blocks.spans(database, place, entries.head(database, place).seq, only):

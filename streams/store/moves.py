@@ -26,9 +26,9 @@ class Seal(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def pause(database: Database, feed: str) -> None:
-    """Pause the feed until `finish`, unless a person has paused it already."""
+    """Pause the feed until `finish`, whatever people do with their own pauses."""
     with database.transaction(f"decisions {feed}"):
-        if not life.Life.read(database, feed).pause_of(life.ALL):
+        if not _our_pauses(database, feed):
             decisions.record(database, feed, life.PAUSED, _OUR_PAUSE, reason="it is being moved")
 
 
@@ -45,8 +45,7 @@ def seal_of(database: Database, epoch: Epoch) -> Seal | None:
 
 def is_begun(database: Database, epoch: Epoch) -> bool:
     """Whether a move has paused or sealed this epoch, and must be finished."""
-    paused = life.Life.read(database, epoch.feed).pause_of(life.ALL)
-    return bool((paused and paused.detail == _OUR_PAUSE) or seal_of(database, epoch))
+    return bool(_our_pauses(database, epoch.feed) or seal_of(database, epoch))
 
 
 def refuse_sealed(database: Database, feed: str, epoch: int) -> None:
@@ -99,15 +98,10 @@ def finish(database: Database, old: Epoch, new: Epoch, it: Seal, *, cursor: bool
         sealed = decisions.latest(database, feed, SEALED, str(old.number))
         reason = sealed.statement.reason if sealed else ""
         decisions.record(database, feed, MOVED, detail, reason=reason, subject=str(old.number))
-        _end_our_pause(database, feed)
+        for ours in _our_pauses(database, feed):
+            life.end_pause(database, feed, ours, reason="it was moved")
 
 
-def _end_our_pause(database: Database, feed: str) -> None:
-    """Resume the feed, and pause again the single scopes that were paused before."""
-    pauses = dict(life.Life.read(database, feed).pauses)
-    if (ours := pauses.pop(life.ALL, None)) and ours.detail == _OUR_PAUSE:
-        decisions.record(database, feed, life.RESUMED, {}, reason="it was moved")
-        for scope, was in pauses.items():
-            decisions.record(
-                database, feed, life.PAUSED, {}, reason=was.reason, by=was.by, subject=scope
-            )
+def _our_pauses(database: Database, feed: str) -> list[life.Pause]:
+    standing = life.Pauses.read(database, feed).standing
+    return [one for one in standing if one.statement.detail == _OUR_PAUSE]

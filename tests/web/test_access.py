@@ -16,7 +16,7 @@ ACCESS = Access(
 
 def pauses(project):
     with project.database() as database:
-        return life.Life.read(database, project.name).pauses
+        return life.Pauses.read(database, project.name).standing
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_viewer_reads_and_only_an_operator_acts(embedded, console):
     assert statuses(VIEWER) == [200, 200, 403, 403]
     assert not pauses(embedded)
     assert statuses(OPERATOR) == [200, 200, 200, 303]
-    assert [pause.by for pause in pauses(embedded).values()] == ["on-call"]
+    assert [pause.statement.by for pause in pauses(embedded)] == ["on-call"]
 
     assert client.post("/sign-in", data={"token": "wrong"}).status_code == 403
     signed_in = client.post("/sign-in", data={"token": VIEWER, "back": "//elsewhere.test"})

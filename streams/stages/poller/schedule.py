@@ -46,10 +46,10 @@ def _concurrency(feed: Feed) -> int:
 
 def unpaused(poller: Poller, names: list[str]) -> tuple[list[str], list[str]]:
     """Return the scopes that are not paused, and a line on each pause."""
-    state = life.Life.read(poller.database, poller.feed.name)
+    state = life.Pauses.read(poller.database, poller.feed.name)
     notes = [
-        f"{f'scope {scope}' if scope else 'the feed'} was paused by {pause.by}, and is not polled"
-        for scope, pause in state.pauses.items()
+        f"{f'scope {scope}' if scope else 'the feed'} was paused by {said.by}, and is not polled"
+        for _, scope, said in state.standing
     ]
     return [scope for scope in names if not state.pause_of(scope)], notes
 
@@ -102,7 +102,7 @@ class Schedule:
         self._backoff = backoff
         self._stop = stop
         self._agenda = Agenda(self._timetable, delay)
-        self._life = life.Life(feed.name)
+        self._pauses = life.Pauses(feed.name)
         self._running: dict[Future[float | None], tuple[str, float]] = {}
         self._polled: set[str] = set()
         self._known_polls: dict[str, str] = {}
@@ -127,7 +127,7 @@ class Schedule:
         agenda, free = self._agenda, _concurrency(self._feed) - len(self._running)
         starting = free > 0 and agenda.seconds_to_next <= 0
         self._keep_up(poller, starting)
-        while free and (taken := agenda.take(self._life.pause_of)):
+        while free and (taken := agenda.take(self._pauses.pause_of)):
             wanted = agenda.wanted.pop(taken[0], None)
             self._running[in_thread(partial(self._poll, poller, taken[0], wanted))] = taken
             free -= 1
@@ -149,11 +149,11 @@ class Schedule:
         if starting and epochs.latest(poller.database, self._feed.name) != poller.epoch:
             raise Unavailable(f"{self._feed.name} has begun a new epoch")
         began = time.monotonic()
-        self._life.refresh(poller.database)
+        self._pauses.refresh(poller.database)
         self._check_every = min(
             max((time.monotonic() - began) / _CHECK_SHARE, _CHECK_SECONDS), _CHECK_SECONDS_MAX
         )
-        if self._request_number != self._life.number:
+        if self._request_number != self._pauses.number:
             self._agenda.wake_paused()
             self._take_requests(poller)
         self._checked_at = now
@@ -195,7 +195,7 @@ class Schedule:
             for scope in [subject] if subject else self._agenda.listed:
                 if not is_first or self._known_polls.get(scope, "") < at:
                     self._agenda.want(scope, moment(at))
-        self._request_number = self._life.number
+        self._request_number = self._pauses.number
 
     def _finish(self, future: Future[float | None], scope: str, due: float) -> None:
         agenda = self._agenda
@@ -220,7 +220,7 @@ class Schedule:
         later = replace(self._options, allow_deletes=False, rewind=False)
         options = later if scope in self._polled else self._options
         with lease(poller.database, self._feed, scope) as ours:
-            if not ours or life.stops_polls(poller.database, self._life, scope):
+            if not ours or life.stops_polls(poller.database, self._pauses, scope):
                 return self._agenda.clock() + min(self._timetable.period, _STANDBY_SECONDS)
             theirs = self._polled_by_another(poller, scope) if options == later else None
             if theirs and theirs >= (wanted or 0):

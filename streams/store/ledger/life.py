@@ -1,6 +1,7 @@
 """A feed's life, as its decisions add up: paused, resumed, asked for a poll, removed."""
 
 from copy import copy
+from typing import NamedTuple, Self
 
 from streams.core.errors import SettingsError
 from streams.core.health import moment
@@ -16,12 +17,20 @@ ALL = ""
 _RECENT_DECISIONS = 1000
 
 
-class Life:
-    """What holds for one feed, as of the last `refresh`."""
+class Pause(NamedTuple):
+    """One decision to pause. It stands until it is ended, whatever becomes of the others."""
+
+    number: int
+    scope: str
+    statement: Statement
+
+
+class Pauses:
+    """A feed's pauses as of the last `refresh`."""
 
     def __init__(self, feed: str) -> None:
-        self.pauses: dict[str, Statement] = {}
-        """By scope, or under `ALL`."""
+        self.standing: list[Pause] = []
+        """Oldest first."""
         self.resumed_at: dict[str, float] = {}
         self.feed = feed
         self.number = 0
@@ -29,13 +38,14 @@ class Life:
         self.removed_at_some_time = False
 
     @classmethod
-    def read(cls, database: Database, feed: str) -> "Life":
-        life = cls(feed)
-        life.refresh(database)
-        return life
+    def read(cls, database: Database, feed: str) -> Self:
+        pauses = cls(feed)
+        pauses.refresh(database)
+        return pauses
 
     def pause_of(self, scope: str) -> Statement | None:
-        return self.pauses.get(ALL) or self.pauses.get(scope)
+        """Return the oldest pause that keeps this scope from being polled."""
+        return next((one.statement for one in self.standing if one.scope in (ALL, scope)), None)
 
     def refresh(self, database: Database) -> None:
         """Read the decisions since the last call."""
@@ -43,29 +53,38 @@ class Life:
         if number == self.number:
             return
         if number < self.number:  # the ledger was restored from a backup
-            self.pauses, self.number = {}, 0
+            self.standing, self.number = [], 0
         kinds = PAUSED, RESUMED, REMOVED
         for decision in decisions.listed(database, self.feed, *kinds, after=self.number):
             self._apply(decision)
         self.number = number
 
     def _apply(self, decision: Decision) -> None:
+        statement = decision.statement
         if decision.kind == PAUSED:
-            self.pauses = self.pauses | {decision.subject: decision.statement}
+            self.standing = [*self.standing, Pause(decision.number, decision.subject, statement)]
             return
         self.removed_at_some_time |= decision.kind == REMOVED
         scope = ALL if decision.kind == REMOVED else decision.subject
-        self.pauses = {name: its for name, its in self.pauses.items() if scope not in (ALL, name)}
-        self.resumed_at = self.resumed_at | {scope: moment(decision.statement.at)}
+        # A removal names no pause, nor did an earlier release's resume: they end all in the scope.
+        within = [one.number for one in self.standing if scope in (ALL, one.scope)]
+        ended = statement.detail.get("pauses", within)
+        self.standing = [one for one in self.standing if one.number not in ended]
+        self.resumed_at = self.resumed_at | {scope: moment(statement.at)}
 
 
-def stops_polls(database: Database, known: Life, scope: str) -> bool:
+def end_pause(
+    database: Database, feed: str, pause: Pause, *, reason: str, by: str | None = None
+) -> None:
+    detail = {"pauses": [pause.number]}
+    decisions.record(database, feed, RESUMED, detail, reason=reason, by=by, subject=pause.scope)
+
+
+def stops_polls(database: Database, known: Pauses, scope: str) -> bool:
     """Whether the scope is paused or the feed removed, at this very moment."""
-    life = copy(known)
-    life.refresh(database)
-    return bool(
-        life.pause_of(scope) or (life.removed_at_some_time and removal(database, life.feed))
-    )
+    now = copy(known)
+    now.refresh(database)
+    return bool(now.pause_of(scope) or (now.removed_at_some_time and removal(database, now.feed)))
 
 
 def poll_requests(database: Database, feed: str, after: int | None) -> list[Decision]:

@@ -19,6 +19,7 @@ from streams.service.backoff import Backoff
 from streams.stages.poller.agenda import Agenda, DueQueue
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import Schedule
+from streams.store.ledger import decisions, life
 from streams.store.tables import scopes
 
 SCOPED = '[source]\ntype = "file"\npath = "{scope}.jsonl"\n[scopes]\nlist = ["a", "b", "c"]\n'
@@ -71,6 +72,28 @@ def test_a_request_waits_for_a_poller_and_passes_over_a_paused_scope(embedded):
             assert scopes.polled(database, embedded.epoch())["a"] == before["a"]
             assert feed_life.resume(database, feed)
             eventually(lambda: "a" in poller.began_at)
+
+
+def test_each_pause_stands_alone(embedded):
+    embedded.configure(source=SCOPED)
+    embedded.poll()
+    with embedded.database() as database:
+        given = database, embedded.feed
+
+        def reasons():
+            standing = life.Pauses.read(database, embedded.name).standing
+            return [one.statement.reason for one in standing]
+
+        assert feed_life.pause(*given, "a", by="ana", reason="bad rows")
+        assert feed_life.pause(*given, by="ana", reason="migration")
+        assert feed_life.pause(*given, by="bo", reason="audit")
+        assert feed_life.resume(*given, by="ana")
+        assert reasons() == ["bad rows", "audit"]
+        number = life.Pauses.read(database, embedded.name).standing[-1].number
+        assert [feed_life.resume(*given, number=number) for _ in "12"] == [True, False]
+        assert reasons() == ["bad rows"]
+        decisions.record(database, embedded.name, life.RESUMED, {})  # as 0.1.0 wrote it
+        assert reasons() == []
 
 
 def test_status_knows_when_a_cron_poll_is_due_and_when_it_is_overdue(embedded):
