@@ -1,4 +1,4 @@
-# The pipeline on one machine, for development: see docs/local-stack.md.
+# The pipeline on one machine, for development: see docs/contributing.md#local-servers.
 name: snapshot-streams
 
 x-stage: &stage

@@ -1,8 +1,9 @@
-"""The README's first screen, in an empty folder; and the links of every page."""
+"""The README and the getting-started page, in an empty folder; and the links of every page."""
 
 import os
 import re
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -10,11 +11,13 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from harness import ROOT
+from delivery.subscribers.test_docs import follow, page
+from harness import ROOT, eventually
 from sources.rig import Reply
 from standardwebhooks import Webhook
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += sorted(ROOT.glob("examples/*/README.md"))
 
 
 def test_the_first_screen_leads_to_a_running_feed(embedded):
@@ -61,11 +64,56 @@ def test_an_address_leads_to_a_table_and_a_webhook(embedded, server):
     ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_each_link_leads_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / name if name else page
+def test_getting_started_leads_from_a_csv_to_kafka(embedded, servers):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    text = page("getting-started.md").replace("rooms", embedded.name).replace("8099", str(port))
+    start = text[: text.rindex("Add this to `feed.toml`")]
+    hook, on_kafka = text[len(start) :].split("\n## Move to Kafka\n")
+    embedded.file.unlink()
+    follow(embedded, start)
+    receiver = embedded.spawn([sys.executable, "receiver.py"])
+    eventually(lambda: listens(port))
+    follow(embedded, hook)
+    embedded.settings |= servers
+    follow(embedded, on_kafka)
+    assert receiver.stdout.splitlines() == [
+        "row.changed {'room': '102'}",
+        "row.deleted {'room': '201'}",
+        "row.changed {'room': '301'}",
+    ]
+
+
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def anchors(path):
+    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_each_link_leads_to_one_place(path):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / name if name else path
         assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+        assert not anchor or anchors(target).count(anchor) == 1, (name, anchor)
+
+
+def test_each_page_that_a_message_or_an_alert_names_is_there():
+    files = [ROOT / "docker-compose.yml"]
+    files += [path for top in ("streams", "ops", "examples") for path in (ROOT / top).rglob("*.*")]
+    texts = (path.read_bytes() for path in files if path.is_file() and path.suffix != ".pyc")
+    named = {pair for text in texts for pair in re.findall(rb"(docs/[\w-]+\.md)#?([\w-]*)", text)}
+    assert len(named) > 20
+    for name, anchor in named:
+        assert anchor.decode() in ["", *anchors(ROOT / name.decode())], (name, anchor)
+
+
+def test_the_readme_lists_every_page():
+    manual = PAGES[0].read_text().partition("\n## Manual\n")[2]
+    assert set(re.findall(r"docs/([\w-]+\.md)", manual)) == {p.name for p in ROOT.glob("docs/*.md")}

@@ -32,7 +32,7 @@ def main() -> int:
         "--seed", type=int, default=random.randrange(10**6), help="for the rows and the faults"
     )
     parser.add_argument("--only", default="", help="a regular expression for the faults' names")
-    parser.add_argument("--record", action="store_true", help="write docs/testing.md's figures")
+    parser.add_argument("--record", action="store_true", help="keep the figures in figures/")
     options = parser.parse_args()
     if options.faults < 1:
         parser.error("--faults must be at least 1")

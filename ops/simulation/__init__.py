@@ -1,1 +1,1 @@
-"""The production stages under seeded faults, held against a model. See docs/simulation.md."""
+"""The production stages under seeded faults, held against a model. See docs/contributing.md."""

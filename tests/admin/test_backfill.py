@@ -159,5 +159,6 @@ def test_a_files_time_is_read_from_its_name(embedded, monkeypatch, name, expecte
 
 
 def test_the_manual(embedded):
-    follow(embedded, page("backfill.md").replace('"rates"', f'"{embedded.name}"'))
+    section = page("sources.md").partition("\n## Backfill\n")[2]
+    follow(embedded, section.replace('"rates"', f'"{embedded.name}"'))
     assert len(embedded.ledger()) == 7

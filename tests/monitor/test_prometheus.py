@@ -52,7 +52,8 @@ def test_each_finding_has_an_alert_and_each_alert_a_unit_test_and_a_runbook_entr
     names = {rule["alert"] for rule in RULES}
     cases = yaml.safe_load((MONITORING / "alerts.test.yml").read_text())["tests"]
     assert names == {t["alertname"] for c in cases for t in c["alert_rule_test"] if t["exp_alerts"]}
-    assert names == set(re.findall(r"^## (\w+)", (ROOT / "docs/runbook.md").read_text(), re.M))
+    entries = (ROOT / "docs/runbook.md").read_text().partition("\n## Alerts\n")[2]
+    assert names == set(re.findall(r"^### (\w+)", entries, re.M))
 
 
 def test_the_manual_lists_every_metric_and_finding():

@@ -69,5 +69,5 @@ def without_poll_ids(text):
 
 
 def test_the_page_lists_every_safeguard():
-    page = (ROOT / "docs/simulation.md").read_text()
+    page = (ROOT / "docs/contributing.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)`", page, re.MULTILINE)) == set(SAFEGUARDS)

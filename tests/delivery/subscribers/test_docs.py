@@ -9,15 +9,17 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 
-BLOCK = re.compile(r"(?:as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:(as|to) `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
 def follow(project, text):
-    """Save each named block. Run each command, whose comment must be in its output."""
+    """Save each block as, or add it to, its file. Each command must print its comment."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for name, language, body in BLOCK.findall(text):
+    for how, name, language, body in BLOCK.findall(text):
         if language != "sh":
-            (project.folder / name).write_text(body, encoding="utf-8")
+            if name:
+                with (project.folder / name).open("a" if how == "to" else "w") as file:
+                    file.write(body)
             continue
         for line in body.splitlines():
             done = subprocess.run(
@@ -43,7 +45,7 @@ def test_subscribers(project):
 
 
 def test_auditors(project):
-    follow(project, page("auditors.md").replace('"awards"', f'"{project.name}"'))
+    follow(project, page("auditing.md").replace('"awards"', f'"{project.name}"'))
     assert len(project.ledger()) == 6
 
 
@@ -52,7 +54,7 @@ def test_the_auditors_checker_agrees_on_awkward_text_and_catches_an_edit(embedde
     embedded.file.write_text(embedded.file.read_text().replace('"id"', '"😀", "～"'), "utf-8")
     embedded.poll([{"😀": key, "～": 1, key: "old"}])
     embedded.poll([{"😀": key, "～": 1, key: "other"}])
-    [checker] = [body for name, _, body in BLOCK.findall(page("auditors.md")) if name == "check.py"]
+    checker = {name: body for _, name, _, body in BLOCK.findall(page("auditing.md"))}["check.py"]
     exported = embedded.call("ledger export").stdout
     verdicts = [
         subprocess.run([sys.executable, "-c", checker], input=text.encode(), capture_output=True)
