@@ -32,7 +32,7 @@ GRANT SELECT, INSERT, UPDATE, DELETE ON streams.findings
 
 GRANT SELECT, INSERT, UPDATE, DELETE ON streams.reviews, streams.review_keys TO streams_poller;
 GRANT SELECT ON streams.polls, streams.holds TO streams_poller;
-GRANT SELECT, INSERT, UPDATE ON streams.scopes TO streams_poller;
+GRANT SELECT, INSERT, UPDATE ON streams.scopes, streams.outlines TO streams_poller;
 GRANT SELECT, INSERT, UPDATE, DELETE ON streams.parked, streams.leases TO streams_poller;
 
 -- For scopes that follow another feed's keys. It cannot read that feed's rows.

@@ -12,8 +12,7 @@ def main() -> None:
     from streams.core.errors import SettingsError, StreamsError
     from streams.service.log import log
 
-    if sys.argv[-1] != "--help":  # which logs nothing, and should not wait for structlog
-        log.write_to_standard_error()
+    log.write_to_standard_error()
     try:
         for word in sys.argv[1:]:
             if any("\udc80" <= char <= "\udcff" for char in word):

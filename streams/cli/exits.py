@@ -25,6 +25,12 @@ def complain(error: StreamsError) -> int:
     return status_of(error)
 
 
+def of_feed(feed: str, error: StreamsError) -> StreamsError:
+    """Make sure that an error names its feed, for a command that runs for several."""
+    kind = SettingsError if isinstance(error, SettingsError) else StreamsError
+    return error if feed in str(error) else kind(f"{feed}: {error}")
+
+
 def status_of(error: StreamsError) -> int:
     return WRONG_USAGE if isinstance(error, SettingsError) else FAILED
 

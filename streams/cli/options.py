@@ -21,7 +21,6 @@ def find_home(given: Any) -> Any:
     return given
 
 
-FeedFile = Annotated[Path, typer.Argument(metavar="FEED", help="A feed file.", callback=find_home)]
 FeedFiles = Annotated[
     list[Path],
     typer.Argument(metavar="FEED...", help="Feed files, or folders of them.", callback=find_home),

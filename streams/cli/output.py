@@ -3,12 +3,15 @@
 import csv
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from streams.core.rows.canonical import fields_of
 from streams.service.log import printable
 
 if TYPE_CHECKING:  # Rich is slow to import, and `--json` needs none of it
@@ -17,11 +20,29 @@ if TYPE_CHECKING:  # Rich is slow to import, and `--json` needs none of it
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 # JSON lets these stand raw in a string: DEL, the C1 controls, and Unicode's line separators.
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
+_feed = ContextVar("feed", default="")
+
+
+@contextmanager
+def naming_feed(name: str) -> Iterator[None]:
+    """Put a feed's name in each JSON object and above each table, to tell several feeds apart."""
+    token = _feed.set(name)
+    try:
+        yield
+    finally:
+        _feed.reset(token)
+
+
+def print_heading() -> None:
+    """Name the feed whose lines follow, if it is one of several."""
+    if feed := _feed.get():
+        say((feed, "bold"))
 
 
 def print_json(objects: Iterable[Any]) -> None:
+    feed = _feed.get()
     for item in objects:
-        line = _encode(item)
+        line = _encode({"feed": feed} | fields_of(_encode(item)) if feed else item)
         if not line.isascii() or b"\x7f" in line:
             line = _UNSAFE.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), line)
         sys.stdout.buffer.write(line + b"\n")
@@ -59,6 +80,7 @@ def show(parts: Iterable["RenderableType"]) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     from rich.table import Table
 
+    print_heading()
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")

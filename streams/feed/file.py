@@ -118,7 +118,8 @@ class Settings(Table, frozen=True, kw_only=True):
     """Of `cron`."""
     delivery: Literal["at-least-once", "exactly-once"] = "at-least-once"
     schema: str | None = None
-    source: SourceSettings
+    source: SourceSettings | None = None
+    """None where the rows come by `streams.push`."""
     transform: TransformSettings | None = None
     window: WindowSettings | None = None
     policy: Policy = Policy()
@@ -182,6 +183,8 @@ class Feed(Settings, frozen=True, kw_only=True):
     """A feed file's settings, and its place."""
 
     path: Path
+    has_file: bool = True
+    """False if the feed was given by its name, so that these settings may be only an outline."""
 
     @property
     def folder(self) -> Path:
@@ -209,12 +212,25 @@ def load_feed(path: str | Path) -> Feed:
         inherited, where = _read_table(shared), f"{path}, with {shared.name}"
         if "name" in inherited:
             raise SettingsError(f"{shared}: `name` belongs in each feed's own file")
-        table = merged(inherited, table)
+        table = merged(_with_name(inherited, str(table.get("name", ""))), table)
     try:
         settings = msgspec.convert(table, Settings, dec_hook=lambda kind, text: kind.parse(text))
     except msgspec.ValidationError as error:
         raise SettingsError(f"{where}: {_explain(str(error), table)}") from None
     return Feed(path=path.absolute(), **msgspec.structs.asdict(settings))
+
+
+def _with_name(setting: Any, name: str) -> Any:
+    """Put the feed's name for each {name} in the defaults. `${name}` is a secret, and stays."""
+    if isinstance(setting, dict):
+        return {
+            label: item if label == "template" else _with_name(item, name)  # it names a row's field
+            for label, item in setting.items()
+        }
+    if isinstance(setting, list):
+        return [_with_name(item, name) for item in setting]
+    is_text = isinstance(setting, str)
+    return re.sub(r"(?<!\$)\{name\}", lambda _: name, setting) if is_text else setting
 
 
 def _read_table(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The feeds in some files and folders, as they are added, edited, broken and removed."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,7 +33,9 @@ class BrokenFile:
 class FeedFolder:
     """A file that breaks keeps its last good settings in `feeds`, and is in `broken` too."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Path], named: Iterable[Feed] = ()) -> None:
+        """`named` are feeds that were given by name. They stay as they are."""
+        self._named = {feed.name: feed for feed in named}
         self.feeds: dict[str, Feed] = {}
         self.broken: list[BrokenFile] = []
         self._paths = list(paths)
@@ -90,7 +93,7 @@ class FeedFolder:
                 else:
                     clash = f"{rivals[0].path} and {rivals[1].path} are both named {name!r}"
                     broken.append(BrokenFile(feed.path, name, SettingsError(clash)))
-        self.feeds, self.broken = feeds, broken
+        self.feeds, self.broken = self._named | feeds, broken
 
 
 def load_feeds(paths: Iterable[Path]) -> list[Feed]:
@@ -99,6 +102,10 @@ def load_feeds(paths: Iterable[Path]) -> list[Feed]:
     if folder.broken:
         raise folder.broken[0].error
     return list(folder.feeds.values())
+
+
+def is_feed_folder(path: Path) -> bool:
+    return os.path.isdir(path) and bool(_files_at(path))
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -83,12 +83,14 @@ def named_key(feed: Feed, scope: str, parts: list[str]) -> dict[str, str]:
 
 def as_stored(feed: Feed, key: dict[str, str]) -> dict[str, str]:
     """The key with each part masked that the feed masks, unless it was typed as its hash."""
-    return {
-        name: masked(text, mask_key(feed))
-        if feed.transform and feed.transform.masks(name) and not re.fullmatch("[0-9a-f]{64}", text)
-        else text
+    clear = [
+        name
         for name, text in key.items()
-    }
+        if feed.transform and feed.transform.masks(name) and not re.fullmatch("[0-9a-f]{64}", text)
+    ]
+    if clear and not feed.has_file:
+        raise SettingsError(f"{feed.name} masks {clear[0]!r}: give its hash, or the feed's file")
+    return key | {name: masked(key[name], mask_key(feed)) for name in clear}
 
 
 def named_parts(fields: tuple[str, ...], parts: list[str]) -> dict[str, str]:

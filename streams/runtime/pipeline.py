@@ -19,7 +19,7 @@ from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.poller import Poller, check_past
 from streams.stages.poller.schedule import unpaused
 from streams.store.ledger import decisions, life, polls
-from streams.store.tables import quarantine, storms
+from streams.store.tables import outlines, quarantine, storms
 
 _QUARANTINE_REASONS_MAX = 5
 
@@ -35,6 +35,7 @@ def open_poller(
         life.refuse_removed(database, feed.name)
         epoch, snapshot_log = mode.open_snapshot_log(feed, database)
         stack.callback(snapshot_log.close)
+        outlines.save(database, feed)
         cache = mode.connections.cache(feed.name)
         yield Poller(feed, source, epoch, database, snapshot_log, stop, cache)
 

@@ -103,7 +103,7 @@ class _PollerService:
 
 
 def _poller(feed: Feed, mode: Mode) -> Makers:
-    return {"poller": _PollerService}
+    return {"poller": _PollerService} if feed.source else {}
 
 
 def _stage(stage: Stage, feed: Feed, mode: Mode) -> Makers:

@@ -7,10 +7,8 @@ lines if that is a terminal.
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Callable, MutableMapping
+from functools import cache
 from typing import Any
 
 import orjson
@@ -57,22 +55,24 @@ class _StandardError:
     warning = error = info
 
 
-@contextmanager
-def _without_rich_and_asyncio() -> Iterator[None]:
-    """Spare structlog's import the two that take most of its time, and that our log never uses.
+@cache
+def _structured() -> Any:
+    """Import structlog at the first event, since that is slow and many commands have none."""
+    import structlog
 
-    Rich is optional to structlog. asyncio is imported when an async method of its is called.
-    """
-    asyncio = ModuleType("asyncio")
-    vars(asyncio)["get_running_loop"] = lambda: import_module("asyncio").get_running_loop()
-    stand_ins: dict[str, Any] = {"rich": None, "asyncio": asyncio}
-    absent = stand_ins.keys() - sys.modules.keys()
-    sys.modules.update({name: stand_ins[name] for name in absent})
-    try:
-        yield
-    finally:
-        for name in absent:
-            del sys.modules[name]
+    return structlog.wrap_logger(
+        _StandardError(),
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            _render,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger("info"),
+    )
+
+
+def _to_standard_error(level: int, event: str, /, **fields: Any) -> None:
+    _structured().log(level, event, **fields)
 
 
 class Log:
@@ -85,21 +85,10 @@ class Log:
         return self._write is not _to_host
 
     def write_to_standard_error(self) -> None:
-        """Take over this process's log. Call it before any thread is started."""
-        with _without_rich_and_asyncio():
-            import structlog
-
+        """Take over this process's log."""
         # Or its remarks on a lost connection, which we report ourselves, would be no JSON lines.
         logging.getLogger("psycopg").addHandler(logging.NullHandler())
-        self._write = structlog.wrap_logger(
-            _StandardError(),
-            processors=[
-                structlog.processors.add_log_level,
-                structlog.processors.TimeStamper("iso"),
-                _render,
-            ],
-            wrapper_class=structlog.make_filtering_bound_logger("info"),
-        ).log
+        self._write = _to_standard_error
 
     def info(self, event: str, /, **fields: Any) -> None:
         self._log(logging.INFO, event, fields)

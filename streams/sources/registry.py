@@ -2,6 +2,7 @@
 
 from pkgutil import resolve_name
 
+from streams.core.errors import SettingsError
 from streams.feed.file import Feed
 from streams.sources.formats.items import Source
 from streams.sources.scopes import check_scoped
@@ -19,6 +20,11 @@ _READERS = {
 
 def open_source(feed: Feed) -> Source:
     """Make a feed's source, and check its settings. Nothing is read yet."""
+    if feed.source is None:
+        raise SettingsError(
+            f"{feed.path}: `source` is missing: add a [source] table, or hand this feed its rows "
+            "with `streams.push`"
+        )
     check_scoped(feed)
     reader = _READERS[str(feed.source.__struct_config__.tag)]
     source: Source = resolve_name(f"streams.sources.{reader}")(feed, feed.source)

@@ -8,7 +8,16 @@ from streams.store.db.database import Database, Row, marks
 from streams.store.ledger import blocks, decisions, entries, epochs, stored_entries
 
 _CHAINED = ("epochs", "holds", "decisions")
-_OTHERS = ("polls", "quarantine", "dismissals", "scopes", "parked", "sinks", "dead_letters")
+_OTHERS = (
+    "outlines",
+    "polls",
+    "quarantine",
+    "dismissals",
+    "scopes",
+    "parked",
+    "sinks",
+    "dead_letters",
+)
 _PAGE_ROWS = 500
 
 

@@ -143,6 +143,8 @@ def row_query(scope: str, key: dict[str, str]) -> str:
 
 def source_type(feed: Feed) -> str:
     """All that a page says of the source, whose address may hold a secret."""
+    if feed.source is None:
+        return "pushed" if feed.has_file else ""
     return str(feed.source.__struct_config__.tag)
 
 

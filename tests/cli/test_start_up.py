@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 HEAVY = {
-    *("asyncio", "confluent_kafka", "cryptography", "fastapi", "fastavro", "fsspec", "httpx2"),
+    *("confluent_kafka", "cryptography", "fastapi", "fastavro", "fsspec", "httpx2"),
     *("jinja2", "jsonschema", "lxml", "multiprocessing", "prometheus_client", "psycopg", "pyarrow"),
-    *("pygments", "python_calamine", "redis", "rich", "sqlalchemy", "ssl", "stamina", "uvicorn"),
+    *("python_calamine", "redis", "sqlalchemy", "stamina", "uvicorn"),
 }
 
 

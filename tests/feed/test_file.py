@@ -13,7 +13,6 @@ SOURCE = '[source]\ntype = "file"\npath = "a.csv"\n'
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (HEAD, "`source` is missing"),
         (HEAD + SOURCE + "[policy]\nignroe = []", "did you mean `ignore`"),
         (HEAD + SOURCE + 'every = "5s"', "it belongs above the first table"),
         (HEAD + 'ignore = ["a"]\n' + SOURCE, r"it belongs under \[policy\]"),

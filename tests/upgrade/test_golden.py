@@ -33,6 +33,7 @@ MIGRATIONS = {  # PostgreSQL's and SQLite's. A ledger records only how many it h
     "007_sinks.sql": ["6347e831ee0d", "23c6c0ec0244"],
     "008_paging.sql": ["c5cc1980851e", "f2dfb7b1ba36"],
     "009_retention.sql": ["2c337bccc2de", "9d8420cb95d5"],
+    "010_outlines.sql": ["48d40eaed1b3", "80c26af7477d"],
 }
 # Those without a `format` are only in the ledger, whose version is its number of migrations.
 RECORDS = {

@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from msgspec.structs import replace
 
 from streams.admin.approvals import approve, mark_shown
-from streams.cli.options import FeedFile, Json, OnlyScope, Why
+from streams.cli.context import FeedFile, FeedOrName, for_each_feed
+from streams.cli.options import Json, OnlyScope, Why
 from streams.cli.output import brief, key_label, print_json, say
 from streams.core.errors import SettingsError, StreamsError, Unavailable
-from streams.feed.file import Feed, load_feed
-from streams.modes import choose_mode
+from streams.feed.file import Feed
 from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.reviews import WithheldKey, withheld_keys
+from streams.runtime.context import FeedContext
 from streams.service.log import log
 from streams.store.db.database import Database
-from streams.store.ledger import epochs, polls
-from streams.store.ledger.epochs import Epoch, required
+from streams.store.ledger import polls
+from streams.store.ledger.epochs import Epoch
 from streams.store.tables import reviews, scopes
 from streams.store.tables.reviews import Kind, Review
 
@@ -54,12 +54,11 @@ def say_nothing_waits(feed: Feed, kind: Kind) -> None:
 
 
 def approve_and_say(
-    path: Path, kind: Kind, scope: str | None, seen: str | None, reason: str, json: bool
+    context: FeedContext, kind: Kind, scope: str | None, seen: str | None, reason: str, json: bool
 ) -> None:
-    feed = load_feed(path)
-    with choose_mode().open_database() as database:
-        _check_scope(database, required(database, feed.name), scope)
-        approval = approve(database, feed, kind, scope, seen=seen, reason=reason)
+    feed = context.feed
+    _check_scope(context.database, context.epoch(), scope)
+    approval = approve(context.database, feed, kind, scope, seen=seen, reason=reason)
     if not approval.scopes and approval.outdated:
         raise StreamsError("nothing was approved: what is withheld was not listed. List it again")
     if json:
@@ -79,8 +78,9 @@ def _check_scope(database: Database, epoch: Epoch, scope: str | None) -> None:
         raise SettingsError(f"{epoch.feed} has polled no scope {scope!r}: see `streams scope list`")
 
 
+@for_each_feed
 def deletes_list_command(
-    feed: FeedFile,
+    context: FeedOrName,
     scope: OnlyScope = None,
     limit: Annotated[
         int, typer.Option("--limit", min=0, help="Keys to show of each scope; --json shows all.")
@@ -91,24 +91,24 @@ def deletes_list_command(
 
     Example: streams deletes list feed.toml
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        epoch = epochs.required(database, loaded.name)
-        waiting = show_waiting(database, epoch, "deletes", scope)
-        if not waiting:
-            _refuse_unlisted(database, epoch, scope)
-            return None if json else say_nothing_waits(loaded, "deletes")
-        for review in waiting:
-            if json:
-                print_json(_keys(database, epoch, review, ITEMS_MAX))
-                continue
-            name = f"{loaded.name} {review.scope}".strip()
-            say((f"{name}: {review.count:,} deletes are withheld", "bold"), f": {review.reason}")
-            for item in islice(_keys(database, epoch, review, min(limit, ITEMS_MAX)), limit):
-                row = bytes(item.row or b"").decode()[:_ROW_CHARS]
-                say("  ", key_label("", item.key), "  ", (row, "dim"))
-            if review.count > limit:
-                say(f"  and {review.count - limit:,} more: --json lists them all")
+    loaded = context.feed
+    database = context.database
+    epoch = context.epoch()
+    waiting = show_waiting(database, epoch, "deletes", scope)
+    if not waiting:
+        _refuse_unlisted(database, epoch, scope)
+        return None if json else say_nothing_waits(loaded, "deletes")
+    for review in waiting:
+        if json:
+            print_json(_keys(database, epoch, review, ITEMS_MAX))
+            continue
+        name = f"{loaded.name} {review.scope}".strip()
+        say((f"{name}: {review.count:,} deletes are withheld", "bold"), f": {review.reason}")
+        for item in islice(_keys(database, epoch, review, min(limit, ITEMS_MAX)), limit):
+            row = bytes(item.row or b"").decode()[:_ROW_CHARS]
+            say("  ", key_label("", item.key), "  ", (row, "dim"))
+        if review.count > limit:
+            say(f"  and {review.count - limit:,} more: --json lists them all")
     if not json:
         name = reviews.joint_id(waiting)
         say(f"If these rows are really gone, run `streams deletes approve` (their id is {name})")
@@ -133,23 +133,27 @@ def _refuse_unlisted(database: Database, epoch: Epoch, only: str | None) -> None
 
 
 def deletes_approve_command(
-    feed: FeedFile, scope: OnlyScope = None, seen: Seen = None, reason: Why = "", json: Json = False
+    context: FeedFile,
+    scope: OnlyScope = None,
+    seen: Seen = None,
+    reason: Why = "",
+    json: Json = False,
 ) -> None:
     """Let the next poll delete the keys that were listed, if it still lacks them.
 
     Example: streams deletes approve feed.toml --reason "the hotel has closed"
     """
-    approve_and_say(feed, "deletes", scope, seen, reason, json)
+    approve_and_say(context, "deletes", scope, seen, reason, json)
 
 
-def breaker_show_command(feed: FeedFile, scope: OnlyScope = None, json: Json = False) -> None:
+@for_each_feed
+def breaker_show_command(context: FeedOrName, scope: OnlyScope = None, json: Json = False) -> None:
     """Show the mass changes that `[changes]` holds back: how many rows, in which fields, and why.
 
     Example: streams breaker show feed.toml
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        waiting = show_waiting(database, epochs.required(database, loaded.name), "changes", scope)
+    loaded = context.feed
+    waiting = show_waiting(context.database, context.epoch(), "changes", scope)
     seen = reviews.joint_id(waiting)
     if json:
         return print_json(replace(review, id=seen) for review in waiting)
@@ -168,10 +172,14 @@ def breaker_show_command(feed: FeedFile, scope: OnlyScope = None, json: Json = F
 
 
 def breaker_approve_command(
-    feed: FeedFile, scope: OnlyScope = None, seen: Seen = None, reason: Why = "", json: Json = False
+    context: FeedFile,
+    scope: OnlyScope = None,
+    seen: Seen = None,
+    reason: Why = "",
+    json: Json = False,
 ) -> None:
     """Let the next poll make the mass change that was shown.
 
     Example: streams breaker approve feed.toml --reason "the yearly price rise"
     """
-    approve_and_say(feed, "changes", scope, seen, reason, json)
+    approve_and_say(context, "changes", scope, seen, reason, json)

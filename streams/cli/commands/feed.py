@@ -18,28 +18,27 @@ from streams.admin.feed_life import (
     resume,
 )
 from streams.cli.commands.stages import report
+from streams.cli.context import FeedFile, FeedOrName, for_each_feed
 from streams.cli.exits import stop_on_signal
-from streams.cli.options import DryRun, FeedFile, Json, LeaveCluster, OnlyScope, Why
+from streams.cli.options import DryRun, Json, LeaveCluster, OnlyScope, Why
 from streams.cli.output import brief, print_json, print_table, say
 from streams.core.errors import SettingsError, StreamsError
-from streams.feed.file import load_feed
-from streams.modes import choose_mode
 from streams.service.log import printable
 from streams.stages.poller.scope_list import ScopeList
 from streams.store.ledger import epochs
 from streams.store.tables import scopes
 
 
+@for_each_feed
 def feed_pause_command(
-    feed: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+    context: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
 ) -> None:
     """Begin no more polls until `feed resume`. The other stages finish their work.
 
     Example: streams feed pause feed.toml --reason "the source is being migrated"
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        changed = pause(database, loaded, scope or "", reason=reason)
+    loaded = context.feed
+    changed = pause(context.database, loaded, scope or "", reason=reason)
     if json:
         return print_json(
             [{"feed": loaded.name, "scope": scope, "paused": True, "changed": changed}]
@@ -47,16 +46,16 @@ def feed_pause_command(
     say(f"{loaded.name} {scope or ''}".strip(), " is paused" if changed else " was paused already")
 
 
+@for_each_feed
 def feed_resume_command(
-    feed: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+    context: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
 ) -> None:
     """End a pause. A poll that is overdue begins at once.
 
     Example: streams feed resume feed.toml
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        changed = resume(database, loaded, scope or "", reason=reason)
+    loaded = context.feed
+    changed = resume(context.database, loaded, scope or "", reason=reason)
     if json:
         return print_json(
             [{"feed": loaded.name, "scope": scope, "paused": False, "changed": changed}]
@@ -64,16 +63,16 @@ def feed_resume_command(
     say(f"{loaded.name} {scope or ''}".strip(), " is resumed" if changed else " was not paused")
 
 
+@for_each_feed
 def feed_poll_command(
-    feed: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+    context: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
 ) -> None:
     """Ask the running poller for a poll now, of one scope or of all.
 
     Example: streams feed poll feed.toml --scope lisbon-02
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        request_poll(database, loaded, scope or "", reason=reason)
+    loaded = context.feed
+    request_poll(context.database, loaded, scope or "", reason=reason)
     if json:
         return print_json([{"feed": loaded.name, "scope": scope, "requested": True}])
     say(
@@ -83,7 +82,7 @@ def feed_poll_command(
 
 
 def feed_move_command(
-    feed: FeedFile,
+    context: FeedFile,
     partitions: Annotated[
         int | None,
         typer.Option(
@@ -101,11 +100,13 @@ def feed_move_command(
 
     Example: streams feed move feed.toml --reason "it has outgrown one machine"
     """
-    loaded = load_feed(feed)
+    loaded = context.feed
     if partitions and loaded.topics.partitions not in (None, partitions):
-        raise SettingsError(f"{feed}: change `partitions` under [topics], or the stages refuse it")
+        raise SettingsError(
+            f"{context.given}: change `partitions` under [topics], or the stages refuse it"
+        )
     topics = replace(loaded.topics, partitions=partitions or loaded.topics.partitions)
-    new = choose_mode().move_feed(replace(loaded, topics=topics), reason, stop_on_signal())
+    new = context.mode.move_feed(replace(loaded, topics=topics), reason, stop_on_signal())
     keys = sum(new.inherited or []) if new else 0
     if json:
         to = {"epoch": new.number, "partitions": new.partitions, "keys": keys} if new else {}
@@ -120,7 +121,7 @@ def feed_move_command(
 
 
 def feed_remove_command(
-    feed: FeedFile,
+    context: FeedFile,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Give up polls that have not reached the ledger.")
@@ -133,19 +134,18 @@ def feed_remove_command(
 
     Example: streams feed remove feed.toml --reason "the contract has ended"
     """
-    loaded, mode = load_feed(feed), choose_mode()
-    with mode.open_database() as database:
-        plan = plan_removal(loaded, mode, database)
-        for text in [] if json else _lines(plan):
-            say(text)
-        if not dry_run:
-            if not yes:
-                _ask(plan, shown=not json)
-            remove_feed(loaded, mode, database, stop_on_signal(), force=force, reason=reason)
+    loaded, mode = context.feed, context.mode
+    plan = plan_removal(loaded, mode, context.database)
+    for text in [] if json else _lines(plan):
+        say(text)
+    if not dry_run:
+        if not yes:
+            _ask(plan, shown=not json)
+        remove_feed(loaded, mode, context.database, stop_on_signal(), force=force, reason=reason)
     if json:
         print_json([msgspec.structs.asdict(plan) | {"removed": not dry_run}])
     elif not dry_run:
-        say(f"{loaded.name} is removed. Keep {feed} to read or verify its ledger")
+        say(f"{loaded.name} is removed. Its ledger can still be read and verified by that name")
 
 
 def _lines(plan: Removal) -> list[str]:
@@ -169,15 +169,15 @@ def _ask(plan: Removal, *, shown: bool) -> None:
         raise StreamsError("nothing was removed")
 
 
-def scope_list_command(feed: FeedFile, json: Json = False) -> None:
+@for_each_feed
+def scope_list_command(context: FeedOrName, json: Json = False) -> None:
     """List the scopes that the feed names, and those that it used to.
 
     Example: streams scope list feed.toml
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        listed = set(ScopeList(loaded, database).listed())
-        polled = scopes.polled(database, epochs.required(database, loaded.name))
+    loaded, polled = context.feed, scopes.polled(context.database, context.epoch())
+    # Only the feed file says which scopes are listed.
+    listed = set(ScopeList(loaded, context.database).listed() if loaded.has_file else polled)
     rows = [(scope, scope in listed, polled.get(scope)) for scope in sorted(listed | polled.keys())]
     if json:
         return print_json({"scope": s, "listed": known, "polled_at": at} for s, known, at in rows)
@@ -188,7 +188,7 @@ def scope_list_command(feed: FeedFile, json: Json = False) -> None:
 
 
 def scope_remove_command(
-    feed: FeedFile,
+    context: FeedFile,
     scope: Annotated[str, typer.Argument(help="A scope that the feed no longer lists.")],
     json: Json = False,
 ) -> None:
@@ -196,18 +196,18 @@ def scope_remove_command(
 
     Example: streams scope remove feed.toml lisbon-02
     """
-    summary = remove_scope(load_feed(feed), scope, choose_mode(), stop_on_signal())
+    summary = remove_scope(context.feed, scope, context.mode, stop_on_signal())
     raise typer.Exit(report(summary, json))
 
 
-def epoch_list_command(feed: FeedFile, json: Json = False) -> None:
+@for_each_feed
+def epoch_list_command(context: FeedOrName, json: Json = False) -> None:
     """List a feed's epochs.
 
     Example: streams epoch list feed.toml
     """
-    name = load_feed(feed).name
-    with choose_mode().open_database() as database:
-        found = epochs.listed(database, name)
+    name = context.name
+    found = epochs.listed(context.database, name)
     if json:
         return print_json(found)
     print_table(
@@ -217,7 +217,7 @@ def epoch_list_command(feed: FeedFile, json: Json = False) -> None:
 
 
 def epoch_new_command(
-    feed: FeedFile,
+    context: FeedFile,
     force: Annotated[
         bool, typer.Option("--force", help="Go on although the topics hold unhandled messages.")
     ] = False,
@@ -230,5 +230,5 @@ def epoch_new_command(
 
     Example: streams epoch new feed.toml
     """
-    epoch = begin_epoch(load_feed(feed), choose_mode(), force=force, leave_cluster=leave_cluster)
+    epoch = begin_epoch(context.feed, context.mode, force=force, leave_cluster=leave_cluster)
     say(f"{epoch.feed}: epoch {epoch.number} has begun; its first poll gives every row as new")

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from streams.admin.erase import erase, lift
 from streams.cli.commands.stages import serve_stages
+from streams.cli.context import FeedFile, FeedOrName, for_each_feed
 from streams.cli.exits import DONE, FAILED, LOOK, stop_on_signal
 from streams.cli.options import (
     LOOPBACK,
     AlwaysJson,
     EpochNumber,
-    FeedFile,
     FeedFiles,
     Json,
     KeyParts,
@@ -25,10 +25,9 @@ from streams.cli.options import (
     Why,
     file_option,
 )
-from streams.cli.output import brief, key_label, print_json, say
+from streams.cli.output import brief, key_label, print_heading, print_json, say
 from streams.cli.views import print_delta
 from streams.core.errors import SettingsError, StreamsError
-from streams.feed.file import load_feed
 from streams.modes import choose_mode
 from streams.queries.history import whole_history
 from streams.queries.page import named_key
@@ -36,15 +35,13 @@ from streams.service.log import hushed, log
 from streams.service.poll_log import POLL_EVENTS
 from streams.store.audit import archive, heads, proofs
 from streams.store.audit.verify import UNCOVERED, verify
-from streams.store.ledger import decisions, epochs
+from streams.store.ledger import decisions
 from streams.store.ledger.erasures import Exclusion
 
 
+@for_each_feed
 def ledger_verify_command(
-    feed: Annotated[
-        Path | None,
-        typer.Argument(metavar="FEED", help="A feed file; not needed with --file or --proof."),
-    ] = None,
+    context: FeedOrName | None = None,
     head: Annotated[
         list[Path] | None, file_option("--head", "Catch a cut or a rewrite by this earlier head.")
     ] = None,
@@ -63,11 +60,15 @@ def ledger_verify_command(
 ) -> None:
     """Check each chain, and each row against its hash. Exits 1 if anything is broken.
 
+    With --file or --proof, it needs no FEED.
+
     Example: streams ledger verify feed.toml --head head.json
     """
     if public_key and not head:
         raise SettingsError("--public-key checks a head's signature: pass --head too")
-    name = load_feed(feed).name if feed else None
+    if context and context.is_one_of_several and (head or file or proof):
+        raise SettingsError("--head, --file and --proof are for one feed: name that alone")
+    name = context.name if context else None
     kept = [heads.read(path, public_key) for path in head or []]
     if not public_key and any(item.signature for item in kept):
         log.warning("head.unchecked", reason="the head is signed: pass --public-key to check that")
@@ -77,11 +78,10 @@ def ledger_verify_command(
             raise SettingsError(f"the proof is of {found.feed}, not of {name}")
     elif file:
         found = archive.verify_files(_files_in(file), name, kept, epoch)
-    elif name:
-        with choose_mode().open_database() as database:
-            found = verify(database, name, kept, epoch)
+    elif context:
+        found = verify(context.database, context.name, kept, epoch)
     else:
-        raise SettingsError("name a feed file, or an export with --file")
+        raise SettingsError("name a feed, or an export with --file")
     name = found.feed
     if json:
         print_json([{"feed": name, "ok": found.ok, **msgspec.structs.asdict(found)}])
@@ -118,7 +118,11 @@ def _files_in(paths: list[Path]) -> list[Path]:
 
 
 def ledger_history_command(
-    feed: FeedFile, key: KeyParts, scope: Scope = "", epoch: EpochNumber = None, json: Json = False
+    context: FeedOrName,
+    key: KeyParts,
+    scope: Scope = "",
+    epoch: EpochNumber = None,
+    json: Json = False,
 ) -> None:
     """Show one row's life, field by field, and when it was last seen.
 
@@ -126,22 +130,21 @@ def ledger_history_command(
 
     Example: streams ledger history feed.toml 1042
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        chosen = epochs.required(database, loaded.name, epoch)
-        named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
-        seen, flawed = None, 0
-        for version in whole_history(database, chosen, scope, named):
-            seen = version.last_seen_at or seen
-            flawed += bool(version.flaw)
-            if json:
-                print_json([version.as_json()])
-                continue
-            print_delta(version.delta)
-            if version.flaw:
-                say((f"        broken: {version.flaw}", "red"))
-            if version.backfilled_at:
-                say((f"        backfilled at {brief(version.backfilled_at)}", "dim"))
+    loaded = context.feed
+    chosen = context.epoch(epoch)
+    named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
+    seen, flawed = None, 0
+    for version in whole_history(context.database, chosen, scope, named):
+        seen = version.last_seen_at or seen
+        flawed += bool(version.flaw)
+        if json:
+            print_json([version.as_json()])
+            continue
+        print_delta(version.delta)
+        if version.flaw:
+            say((f"        broken: {version.flaw}", "red"))
+        if version.backfilled_at:
+            say((f"        backfilled at {brief(version.backfilled_at)}", "dim"))
     if seen is None:
         label = key_label(scope, named)
         raise StreamsError(f"{loaded.name} has no entry for {label} in epoch {chosen.number}")
@@ -151,8 +154,9 @@ def ledger_history_command(
         raise StreamsError(f"{flawed} of these entries are broken: run `streams ledger verify`")
 
 
+@for_each_feed
 def ledger_head_command(
-    feed: FeedFile,
+    context: FeedOrName,
     sign: Annotated[
         Path | None, file_option("--sign", "Sign with this Ed25519 private key.")
     ] = None,
@@ -162,13 +166,12 @@ def ledger_head_command(
 
     Example: streams ledger head feed.toml --sign private.pem > head.json
     """
-    name = load_feed(feed).name
-    with choose_mode().open_database() as database:
-        print_json([heads.take(database, name, sign)])
+    name = context.name
+    print_json([heads.take(context.database, name, sign)])
 
 
 def ledger_export_command(
-    feed: FeedFile,
+    context: FeedOrName,
     after: Annotated[Path | None, file_option("--after", "Only what came after this head.")] = None,
     until: Annotated[Path | None, file_option("--until", "Only up to this head.")] = None,
     epoch: OneEpoch = None,
@@ -178,14 +181,14 @@ def ledger_export_command(
 
     Example: streams ledger export feed.toml > ledger.jsonl
     """
-    name = load_feed(feed).name
+    name = context.name
     first, last = (heads.read(path) if path else None for path in (after, until))
-    with choose_mode().open_database() as database:
-        print_json(archive.lines(database, name, epoch, first, last))
+    print_json(archive.lines(context.database, name, epoch, first, last))
 
 
+@for_each_feed
 def ledger_events_command(
-    feed: FeedFile,
+    context: FeedOrName,
     kind: Annotated[
         str, typer.Option("--kind", help="Only the kinds that begin so, such as hold.")
     ] = "",
@@ -197,29 +200,28 @@ def ledger_events_command(
 
     Example: streams ledger events feed.toml
     """
-    name = load_feed(feed).name
-    with choose_mode().open_database() as database:
-        epochs.required(database, name)
-        found = (it for it in decisions.listed(database, name) if it.kind.startswith(kind))
-        if json:
-            return print_json(map(archive.decision_line, found))
-        for decision in found:
-            said = decision.statement
-            who = f"{said.by} (role {decision.role})" if decision.role else said.by
-            say(
-                f"{decision.number:>4}  ",
-                (decision.kind, "bold"),
-                (f"  {brief(said.at)} {who}", "dim"),
-            )
-            detail = {name: it for name, it in said.detail.items() if name != "row_sha256"}
-            for text in filter(
-                None, [said.reason, detail and msgspec.json.encode(detail).decode()]
-            ):
-                say(f"      {text}")
+    name = context.name
+    context.epoch()
+    if not json:
+        print_heading()
+    found = (it for it in decisions.listed(context.database, name) if it.kind.startswith(kind))
+    if json:
+        return print_json(map(archive.decision_line, found))
+    for decision in found:
+        said = decision.statement
+        who = f"{said.by} (role {decision.role})" if decision.role else said.by
+        say(
+            f"{decision.number:>4}  ",
+            (decision.kind, "bold"),
+            (f"  {brief(said.at)} {who}", "dim"),
+        )
+        detail = {name: it for name, it in said.detail.items() if name != "row_sha256"}
+        for text in filter(None, [said.reason, detail and msgspec.json.encode(detail).decode()]):
+            say(f"      {text}")
 
 
 def ledger_prove_command(
-    feed: FeedFile,
+    context: FeedOrName,
     head: Annotated[list[Path], file_option("--head", "The head; or two, the earlier first.")],
     key: Annotated[
         list[str] | None,
@@ -238,17 +240,16 @@ def ledger_prove_command(
     """
     if len(head) != (1 if key else 2):
         raise SettingsError("give a key and one --head, or no key and two")
-    loaded, kept = load_feed(feed), list(map(heads.read, head))
-    with choose_mode().open_database() as database:
-        if not key:
-            return print_json([proofs.prove_extension(database, loaded.name, *kept)])
-        chosen = epochs.required(database, loaded.name, epoch)
-        named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
-        print_json([proofs.prove_key(database, chosen, scope, named, kept[0])])
+    loaded, kept = context.feed, list(map(heads.read, head))
+    if not key:
+        return print_json([proofs.prove_extension(context.database, loaded.name, *kept)])
+    chosen = context.epoch(epoch)
+    named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
+    print_json([proofs.prove_key(context.database, chosen, scope, named, kept[0])])
 
 
 def ledger_erase_command(
-    feed: FeedFile,
+    context: FeedFile,
     key: KeyParts,
     reason: Why = "",
     scope: Scope = "",
@@ -265,17 +266,17 @@ def ledger_erase_command(
     Example: streams ledger erase feed.toml 1042 --reason "request 26-31"
     """
     hushed.update(POLL_EVENTS)
-    loaded = load_feed(feed)
+    loaded = context.feed
     it = Exclusion(scope, named_key(loaded, scope, key), reason=reason)
     name, label = (loaded.name, "bold"), key_label(scope, it.key)
     if lifting:
-        lift(loaded, choose_mode(), it)
+        lift(loaded, context.mode, it)
         if json:
             return print_json(
                 [{"feed": loaded.name, "scope": scope, "key": it.key, "lifted": True}]
             )
         return say(name, f": {label} is polled again. A cursor feed needs one poll with --rewind")
-    done = erase(loaded, choose_mode(), it, stop_on_signal())
+    done = erase(loaded, context.mode, it, stop_on_signal())
     if json:
         print_json([done])
     else:

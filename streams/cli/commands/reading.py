@@ -13,10 +13,10 @@ import msgspec
 import typer
 from msgspec.structs import replace
 
+from streams.cli.context import FeedOrName, for_each_feed
 from streams.cli.exits import stop_on_signal
 from streams.cli.options import (
     EpochNumber,
-    FeedFile,
     Json,
     NoFollow,
     OnlyFields,
@@ -31,17 +31,14 @@ from streams.core.protocol.records import delta_object
 from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy
 from streams.delivery.subscribers.start import tail
-from streams.feed.file import load_feed
-from streams.modes import choose_mode
 from streams.queries.export import Export
 from streams.queries.net_changes import NetChange, net_changes, table
 from streams.queries.page import as_stored, some_parts, typed_time
 from streams.service.log import log
-from streams.store.ledger import epochs
 
 
 def tail_command(
-    feed: FeedFile,
+    context: FeedOrName,
     from_start: Annotated[
         bool, typer.Option("--from-start", help="Begin with the first delta, not the next.")
     ] = False,
@@ -76,7 +73,6 @@ def tail_command(
         raise SettingsError("pass --since or --from-start, not both")
     if group is not None and until is not None:
         raise SettingsError("a group would lose the deltas after --until: pass only one of them")
-    loaded = load_feed(feed)
     only = DeltaFilter(
         since=None if since is None else typed_time(since),
         until=None if until is None else typed_time(until),
@@ -87,10 +83,10 @@ def tail_command(
     if only.since and only.until and only.since > only.until:
         raise SettingsError("--since is later than --until")
     is_past = only.until is not None and only.until <= time_text(datetime.now(UTC))
-    wanted = cache(lambda fields: as_stored(loaded, some_parts(fields, key or [])))
+    wanted = cache(lambda fields: as_stored(context.feed, some_parts(fields, key or [])))
     runs = tail(
-        loaded.name,
-        choose_mode(),
+        context.name,
+        context.mode,
         stop_on_signal(),
         from_start=from_start or (is_past and since is None),
         since=only.since,
@@ -121,8 +117,9 @@ class Format(StrEnum):
     csv = "csv"
 
 
+@for_each_feed
 def changes_command(
-    feed: FeedFile,
+    context: FeedOrName,
     since: Annotated[
         str,
         typer.Option("--since", metavar="TIME", help="From the rows as of then: a date, or 2h."),
@@ -144,7 +141,7 @@ def changes_command(
 
     Example: streams changes feed.toml --since 2026-03-01 --until 2026-04-01 --format csv
     """
-    loaded = load_feed(feed)
+    loaded = context.feed
     only = DeltaFilter(
         since=typed_time(since, just_after=True),
         until=None if until is None else typed_time(until),
@@ -154,15 +151,16 @@ def changes_command(
     )
     if until is not None and typed_time(since) > typed_time(until):
         raise SettingsError("--since is later than --until")
-    with choose_mode().open_database() as database:
-        chosen = epochs.required(database, loaded.name, epoch)
-        found = net_changes(database, chosen, CompiledPolicy(loaded.policy), only)
-        if json or format is Format.json:
-            print_json(change.as_json() for change in found)
-        elif format is Format.csv:
-            print_csv(table(chosen, found, scoped=loaded.scopes is not None))
-        else:
-            _print_changes(loaded.name, found)
+    if context.is_one_of_several and format is Format.csv:
+        raise SettingsError("a CSV is of one feed: name that alone, or use --json")
+    chosen = context.epoch(epoch)
+    found = net_changes(context.database, chosen, CompiledPolicy(loaded.policy), only)
+    if json or format is Format.json:
+        print_json(change.as_json() for change in found)
+    elif format is Format.csv:
+        print_csv(table(chosen, found, scoped=loaded.scopes is not None))
+    else:
+        _print_changes(loaded.name, found)
 
 
 def _print_changes(feed: str, found: Iterator[NetChange]) -> None:
@@ -180,7 +178,7 @@ class RowFormat(StrEnum):
 
 
 def export_command(
-    feed: FeedFile,
+    context: FeedOrName,
     as_of: Annotated[
         str | None,
         typer.Option("--as-of", metavar="TIME", help="After the polls that had begun by then."),
@@ -196,14 +194,14 @@ def export_command(
 
     Example: streams export feed.toml --format csv --position position.json > rows.csv
     """
-    name = load_feed(feed).name
+    name = context.name
     time = None if as_of is None else typed_time(as_of, just_after=True)
-    with choose_mode().open_database() as database:
-        found = Export(database, epochs.required(database, name, epoch), time)
-        if format is RowFormat.jsonl:
-            print_json(map(msgspec.Raw, found.rows(database)))
-        else:
-            print_csv(found.table(database))
+    database = context.database
+    found = Export(database, context.epoch(epoch), time)
+    if format is RowFormat.jsonl:
+        print_json(map(msgspec.Raw, found.rows(database)))
+    else:
+        print_csv(found.table(database))
     try:
         if position:
             position.write_text(found.position.text + "\n", encoding="utf-8")

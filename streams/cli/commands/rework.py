@@ -11,14 +11,14 @@ from streams.admin.backfill import Loaded, backfill, dated_files, git_versions
 from streams.admin.reconcile import DISCREPANCIES, reconcile
 from streams.admin.reprocess import reprocess
 from streams.cli.commands.stages import catch_up_sinks
+from streams.cli.context import FeedFile, for_each_feed
 from streams.cli.exits import DONE, FAILED, LOOK, exit_with_worst, stop_on_signal
-from streams.cli.options import DryRun, FeedFile, Json, OnlyScope, Why
+from streams.cli.options import DryRun, Json, OnlyScope, Why
 from streams.cli.output import brief, key_label, print_json, say
 from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.rows.instants import time_text
 from streams.feed.file import load_feed
-from streams.modes import choose_mode
 from streams.service.log import hushed
 from streams.service.poll_log import POLL_EVENTS
 from streams.sources.scopes import declared_scopes, is_scope_name
@@ -28,7 +28,7 @@ _SHOWN_MAX = 100
 
 
 def backfill_command(
-    feed: FeedFile,
+    context: FeedFile,
     files: Annotated[
         list[Path] | None,
         typer.Argument(metavar="FILE...", help="Files with a date in their names, or folders."),
@@ -52,7 +52,7 @@ def backfill_command(
     """
     if git == bool(files):
         raise SettingsError("name some dated files, or pass --git, but not both")
-    loaded = load_feed(feed)
+    loaded = context.feed
     if scope is not None and not (loaded.scopes and is_scope_name(scope)):
         raise SettingsError(f"{loaded.name} has no scope {scope!r}")
     if scope is None and loaded.scopes and (files or loaded.scopes.feed):
@@ -63,7 +63,7 @@ def backfill_command(
         versions = git_versions(loaded, [scope] if scope else declared_scopes(loaded))
     options = PollOptions(allow_deletes=allow_deletes, reason=reason)
     statuses, skipped, now = [], 0, time_text(datetime.now(UTC))
-    mode, stop = choose_mode(), stop_on_signal()
+    mode, stop = context.mode, stop_on_signal()
     for one in backfill(loaded, versions, mode, options, stop, skip_failed=skip_failed):
         if one.summary is None:
             skipped += 1
@@ -89,7 +89,7 @@ def _print_loaded(one: Loaded, json: bool) -> None:
 
 
 def reprocess_command(
-    feed: FeedFile,
+    context: FeedFile,
     into: Annotated[
         Path | None,
         typer.Option("--into", metavar="FEED", help="A feed file with the new name and settings."),
@@ -104,8 +104,8 @@ def reprocess_command(
     Example: streams reprocess feed.toml --into stricter.toml --dry-run
     """
     hushed.update(POLL_EVENTS)
-    live, target = load_feed(feed).name, load_feed(into or feed)
-    mode = choose_mode()
+    live, target = context.name, load_feed(into) if into else context.feed
+    mode = context.mode
     done = reprocess(live, target, mode, stop_on_signal(), dry_run=dry_run)
     if json:
         print_json([done])
@@ -125,8 +125,9 @@ def reprocess_command(
     raise typer.Exit(LOOK if done.quarantined or done.conflicts else DONE)
 
 
+@for_each_feed
 def reconcile_command(
-    feed: FeedFile,
+    context: FeedFile,
     documents: Annotated[
         bool, typer.Option("--documents", help="Fetch the documents again, and compare hashes.")
     ] = False,
@@ -136,8 +137,8 @@ def reconcile_command(
 
     Example: streams reconcile feed.toml
     """
-    mode = choose_mode()
-    found = reconcile(load_feed(feed), mode, stop_on_signal(), documents=documents)
+    mode = context.mode
+    found = reconcile(context.feed, mode, stop_on_signal(), documents=documents)
     summary = found.summary()
     status = DONE if summary["ok"] else LOOK
     if json:

@@ -2,19 +2,18 @@
 
 import getpass
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 import typer
 
-from streams.cli.options import EpochNumber, FeedFile, Json, KeyParts, Scope
-from streams.cli.output import brief, key_label, print_json, print_table, say
+from streams.cli.context import FeedFile, FeedOrName, for_each_feed
+from streams.cli.options import EpochNumber, Json, KeyParts, Scope
+from streams.cli.output import brief, key_label, print_heading, print_json, print_table, say
 from streams.core.errors import SettingsError
-from streams.feed.file import load_feed
-from streams.modes import choose_mode
 from streams.queries.page import every_item, named_key
 from streams.queries.quarantine import QuarantinedRow, quarantine
+from streams.runtime.context import FeedContext
 from streams.store import moves
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import entries, epochs, holds
@@ -24,11 +23,10 @@ Reason = Annotated[str, typer.Option("--reason", help="Why; it is kept in the le
 _EXCERPT_CHARS = 200
 
 
-def _open_ledger() -> Database:
+def _open_ledger(context: FeedContext) -> Database:
     """Open the ledger, and create none: a hold in a store that no poller reads holds nothing."""
-    mode = choose_mode()
     try:
-        return mode.open_database()
+        return context.database
     except NoLedger as error:
         raise NoLedger(
             f"nothing was recorded, since {error}. To hold a key before the first poll, run "
@@ -38,25 +36,25 @@ def _open_ledger() -> Database:
 
 def record_hold(
     action: Literal["add", "release"],
-    path: Path,
+    context: FeedContext,
     parts: list[str],
     reason: str,
     scope: str,
     *,
     json: bool,
 ) -> None:
-    feed = load_feed(path)
+    feed = context.feed
     key = named_key(feed, scope, parts)
     if not reason.strip():
         raise SettingsError("give a reason with --reason")
     event = holds.HoldEvent(
         action=action, scope=scope, key=key, reason=reason, by=getpass.getuser()
     )
-    with _open_ledger() as database:
-        if epoch := epochs.latest(database, feed.name):
-            moves.refuse_sealed(database, feed.name, epoch.number)
-        holds.record(database, feed.name, event)
-        known = entries.knows(database, feed.name, scope, key)
+    database = _open_ledger(context)
+    if epoch := epochs.latest(database, feed.name):
+        moves.refuse_sealed(database, feed.name, epoch.number)
+    holds.record(database, feed.name, event)
+    known = entries.knows(database, feed.name, scope, key)
     if json:
         return print_json([{"feed": feed.name, **msgspec.structs.asdict(event), "known": known}])
     say(f"{feed.name}: {key_label(scope, key)} is {'held' if action == 'add' else 'released'}")
@@ -68,27 +66,28 @@ def record_hold(
 
 
 def hold_add_command(
-    feed: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
+    context: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
 ) -> None:
     """Hold a key: from the next poll on, none of its changes is delivered.
 
     Example: streams hold add feed.toml 1042 --reason "case 26-114"
     """
-    record_hold("add", feed, key, reason, scope, json=json)
+    record_hold("add", context, key, reason, scope, json=json)
 
 
 def hold_release_command(
-    feed: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
+    context: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
 ) -> None:
     """Release a key: the next poll delivers its latest state.
 
     Example: streams hold release feed.toml 1042 --reason "case closed"
     """
-    record_hold("release", feed, key, reason, scope, json=json)
+    record_hold("release", context, key, reason, scope, json=json)
 
 
+@for_each_feed
 def hold_list_command(
-    feed: FeedFile,
+    context: FeedOrName,
     history: Annotated[bool, typer.Option("--history", help="Every add and release.")] = False,
     json: Json = False,
 ) -> None:
@@ -96,9 +95,8 @@ def hold_list_command(
 
     Example: streams hold list feed.toml
     """
-    name = load_feed(feed).name
-    with choose_mode().open_database() as database:
-        events = holds.events(database, name)
+    name = context.name
+    events = holds.events(context.database, name)
     events = events if history else list(holds.in_force(events).values())
     if json:
         return print_json(events)
@@ -108,8 +106,9 @@ def hold_list_command(
     )
 
 
+@for_each_feed
 def quarantine_list_command(
-    feed: FeedFile,
+    context: FeedOrName,
     everything: Annotated[
         bool, typer.Option("--all", help="Also the rows that later snapshots no longer had.")
     ] = False,
@@ -120,16 +119,17 @@ def quarantine_list_command(
 
     Example: streams quarantine list feed.toml
     """
-    loaded, count = load_feed(feed), 0
-    with choose_mode().open_database() as database:
-        chosen = epochs.required(database, loaded.name, epoch)
-        pages = partial(quarantine, database, loaded, chosen, with_fixed=everything)
-        for item in every_item(lambda cursor: pages(cursor=cursor)):
-            count += 1
-            if json:
-                print_json([item])
-            else:
-                _print_quarantined(item)
+    loaded, count = context.feed, 0
+    chosen = context.epoch(epoch)
+    pages = partial(quarantine, context.database, loaded, chosen, with_fixed=everything)
+    for item in every_item(lambda cursor: pages(cursor=cursor)):
+        count += 1
+        if count == 1 and not json:
+            print_heading()
+        if json:
+            print_json([item])
+        else:
+            _print_quarantined(item)
     if not count and not json:
         say(f"{loaded.name}: no row is in quarantine")
 
@@ -143,7 +143,7 @@ def _print_quarantined(item: QuarantinedRow) -> None:
 
 
 def quarantine_dismiss_command(
-    feed: FeedFile,
+    context: FeedFile,
     reason: Annotated[str, typer.Option("--reason", help="Why; it is kept in the ledger.")],
     parts: Annotated[
         list[str] | None,
@@ -162,7 +162,7 @@ def quarantine_dismiss_command(
 
     Example: streams quarantine dismiss feed.toml 1042 --reason "a test record"
     """
-    loaded = load_feed(feed)
+    loaded = context.feed
     if not loaded.cursor:
         raise SettingsError(
             f"{loaded.name} has no [cursor]: a row leaves its quarantine with the first snapshot "
@@ -173,17 +173,16 @@ def quarantine_dismiss_command(
     if not reason.strip():
         raise SettingsError("give a reason with --reason")
     key = named_key(loaded, scope or "", parts) if parts else None
-    with choose_mode().open_database() as database:
-        waiting = stored.listed(database, epochs.required(database, loaded.name))
-        rows = [
-            row
-            for row in (subject.latest for subject in waiting)
-            if scope in (None, row.scope) and key in (None, row.key)
-        ]
-        if key and not rows:
-            raise SettingsError("no undelivered row has this key: see `streams quarantine list`")
-        if rows:
-            stored.dismiss(database, loaded.name, rows, reason)
+    waiting = stored.listed(context.database, context.epoch())
+    rows = [
+        row
+        for row in (subject.latest for subject in waiting)
+        if scope in (None, row.scope) and key in (None, row.key)
+    ]
+    if key and not rows:
+        raise SettingsError("no undelivered row has this key: see `streams quarantine list`")
+    if rows:
+        stored.dismiss(context.database, loaded.name, rows, reason)
     if json:
         print_json([{"feed": loaded.name, "dismissed": len(rows)}])
     else:

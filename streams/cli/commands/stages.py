@@ -18,6 +18,7 @@ from streams.cli.exits import (
     LOOK,
     complain,
     exit_with_worst,
+    of_feed,
     reload_on_signal,
     stop_on_signal,
 )
@@ -97,14 +98,14 @@ def each_once(
     mode, stop, folder = choose_mode(), stop_on_signal(), FeedFolder(paths)
     statuses = [complain(file.error) for file in folder.broken]
     began_at = time_text(datetime.now(UTC))
-    for feed in _leaders_first(folder.feeds):
+    # Beside other feeds, one whose rows are pushed has only its sinks run.
+    polled = {name: feed for name, feed in folder.feeds.items() if feed.source} or folder.feeds
+    for feed in _leaders_first(polled):
         try:
             with row_progress(feed.name) as progress:
                 statuses.append(work(feed, mode, replace(options, progress=progress), stop))
         except StreamsError as error:
-            named = len(folder.feeds) == 1 or feed.name in str(error)
-            kind = SettingsError if isinstance(error, SettingsError) else StreamsError
-            statuses.append(complain(error if named else kind(f"{feed.name}: {error}")))
+            statuses.append(complain(of_feed(feed.name, error) if len(polled) > 1 else error))
     if sinks:
         statuses += catch_up_sinks(folder.feeds.values(), mode, stop, began_at).values()
     exit_with_worst(statuses)

@@ -16,23 +16,20 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from streams.cli.context import FeedOrName, FeedsOrNames, for_each_feed, open_folder
 from streams.cli.exits import DONE, LOOK, reload_on_signal, stop_on_signal
 from streams.cli.options import (
     LOOPBACK,
     EpochNumber,
-    FeedFile,
-    FeedFiles,
     Interval,
     Json,
     MetricsHost,
     MetricsPort,
     OnlyScope,
 )
-from streams.cli.output import brief, console, line, print_json, say, show
+from streams.cli.output import brief, console, line, print_heading, print_json, say, show
 from streams.cli.views import count_parts
 from streams.core.health import NOTICES, Code, Status, moment, span
-from streams.feed.file import load_feed
-from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
 from streams.monitor.metrics import MonitorMetrics, serving
 from streams.monitor.watcher import Watchers, require_a_feed, rounds
@@ -40,7 +37,6 @@ from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.polls import Poll, polls
 from streams.queries.status import BAD_STATES, STALEST_SCOPES, feed_status, state_of
 from streams.service.log import log
-from streams.store.ledger import epochs
 
 _PARTITIONS_SHOWN = 12
 _PAUSES_SHOWN = 5
@@ -150,7 +146,7 @@ def _span(seconds: float | None) -> str:
 
 
 def status_command(
-    feeds: FeedFiles,
+    feeds: FeedsOrNames,
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep looking, and plot lag and change rate.")
     ] = False,
@@ -161,7 +157,8 @@ def status_command(
 
     Example: streams status feed.toml --watch
     """
-    folder, mode, stop = FeedFolder(feeds), choose_mode(), stop_on_signal()
+    mode, stop = choose_mode(), stop_on_signal()
+    folder = open_folder(feeds, mode)
     require_a_feed(folder, mode)
     if watch:
         statuses = _watch(rounds(folder, mode, interval, stop), json)
@@ -193,7 +190,7 @@ def _watch(looks: Iterator[list[Status]], json: bool, plotted: bool = True) -> l
 
 
 def monitor_command(
-    feeds: FeedFiles,
+    feeds: FeedsOrNames,
     metrics_port: MetricsPort = _MONITOR_PORT,
     metrics_host: MetricsHost = LOOPBACK,
     interval: Interval = 10,
@@ -202,7 +199,8 @@ def monitor_command(
 
     Example: streams monitor feeds/ --metrics-port 9464
     """
-    folder, mode = FeedFolder(feeds), choose_mode()
+    mode = choose_mode()
+    folder = open_folder(feeds, mode)
     require_a_feed(folder, mode)
     looks = rounds(folder, mode, interval, stop_on_signal(), reload_on_signal())
     metrics = MonitorMetrics(interval + _ROUND_SECONDS_MAX)
@@ -220,8 +218,9 @@ def monitor_command(
             standing = set(found)
 
 
+@for_each_feed
 def polls_command(
-    feed: FeedFile,
+    context: FeedOrName,
     scope: OnlyScope = None,
     limit: Annotated[int, typer.Option("--limit", min=1, help="How many polls.")] = 50,
     epoch: EpochNumber = None,
@@ -231,14 +230,13 @@ def polls_command(
 
     Example: streams polls feed.toml --limit 5
     """
-    loaded = load_feed(feed)
-    with choose_mode().open_database() as database:
-        chosen = epochs.required(database, loaded.name, epoch)
-        pages = partial(polls, database, chosen, scope=scope, limit=min(limit, ITEMS_MAX))
-        found = islice(every_item(lambda cursor: pages(cursor=cursor)), limit)
-        if json:
-            return print_json(map(_flat, found))
-        listed = list(found)
+    loaded = context.feed
+    chosen = context.epoch(epoch)
+    pages = partial(polls, context.database, chosen, scope=scope, limit=min(limit, ITEMS_MAX))
+    found = islice(every_item(lambda cursor: pages(cursor=cursor)), limit)
+    if json:
+        return print_json(map(_flat, found))
+    listed = list(found)
     if not listed:
         return say(f"{loaded.name}: no poll is in the ledger")
     _print_polls(listed)
@@ -258,6 +256,7 @@ def _print_polls(listed: list[Poll]) -> None:
             format(cells[n], f"{'<' if n in _TEXT else '>'}{widths[n]}") for n in widths
         )
 
+    print_heading()
     say((aligned({name: name for name in widths}), "bold"))
     for poll, row in zip(listed, rows, strict=True):
         say(aligned(row))
@@ -287,7 +286,7 @@ def _cells(poll: Poll) -> dict[str, str]:
 
 
 def console_command(
-    feeds: FeedFiles,
+    feeds: FeedsOrNames,
     port: Annotated[
         int, typer.Option("--port", min=0, max=65535, metavar="PORT", help="0 is any free one.")
     ] = 8470,
@@ -304,7 +303,8 @@ def console_command(
     """
     from streams.web.server import serving
 
-    folder, mode, stop = FeedFolder(feeds), choose_mode(), stop_on_signal()
+    mode, stop = choose_mode(), stop_on_signal()
+    folder = open_folder(feeds, mode)
     require_a_feed(folder, mode)
     with serving(folder, mode, host, port) as address:
         say("The console is at ", (address, "bold"))

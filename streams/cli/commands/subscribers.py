@@ -18,23 +18,21 @@ from streams.admin.subscribers import (
     skip,
 )
 from streams.cli.commands.stages import catch_up_sinks
+from streams.cli.context import FeedFile, FeedOrName, for_each_feed
 from streams.cli.exits import DONE, LOOK, exit_with_worst, stop_on_signal
-from streams.cli.options import DryRun, FeedFile, Json, NoFollow, Why
+from streams.cli.options import DryRun, Json, NoFollow, Why
 from streams.cli.output import brief, key_label, print_json, print_table, say
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.records import delta_object
 from streams.core.rows.instants import time_text
 from streams.delivery.sinks.relay import Relay
 from streams.delivery.sinks.topic_formats import encoder
-from streams.feed.file import load_feed
 from streams.feed.sink_settings import TopicFormat
-from streams.modes import choose_mode
 from streams.modes.reader import Request
 from streams.monitor.watcher import Watcher
 from streams.queries.page import typed_time
 from streams.queries.status import feed_status
 from streams.service.log import log
-from streams.store.ledger import epochs
 from streams.store.tables import dead_letters
 
 GroupName = Annotated[
@@ -47,27 +45,27 @@ DeltaIds = Annotated[
 _SHOWN = ("id", "partition", "seq", "op", "scope", "key")
 
 
-def subscriber_list_command(feed: FeedFile, json: Json = False) -> None:
+@for_each_feed
+def subscriber_list_command(context: FeedOrName, json: Json = False) -> None:
     """List the groups and the sinks, with their lag and the deltas that they get next.
 
     Example: streams subscriber list feed.toml
     """
-    loaded, mode = load_feed(feed), choose_mode()
+    loaded, mode = context.feed, context.mode
     status, objects, rows = Watcher(loaded, mode).look(), [], []
     for finding in (finding for finding in status.findings if finding.code == "server_down"):
         raise Unavailable(finding.cause)
-    with mode.open_database() as database:
-        epoch = epochs.required(database, loaded.name)
-        for group, shown in zip(status.groups, feed_status(status).groups, strict=True):
-            if group.role in ("subscriber", "sink"):
-                seqs = {lag.partition: lag.done for lag in group.partitions}
-                waiting = next_deltas(database, epoch, seqs)
-                places = [{name: getattr(delta, name) for name in _SHOWN} for delta in waiting]
-                objects.append(msgspec.structs.asdict(shown) | {"next": places})
-                first = [group.name, group.role, shown.state, f"{group.messages:,}"]
-                labels = [f"{d.id[:12]} {d.op} {key_label(d.scope, d.key)}" for d in waiting]
-                for number, label in enumerate(labels or [""]):
-                    rows.append([*([""] * len(first) if number else first), label])
+    epoch = context.epoch()
+    for group, shown in zip(status.groups, feed_status(status).groups, strict=True):
+        if group.role in ("subscriber", "sink"):
+            seqs = {lag.partition: lag.done for lag in group.partitions}
+            waiting = next_deltas(context.database, epoch, seqs)
+            places = [{name: getattr(delta, name) for name in _SHOWN} for delta in waiting]
+            objects.append(msgspec.structs.asdict(shown) | {"next": places})
+            first = [group.name, group.role, shown.state, f"{group.messages:,}"]
+            labels = [f"{d.id[:12]} {d.op} {key_label(d.scope, d.key)}" for d in waiting]
+            for number, label in enumerate(labels or [""]):
+                rows.append([*([""] * len(first) if number else first), label])
     if json:
         print_json(objects)
     elif rows:
@@ -77,7 +75,7 @@ def subscriber_list_command(feed: FeedFile, json: Json = False) -> None:
 
 
 def subscriber_skip_command(
-    feed: FeedFile,
+    context: FeedFile,
     group: GroupName,
     delta: Annotated[
         str | None,
@@ -92,7 +90,7 @@ def subscriber_skip_command(
 
     Example: streams subscriber skip feed.toml --group pricing --reason "rate is not a number"
     """
-    skipped = skip(load_feed(feed), group, choose_mode(), delta_id=delta, reason=reason)
+    skipped = skip(context.feed, group, context.mode, delta_id=delta, reason=reason)
     if json:
         return print_json([{"group": group, "skipped": delta_object(skipped)}])
     what = f"{skipped.id[:12]} ({skipped.op} {key_label(skipped.scope, skipped.key)})"
@@ -100,21 +98,22 @@ def subscriber_skip_command(
 
 
 def subscriber_remove_command(
-    feed: FeedFile, group: GroupName, reason: Why = "", json: Json = False
+    context: FeedFile, group: GroupName, reason: Why = "", json: Json = False
 ) -> None:
     """Forget a stopped group's or sink's position and dead letters.
 
     Example: streams subscriber remove feed.toml --group pricing --reason "service retired"
     """
-    loaded = load_feed(feed)
-    remove(loaded, group, choose_mode(), reason=reason)
+    loaded = context.feed
+    remove(loaded, group, context.mode, reason=reason)
     if json:
         return print_json([{"feed": loaded.name, "group": group, "removed": True}])
     say((loaded.name, "bold"), f": {group} is removed")
 
 
+@for_each_feed
 def dead_letters_list_command(
-    feed: FeedFile,
+    context: FeedOrName,
     group: Annotated[
         str | None, typer.Option("--group", "--sink", metavar="NAME", help="Only this one's.")
     ] = None,
@@ -124,9 +123,8 @@ def dead_letters_list_command(
 
     Example: streams dead-letters list feed.toml --json
     """
-    name = load_feed(feed).name
-    with choose_mode().open_database() as database:
-        found = chosen_letters(database, name, group, ())
+    name = context.name
+    found = chosen_letters(context.database, name, group, ())
     if json:
         return print_json(
             {"group": x.subscriber, "at": x.added_at, "reason": x.reason}
@@ -143,21 +141,21 @@ def dead_letters_list_command(
 
 
 def dead_letters_resend_command(
-    feed: FeedFile, sink: GroupName, delta: DeltaIds = None, reason: Why = "", json: Json = False
+    context: FeedFile, sink: GroupName, delta: DeltaIds = None, reason: Why = "", json: Json = False
 ) -> None:
     """Send a sink's dead letters again. It exits 3 if any is refused once more.
 
     Example: streams dead-letters resend feed.toml --sink pricing
     """
-    loaded, mode = load_feed(feed), choose_mode()
-    with mode.open_database() as database:
-        letters = [x for x, _ in chosen_letters(database, loaded.name, sink, delta or ())]
-        resend(database, loaded, sink, letters, reason)
-        alone = replace(loaded, sink=tuple(each for each in loaded.sink if each.name == sink))
-        outcomes = catch_up_sinks([alone], mode, stop_on_signal(), time_text(datetime.now(UTC)))
-        if any(outcomes.values()):
-            exit_with_worst(outcomes.values())
-        dead = {letter[:5] for letter in dead_letters.listed(database, loaded.name, sink)}
+    loaded, mode = context.feed, context.mode
+    database = context.database
+    letters = [x for x, _ in chosen_letters(database, loaded.name, sink, delta or ())]
+    resend(database, loaded, sink, letters, reason)
+    alone = replace(loaded, sink=tuple(each for each in loaded.sink if each.name == sink))
+    outcomes = catch_up_sinks([alone], mode, stop_on_signal(), time_text(datetime.now(UTC)))
+    if any(outcomes.values()):
+        exit_with_worst(outcomes.values())
+    dead = {letter[:5] for letter in dead_letters.listed(database, loaded.name, sink)}
     left = sum(letter[:5] in dead for letter in letters)
     sent = len(letters) - left
     if json:
@@ -168,23 +166,26 @@ def dead_letters_resend_command(
 
 
 def dead_letters_drop_command(
-    feed: FeedFile, group: GroupName, delta: DeltaIds = None, reason: Why = "", json: Json = False
+    context: FeedFile,
+    group: GroupName,
+    delta: DeltaIds = None,
+    reason: Why = "",
+    json: Json = False,
 ) -> None:
     """Give up a sink's or a group's dead letters. Their deltas stay in the ledger.
 
     Example: streams dead-letters drop feed.toml --sink pricing --reason "entered by hand"
     """
-    name = load_feed(feed).name
-    with choose_mode().open_database() as database:
-        letters = [letter for letter, _ in chosen_letters(database, name, group, delta or ())]
-        drop(database, name, group, letters, reason)
+    name = context.name
+    letters = [letter for letter, _ in chosen_letters(context.database, name, group, delta or ())]
+    drop(context.database, name, group, letters, reason)
     if json:
         return print_json([{"feed": name, "group": group, "dropped": len(letters)}])
     say((name, "bold"), f": {group}: {len(letters):,} dropped")
 
 
 def replay_command(
-    feed: FeedFile,
+    context: FeedOrName,
     group: GroupName,
     since: Annotated[
         str, typer.Option("--from", metavar="start|TIME", help="Such as start, 2026-03-01 or 2h.")
@@ -196,9 +197,9 @@ def replay_command(
 
     Example: streams replay feed.toml --group pricing --from 2h
     """
-    loaded = load_feed(feed)
+    loaded = context.feed
     name, time = loaded.name, None if since == "start" else typed_time(since)
-    moves = replay(loaded, group, time, choose_mode(), dry_run=dry_run)
+    moves = replay(loaded, group, time, context.mode, dry_run=dry_run)
     count = sum(move.from_seq - move.to_seq for move in moves)
     if json:
         what = {"feed": name, "group": group, "dry_run": dry_run}
@@ -212,7 +213,7 @@ class RelayFormat(StrEnum):
 
 
 def relay_command(
-    feed: FeedFile,
+    context: FeedFile,
     format: Annotated[RelayFormat, typer.Option("--format", help="Of the messages.")],
     topic: Annotated[str, typer.Option("--topic", help="Where to; it is created if missing.")],
     with_schema: Annotated[
@@ -233,7 +234,7 @@ def relay_command(
 
     Example: streams relay feed.toml --format debezium --topic inventory-changes
     """
-    loaded = load_feed(feed)
+    loaded = context.feed
     if with_schema and format is not RelayFormat.debezium:
         raise SettingsError("--with-schema is for --format debezium")
     form: TopicFormat = "debezium" if format is RelayFormat.debezium else "confluent-avro"
@@ -245,6 +246,6 @@ def relay_command(
         follow=not no_follow,
         stop=stop_on_signal(),
     )
-    running = Relay(loaded, choose_mode(), request, topic, encode)
+    running = Relay(loaded, context.mode, request, topic, encode)
     running.run()
     log.info("relay.stopped", feed=loaded.name, topic=topic, deltas=running.count)

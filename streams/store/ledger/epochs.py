@@ -74,6 +74,11 @@ def listed(database: Database, feed: str) -> list[Epoch]:
     return [msgspec.json.decode(record, type=Epoch) for (record,) in rows]
 
 
+def feeds(database: Database) -> list[str]:
+    """List the names of the feeds that the ledger knows."""
+    return [name for (name,) in database.query("SELECT DISTINCT feed FROM epochs ORDER BY feed")]
+
+
 def latest(database: Database, feed: str) -> Epoch | None:
     return next(reversed(listed(database, feed)), None)
 

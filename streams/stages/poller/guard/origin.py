@@ -18,7 +18,7 @@ _SELECTION = ("query", "params", "body", "rows_at", "sheet", "config")
 
 def origin_of(feed: Feed) -> Origin:
     """The source as the feed file spells it. A secret counts by its name, not by its value."""
-    settings = msgspec.to_builtins(feed.source, enc_hook=float)
+    settings = msgspec.to_builtins(feed.source, enc_hook=float) or {}
     address, selection = (
         {name: settings[name] for name in names if settings.get(name)}
         for names in (_ADDRESS, _SELECTION)
