@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
@@ -304,7 +305,7 @@ class _Reconciliation:
     def _compare(self, scope: str) -> None:
         reading = self._reading(scope)
         if memory := ScopeRecord(self._database, self._epoch, scope).read():
-            reading.spellings.extend(memory.spellings)
+            reading = replace(reading, spellings=memory.spellings, memory=memory.source)
         self._held = kept_out(self._feed, self._database, reading).reasons
         reached = self._reached.get(scope, _NO_ORDER)
         for key, theirs, ours in self._paired(scope, self._read(reading)):

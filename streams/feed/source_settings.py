@@ -13,7 +13,14 @@ _ISOLATIONS = ("read committed", "repeatable read", "snapshot", "serializable")
 Parameter = str | int | float | bool
 
 
-class Formatted(Table, frozen=True, kw_only=True):
+class Listing(Table, frozen=True, kw_only=True):
+    """A source whose polls may be snapshots."""
+
+    partial: bool | None = None
+    """Whether it lists only some of its rows. Unless this is set, RSS and Atom do."""
+
+
+class Formatted(Listing, frozen=True, kw_only=True):
     """A source whose rows arrive as the bytes of a file."""
 
     format: Text | None = None
@@ -21,6 +28,7 @@ class Formatted(Table, frozen=True, kw_only=True):
     carry: dict[Text, Text] = msgspec.field(default_factory=dict)
     name_as: Text | None = None
     columns_at: Text | None = None
+    columns: tuple[Text, ...] = ()
     single_row: bool = False
     error_at: Text | bool | None = None
     encoding: str = "utf-8"
@@ -46,6 +54,10 @@ class Formatted(Table, frozen=True, kw_only=True):
             raise ValueError(f"`skip_lines` is no regular expression: {error}") from None
         if self.skip_lines and all(map(pattern.search, ["", "a", "0"])):
             raise ValueError("`skip_lines` matches every line")
+        if len(set(self.columns)) < len(self.columns):
+            raise ValueError("`columns` must name each column once")
+        if self.columns and self.columns_at:
+            raise ValueError("set `columns` or `columns_at`, not both")
         if self.error_at is True:
             raise ValueError("`error_at` takes a path, or false")
         for name, path in self.carry.items():
@@ -68,8 +80,14 @@ def _check_carried(name: str, path: str, rows_at: str) -> None:
 
 class FileSource(Formatted, tag="file", frozen=True, kw_only=True):
     path: Text
-    newest: Literal["modified", "name"] = "modified"
+    newest: Literal["modified", "name"] | None = None
+    parts: bool = False
     options: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.parts and self.newest:
+            raise ValueError("set `parts` to read every file, or `newest` to read one, not both")
 
 
 class Paging(Table, frozen=True, kw_only=True):
@@ -155,7 +173,7 @@ class HttpSource(Formatted, tag="http", frozen=True, kw_only=True):
             raise ValueError("in a text `body`, write {page} where the page or its cursor goes")
 
 
-class SqlSource(Table, tag="sql", frozen=True, kw_only=True):
+class SqlSource(Listing, tag="sql", frozen=True, kw_only=True):
     url: Text
     query: Text
     isolation: str | None = None
@@ -166,7 +184,7 @@ class SqlSource(Table, tag="sql", frozen=True, kw_only=True):
             raise ValueError(f"`isolation` is one of: {', '.join(_ISOLATIONS)}")
 
 
-class PythonSource(Table, tag="python", frozen=True, kw_only=True):
+class PythonSource(Listing, tag="python", frozen=True, kw_only=True):
     function: str
     options: dict[str, Any] = msgspec.field(default_factory=dict)
 

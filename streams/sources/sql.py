@@ -4,10 +4,12 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from typing import Any
 
 from streams.core.errors import PollFailed, SettingsError
+from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.feed.file import Feed
 from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
@@ -18,7 +20,7 @@ from streams.sources.detached import detached
 from streams.sources.formats.columns import Columns
 from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import Items, ReadRequest, Source
-from streams.sources.formats.values import PAGE_ROWS, as_items
+from streams.sources.formats.values import PAGE_ROWS, table_items
 
 with needing_extra("sql"):
     import sqlalchemy
@@ -33,6 +35,27 @@ _POSTGRESQL_OUTPUT = (
     "IntervalStyle = postgres",
     "extra_float_digits = 3",
 )
+_POSTGRESQL_TYPES: dict[Any, DeclaredType] = {
+    16: "boolean",
+    **dict.fromkeys((20, 21, 23), "integer"),
+    **dict.fromkeys((25, 1042, 1043), "text"),
+    **dict.fromkeys((700, 701), "float"),
+    1082: "date",
+    1083: "time",
+    1114: "timestamp",
+    1184: "timestamptz",
+    1700: "decimal",
+}
+"""By their OIDs. Other databases' types are told from the values that their drivers give."""
+_PYTHON_TYPES: dict[type, DeclaredType] = {
+    bool: "boolean",
+    int: "integer",
+    Decimal: "decimal",
+    float: "float",
+    str: "text",
+    date: "date",
+    datetime: "timestamp",
+}
 _BEFORE_CAST = re.compile(r"(?<![:\w\\]):(\w+)(?=::)")
 
 
@@ -175,8 +198,30 @@ class SqlReader(Source):
             if self._columns.missing(labels, nested=True):
                 raise self._columns.lack(labels, nested=True)
             names = self._columns.names(labels, reading.spellings)
-            rows = (dict(zip(names, row, strict=True)) for row in result)
-            yield from as_items(rows, allowance, self.is_sorted, spell_nan=True)
+            tables = _tables(result, names, reading.memory)
+            yield from table_items(tables, allowance, paged=self.is_sorted)
+
+
+def _tables(
+    result: sqlalchemy.CursorResult[Any], names: list[str], memory: SourceMemory
+) -> Iterator[tuple[list[str], list[tuple[Any, ...]]]]:
+    """Give a result page by page, as columns, and note their types for the sinks."""
+    dialect, untyped = result.context.dialect, set(names)
+    if dialect.name == "sqlite":  # there each value has a type of its own
+        untyped.clear()
+    elif dialect.name == "postgresql":
+        codes = (_POSTGRESQL_TYPES.get(column[1]) for column in result.cursor.description)
+        memory.types = {name: kind for name, kind in zip(names, codes, strict=True) if kind}
+        untyped.clear()
+    for rows in result.partitions(PAGE_ROWS):
+        columns = list(zip(*rows, strict=True))
+        for name, column in zip(names, columns, strict=True):
+            if name in untyped and (values := [value for value in column if value is not None]):
+                untyped.remove(name)
+                if kind := _PYTHON_TYPES.get(type(values[0])):
+                    is_zoned = kind == "timestamp" and values[0].tzinfo
+                    memory.types[name] = "timestamptz" if is_zoned else kind
+        yield names, columns
 
 
 def _is_sorted_by(query: str, column: str) -> bool:

@@ -1,5 +1,6 @@
 """The unit in which rows leave a source: a block of records that nobody has parsed yet."""
 
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
@@ -8,6 +9,7 @@ from streams.core.errors import PollFailed
 
 BLOCK_ROWS = 1000
 BLOCK_BYTES = 1 << 20
+_BLOCK_SECONDS = 0.25
 ENCODING_HINT = 'set `encoding` under [source] to its charset, such as "windows-1252" or "utf-16"'
 _Other = TypeVar("_Other")
 
@@ -80,18 +82,19 @@ def in_blocks(
 ) -> Generator[RowBlock | _Other, None, None]:
     """Gather (line, JSON row) pairs into blocks, and pass on any other item in its place.
 
-    The rows that came before a failure still come out.
+    A slow source's block does not wait to be full. The rows before a failure still come out.
     """
     rows: list[bytes] = []
     lines: list[int] = []
-    size = 0
+    size, due = 0, 0.0
     try:
         for item in items:
             if isinstance(item, tuple):
+                due = due if rows else time.monotonic() + _BLOCK_SECONDS
                 lines.append(item[0])
                 rows.append(item[1])
                 size += len(item[1])
-                if len(rows) < BLOCK_ROWS and size < BLOCK_BYTES:
+                if len(rows) < BLOCK_ROWS and size < BLOCK_BYTES and time.monotonic() < due:
                     continue
             if rows:
                 yield RowBlock(rows, lines)

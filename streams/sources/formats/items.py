@@ -6,6 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from streams.core.errors import PollFailed
+from streams.core.source_memory import SourceMemory
 from streams.sources.formats.blocks import RowBlock, Unreadable
 
 
@@ -25,6 +26,8 @@ class ReadRequest:
     """Whether `CacheValidators` are of any use to the caller."""
     spellings: list[str] = field(default_factory=list)
     """The names of a table's columns, as they were first seen. Its reader adds new ones."""
+    memory: SourceMemory = field(default_factory=SourceMemory)
+    """What else the scope's reader has learned. It adds to this too."""
     days: dict[str, str] = field(default_factory=dict)
     """The first and last day of the feed's window, as `from` and `to`."""
 
@@ -63,6 +66,43 @@ class Contradiction:
 
 
 @dataclass(frozen=True)
+class Partial:
+    """The source lists only some of its rows, so a missing key is no delete."""
+
+
+@dataclass(frozen=True)
+class Inconsistent:
+    """The rows are not read at one moment, so one that moves meanwhile may be passed over."""
+
+
+@dataclass(frozen=True)
+class Counted:
+    """After the last row: the numbers that the source gave under a usual name for a count."""
+
+    claims: dict[str, int]
+    """By path. Of several pages' numbers, the largest."""
+    rows: int
+    """How many records it gave."""
+
+
+@dataclass(frozen=True)
+class FileVersion:
+    """Before the first row: which version of a file, or of a lone reply, is read."""
+
+    label: str
+    """The file's name, or the reply's `Last-Modified`."""
+    modified: float | None = None
+    """As a Unix time. Of several parts, the latest."""
+    name_order: tuple[str, ...] = ()
+    """What the file's name sorts by, under `newest = "name"`."""
+    sha256: str | None = None
+    may_be_cut: bool = False
+    """Whether its format has no closing mark. If so, `sha256` is given."""
+    parts: tuple[str, ...] = ()
+    """The names of its parts, without the id of the run that wrote them."""
+
+
+@dataclass(frozen=True)
 class NoLineEnd:
     """The next row is the file's last, and has no line end. So the file may be cut short."""
 
@@ -81,7 +121,17 @@ class NotModified:
     """Nothing changed since `ReadRequest.validators`. It is the poll's only item."""
 
 
-Notice = PageEnd | Contradiction | NoLineEnd | CacheValidators | NotModified
+Notice = (
+    PageEnd
+    | Contradiction
+    | Partial
+    | Inconsistent
+    | Counted
+    | FileVersion
+    | NoLineEnd
+    | CacheValidators
+    | NotModified
+)
 """What a source says about its rows."""
 Item = RowBlock | Unreadable | Notice
 Items = Generator[Item, None, None]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from streams.core.source_memory import SourceMemory
 from streams.feed.source_settings import Formatted
 from streams.sources.formats.columns import Columns
 from streams.sources.formats.content import Content
@@ -24,3 +25,7 @@ class SourceFile:
     @property
     def spellings(self) -> list[str]:
         return self.content.allowance.reading.spellings
+
+    @property
+    def memory(self) -> SourceMemory:
+        return self.content.allowance.reading.memory

@@ -161,7 +161,10 @@ class CursorPoll(Poll):
         if self._options.rewind or absurd or is_elsewhere(self._memory.origin, self._poller.origin):
             start = settings.start
         self._memory = Memory(
-            cursor=start, origin=self._poller.origin, spellings=self._memory.spellings
+            cursor=start,
+            origin=self._poller.origin,
+            spellings=self._memory.spellings,
+            source=self._memory.source,
         )
         parking = Parking(self._record, date_order, self._kept_out.erased)
         bookmark = Bookmark(settings, start, date_order, now)

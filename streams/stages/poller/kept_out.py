@@ -11,6 +11,7 @@ from streams.core.protocol.records import identity
 from streams.core.rows.canonical import parse
 from streams.core.rows.keys import decode_key, encode_key, part_text
 from streams.core.rows.policy import Policy
+from streams.core.source_memory import SourceMemory
 from streams.feed.file import Feed
 from streams.feed.row_settings import TransformSettings
 from streams.feed.source_settings import FileSource, SourceSettings, SqlSource
@@ -34,7 +35,13 @@ def registered_holds(feed: Feed, database: Database, reading: ReadRequest) -> se
     if feed.holds is None:
         return set()
     try:
-        listed = sorted(set(_read(_as_feed(feed), replace(reading, scope="", spellings=[]))))
+        listed = sorted(
+            set(
+                _read(
+                    _as_feed(feed), replace(reading, scope="", spellings=[], memory=SourceMemory())
+                )
+            )
+        )
     except (PollFailed, BadRow) as error:
         raise PollFailed(f"the holds cannot be read, so nothing is polled: {error}") from None
     _chain(database, feed.name, listed)

@@ -111,7 +111,9 @@ class Poll:
         self._reviews = ScopeReviews(poller.database, poller.epoch, scope)
         self._withheld = WithheldDeletes(self._reviews, self._begin)
         self._forecast: Forecast | None = None
-        self._reading = replace(self._reading, spellings=self._memory.spellings)
+        self._reading = replace(
+            self._reading, spellings=self._memory.spellings, memory=self._memory.source
+        )
         self._batcher = RowBatcher(
             feed,
             self._reading,

@@ -1,13 +1,8 @@
-"""A feed's JSON Schema, applied to rows.
+"""A feed's JSON Schema, applied to rows."""
 
-jsonschema-rs passes a sound row in a few microseconds. A row that it does not pass goes to
-jsonschema, whose verdict and words count, and which is imported only then.
-"""
-
-import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from decimal import Decimal
-from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +18,11 @@ _SCALARS = ("string", "integer", "number")
 _REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
 _MESSAGE_CHARS_MAX = 300
 _EXPONENT_MAX = 400
+# Sources bend these, as with a time that has no zone, and schemas name them to describe a field.
+_UNCHECKED_FORMATS = (
+    *("date-time", "time", "duration", "hostname", "json-pointer", "relative-json-pointer"),
+    *("uri", "uri-reference", "uri-template", "iri", "iri-reference"),
+)
 
 
 def parts_for(schema: dict[str, Any], name: str) -> list[dict[str, Any]] | None:
@@ -77,13 +77,11 @@ class SchemaValidator:
         self.digest = sha256(text.encode()).hexdigest()
         self._schema = schema
         self._value_checks: dict[str, Callable[[Any], bool]] = {}
-        self._quick = _compiled(schema)
-        if self._quick is None:
-            _ = self._thorough  # says now what is wrong with the schema
+        self._validator = _compiled(schema, path)
 
     def surely_passes(self, row: bytes) -> bool:
         try:
-            return self._quick is not None and self._quick(_decode_modest(row))
+            return bool(self._validator.is_valid(_decode_modest(row)))
         except (ArithmeticError, RecursionError, ValueError):
             return False
 
@@ -92,50 +90,25 @@ class SchemaValidator:
         if (parts := parts_for(self._schema, name)) is None:
             return False
         draft = {"$schema": self._schema["$schema"]} if "$schema" in self._schema else {}
-        if check := _compiled(draft | {"items": {"allOf": [{}, *parts]}}):
-            self._value_checks[name] = check
-        return check is not None
+        with suppress(SettingsError):
+            alone = _compiled(draft | {"items": {"allOf": [{}, *parts]}}, self.path)
+            self._value_checks[name] = alone.is_valid
+        return name in self._value_checks
 
     def allows(self, name: str, values: list[bytes]) -> bool:
         """Whether these JSON values pass all that the schema could ask of this field."""
         return self._value_checks[name](decode_exact(b"[%b]" % b",".join(values)))
 
-    @cached_property
-    def _thorough(self) -> Any:
-        import jsonschema
-        import referencing
-
-        path, schema = self.path, dict(self._schema)
-        draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        try:
-            draft.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            raise SettingsError(f"{path}: the schema is not valid: {_explain(error)}") from None
-        exact = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
-            draft, type_checker=draft.TYPE_CHECKER.redefine("integer", _is_integer)
-        )
-        # Without `$schema`, or a `$ref` to the root would go back to the draft's own integers.
-        schema.pop("$schema", None)
-        # An empty registry fetches nothing.
-        return exact(schema, registry=referencing.Registry(), format_checker=draft.FORMAT_CHECKER)
-
     def problem(self, row: bytes) -> str | None:
-        """Why the row fails the schema, if it does."""
-        if self.surely_passes(row):
-            return None
-        from jsonschema.exceptions import best_match
-        from referencing.exceptions import Unresolvable
-
+        """Say why the row fails the schema, if it does."""
         try:
-            error = best_match(self._thorough.iter_errors(decode_exact(row)))
-        except Unresolvable as missing:
-            raise SettingsError(
-                f"{self.path}: cannot resolve the $ref {missing.ref!r}: "
-                "nothing is fetched, so put its target under $defs"
-            ) from None
+            fields = _decode_modest(row)
+            if self._validator.is_valid(fields):
+                return None
+            error = next(self._validator.iter_errors(fields))
         except (ArithmeticError, RecursionError, ValueError) as failure:
             return f"the schema cannot be applied to the row ({type(failure).__name__})"
-        return None if error is None else f"the row fails the schema: {_explain(error)}"
+        return f"the row fails the schema: {_explain(error)}"
 
 
 def open_validator(feed: "Feed") -> SchemaValidator | None:
@@ -153,23 +126,26 @@ def _modest(text: str) -> Decimal:
 _decode_modest = msgspec.json.Decoder(float_hook=_modest).decode
 
 
-def _compiled(schema: dict[str, Any]) -> Callable[[Any], bool] | None:
+def _compiled(schema: dict[str, Any], path: Path) -> Any:
     import jsonschema_rs
 
+    unchecked = dict.fromkeys(_UNCHECKED_FORMATS, lambda _text: True)
     try:
-        return jsonschema_rs.validator_for(schema, validate_formats=True, offline=True).is_valid
-    except (ValueError, jsonschema_rs.ReferencingError):
-        return None
-
-
-def _is_integer(_checker: object, value: object) -> bool:
-    return type(value) is int or (type(value) is Decimal and value == value.to_integral_value())
+        return jsonschema_rs.validator_for(
+            schema, formats=unchecked, validate_formats=True, offline=True
+        )
+    except jsonschema_rs.ValidationError as error:
+        cause = _explain(error)
+        if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing):
+            cause += "; nothing is fetched, so put the target of each $ref under $defs"
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        cause = str(error)
+    raise SettingsError(f"{path}: the schema is not valid: {cause}")
 
 
 def _explain(error: Any) -> str:
-    place = ".".join(map(str, error.absolute_path))
-    message = re.sub(r"Decimal\('([^']*)'\)", r"\1", error.message)
+    path, message = ".".join(map(str, error.instance_path)), str(error.message)
     if len(message) > _MESSAGE_CHARS_MAX:
         half = _MESSAGE_CHARS_MAX // 2
         message = f"{message[:half]} … {message[-half:]}"
-    return f"{place}: {message}" if place else message
+    return f"{path}: {message}" if path else message

@@ -9,6 +9,7 @@ from streams.core.errors import PollFailed
 from streams.core.guard.damage import Damage
 from streams.core.guard.deletes import EVERY_KEY, Sample
 from streams.core.protocol.messages import Window
+from streams.core.source_memory import SourceMemory
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
 
@@ -59,6 +60,7 @@ class Memory(msgspec.Struct, kw_only=True):
     origin: Origin | None = None
     spellings: list[str] = []
     """The names of the source's columns, as they were first seen."""
+    source: SourceMemory = msgspec.field(default_factory=SourceMemory)
     compared: list[str] = []
     """The fields of `only` under [policy] that some row has had."""
     window: Window | None = None
@@ -88,6 +90,8 @@ class ScopeRecord:
         sql = f"SELECT settled, memory FROM scopes WHERE {_AT_SCOPE}"
         for settled, text in self._database.query(sql, *self._where):
             memory = msgspec.json.decode(text, type=Memory)
+            if (stored := msgspec.json.decode(text)) and "source" not in stored:
+                memory.source.upgraded = True
             if settled:
                 return memory
             # A poll broke off, and may have brought in keys that the sample lacks.
@@ -96,6 +100,7 @@ class ScopeRecord:
                 cursor=memory.cursor,
                 origin=memory.origin,
                 spellings=memory.spellings,
+                source=memory.source,
                 compared=memory.compared,
             )
         return None

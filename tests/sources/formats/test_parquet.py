@@ -2,12 +2,14 @@ import gzip
 import io
 from decimal import Decimal
 
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sources.rig import read_file
+from sources.rig import make_feed, read, read_file
 
 from streams.core.errors import PollFailed
+from streams.core.source_memory import SourceMemory
 from streams.sources.formats.items import Unreadable
 
 NANOSECONDS = 1_772_366_400_000_000_001
@@ -55,3 +57,41 @@ def test_text_that_is_not_utf8_fails_in_its_own_row(tmp_path):
 def test_a_missing_key_column(tmp_path):
     with pytest.raises(PollFailed, match="no column `id`"):
         read_file(tmp_path, "a.parquet", parquet(code=[1]))
+
+
+def from_duckdb(folder, query, **asked):
+    duckdb.sql(f"COPY ({query}) TO '{folder}/a.parquet'")
+    return read(make_feed(folder, 'source = { type = "file", path = "a.parquet" }'), **asked)
+
+
+def test_an_interval_is_its_value_unless_it_was_stored_as_bytes(tmp_path):
+    query = "SELECT 1 id, INTERVAL '14 months 3 days 1.5 seconds' span, NULL::INTERVAL AS no"
+    assert from_duckdb(tmp_path, query).rows == [{"id": 1, "span": "P14M3DT1.5S", "no": None}]
+    memory = SourceMemory(upgraded=True)
+    for _ in range(2):
+        assert from_duckdb(tmp_path, query, memory=memory).rows[0]["span"] == "DgAAAAMAAADcBQAA"
+
+
+@pytest.mark.parametrize("value", ["{'a': 1}::VARIANT", "[INTERVAL 1 DAY]", "MAP {'k'::BLOB: 1}"])
+def test_a_column_without_a_json_form_is_named(tmp_path, value):
+    with pytest.raises(PollFailed, match="the column `odd"):
+        from_duckdb(tmp_path, f"SELECT 1 id, {value} odd")
+
+
+def test_views_and_slices_of_nested_columns(tmp_path):
+    count, time = 2500, "1970-01-01T00:00:00.000000001"
+    data = parquet(
+        id=range(count),
+        view=pa.array([[1, None], None] * (count // 2), pa.list_view(pa.timestamp("ns"))),
+        map=pa.array([[(n, 0)] for n in range(count)], pa.map_(pa.int32(), pa.timestamp("s"))),
+    )
+    assert read_file(tmp_path, "a.parquet", data).rows[-2:] == [
+        {"id": 2498, "view": [time, None], "map": {"2498": "1970-01-01T00:00:00"}},
+        {"id": 2499, "view": None, "map": {"2499": "1970-01-01T00:00:00"}},
+    ]
+
+
+def test_declared_types_are_remembered(tmp_path):
+    memory = SourceMemory()
+    from_duckdb(tmp_path, "SELECT 1 id, NULL::DATE due, now() seen, [1] list", memory=memory)
+    assert memory.types == {"id": "integer", "due": "date", "seen": "timestamptz"}

@@ -33,7 +33,7 @@ def test_numbers_are_exact(tmp_path: Path) -> None:
 @pytest.mark.parametrize(
     ("row", "says"),
     [
-        (b"{}", "'id' is a required"),
+        (b"{}", '"id" is a required'),
         (b'{"id":1.5}', "id: 1.5 is not of type"),
         (b'{"id":1,"price":20.000000000000000001}', "price: "),
         (b'{"id":1,"due":"2026-02-30"}', "due: "),
