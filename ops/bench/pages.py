@@ -51,7 +51,7 @@ def _pages(feed: Inventory) -> dict[str, tuple[str, str, int]]:
         "no filter": ("", _PAGE),
         "the oldest poll": (f"until={_POLLS * 24 - 12}h", _PAGE),
         "one scope, op and field": ("scope=region-7&op=changed&field=rate", _PAGE),
-        "a field that never changed": ("field=currency", 0),
+        "a field that never changed": ("op=changed&field=currency", 0),
         "a whole key": (row, _POLLS),
         "part of a key": (f"key=stay_date={first['stay_date']}", _PAGE),
         "part of a key that no row has": ("key=stay_date=none", 0),

@@ -60,7 +60,11 @@ Scope = Annotated[str, typer.Option("--scope", help="The key's scope, if the fee
 OnlyScope = Annotated[str | None, typer.Option("--scope", help="Only this scope.")]
 OnlyFields = Annotated[
     list[str] | None,
-    typer.Option("--field", help="Only rows in which this field changed. May be repeated."),
+    typer.Option("--field", help="Of changed rows, only those where it changed. May be repeated."),
+]
+OnlyWhen = Annotated[
+    str | None,
+    typer.Option("--when", metavar="CEL", help="Only where this holds, as in 'after.rate > 100'."),
 ]
 OneEpoch = Annotated[int | None, typer.Option("--epoch", help="Only this epoch, instead of all.")]
 

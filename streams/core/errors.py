@@ -1,5 +1,8 @@
 """The conditions that we report. Each message names the cause and, where there is one, the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StreamsError(Exception):
     """The base of our errors. Only `Unavailable` and `PollFailed` are worth a retry."""
@@ -28,3 +31,14 @@ class PollFailed(StreamsError):
 
 class BadRow(StreamsError):
     """One row cannot be admitted. The message is its reason in quarantine."""
+
+
+@contextmanager
+def needing_extra(extra: str, who: str = "this feed") -> Iterator[None]:
+    """Turn the failed import of an optional library into advice."""
+    try:
+        yield
+    except ImportError as error:
+        raise SettingsError(
+            f"{who} needs {error.name}: pip install 'snapshot-streams[{extra}]'"
+        ) from None

@@ -1,13 +1,11 @@
-"""What every table of settings is made of, and the extras that a setting may need."""
+"""What every table of settings is made of."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import msgspec
 
-from streams.core.errors import SettingsError
+from streams.core.errors import needing_extra as needing_extra
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -30,13 +28,3 @@ class Duration(float):
         if not 0 < seconds <= 36_500 * _SECONDS["d"]:
             raise ValueError("a duration must be more than zero, and at most 36500d")
         return cls(seconds)
-
-
-@contextmanager
-def needing_extra(extra: str, who: str = "this feed") -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise SettingsError(
-            f"{who} needs {error.name}: pip install 'snapshot-streams[{extra}]'"
-        ) from None

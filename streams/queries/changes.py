@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from streams.core.errors import SettingsError
-from streams.core.protocol.delta_filter import DeltaFilter
+from streams.core.protocol.delta_filter import EVERYTHING, DeltaFilter
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.queries.page import ITEMS_MAX, Page, check_limit, read_cursor, write_cursor
 from streams.store.db.database import Database
@@ -20,7 +20,6 @@ BLOCKS_A_PAGE = 64
 """The most blocks that one page searches, beyond one for each partition."""
 RECENT_ENTRIES = 20_000
 _LATEST = "~"  # sorts after every time
-_EVERYTHING = DeltaFilter()
 
 
 class _Mark(NamedTuple):
@@ -40,7 +39,7 @@ class FieldCount(msgspec.Struct, frozen=True):
 def changes(
     database: Database,
     epoch: Epoch,
-    only: DeltaFilter = _EVERYTHING,
+    only: DeltaFilter = EVERYTHING,
     *,
     cursor: str | None = None,
     limit: int = 50,
@@ -113,8 +112,13 @@ def _marks(database: Database, place: PartitionId, last: int, only: DeltaFilter)
     """A block is announced first, so that it is read only when the merge has come to its time."""
     for span in blocks.spans(database, place, last, only):
         yield _Mark(span.last_at or _LATEST, place.partition, span.last, False)
-        for match in blocks.search(database, place, span, only):
-            yield _Mark(match.polled_at, place.partition, match.seq, True)
+        matches = blocks.search(database, place, span, only)
+        if only.when is None:
+            yield from (_Mark(one.polled_at, place.partition, one.seq, True) for one in matches)
+        else:
+            read = timeline.at_seqs(database, place, sorted(one.seq for one in matches))
+            for delta in reversed(only.passing([entry.delta for entry in read])):
+                yield _Mark(delta.polled_at, place.partition, delta.seq, True)
 
 
 def _load(database: Database, epoch: Epoch, found: list[_Mark]) -> list[DeltaRecord]:

@@ -94,8 +94,7 @@ def net_of(
         }
         for first, last in some:
             change = _net(deltas[first], deltas[last], policy)
-            passes = change and (not only.ops or change.op in only.ops)
-            yield change if change and passes and only.has_field(change.changed_fields) else None
+            yield change if change and only.matches(change) else None
 
 
 def table(epoch: Epoch, changes: Iterator[NetChange], *, scoped: bool) -> Iterator[list[str]]:

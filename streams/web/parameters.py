@@ -73,7 +73,10 @@ class Filters(RowName):
     since: Time = ""
     until: Time = ""
     op: Annotated[tuple[Literal[Op, ""], ...], Query(description="Any of these ops.")] = ()
-    field: Annotated[tuple[str, ...], Query(description="One of these fields changed.")] = ()
+    field: Annotated[
+        tuple[str, ...], Query(description="In a changed row, one of these fields changed.")
+    ] = ()
+    when: Annotated[str, Query(description="A condition in CEL, as a sink has it.")] = ""
 
     def only(self, it: OpenFeed) -> DeltaFilter:
         since, until = (
@@ -86,6 +89,7 @@ class Filters(RowName):
             until=until,
             ops=tuple(op for op in self.op if op),
             fields=tuple(filter(None, self.field)),
+            when=self.when.strip() or None,
             scope=self.scope or None,
             key=self.stored(it),
         )

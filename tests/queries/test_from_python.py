@@ -45,7 +45,9 @@ def test_tail_filters_and_csv_passes_no_escape(embedded):
     embedded.poll([{"id": 1, "note": "x" * 300 + "new", "n": 0}, {"id": 2, "note": "", "n": 1}])
     until = embedded.ledger()[-1].polled_at
     embedded.poll([{"id": 1, "note": "\x1b[2J\x9b\tcell\n", "n": ["\x9b"]}])
-    shown = embedded.call("tail", "--until", until, "--field", "note").stdout.splitlines()
+    shown = embedded.call(
+        "tail", "--until", until, "--field", "note", "--when", "before != null"
+    ).stdout.splitlines()
     assert shown[1:] == [f'        note: …{"x" * 30}old" → …{"x" * 30}new"']
     table = embedded.call("export", "--format", "csv").stdout
     assert table == 'id,note,n\n1,"\\x1b[2J\\x9b\tcell\n","[""\\u009b""]"\n'

@@ -41,11 +41,13 @@ def test_pages_of_changes_polls_and_history(project, monkeypatch):
     expected = [
         (DeltaFilter(), 88),
         (DeltaFilter(ops=("deleted",)), 3),
-        (DeltaFilter(fields=("meta",)), 2),
-        (DeltaFilter(fields=("meta.note", "rat")), 0),
+        (DeltaFilter(fields=("meta",), ops=("changed",)), 2),
+        (DeltaFilter(fields=("meta.note", "rat")), 33),
+        (DeltaFilter(fields=("rate.net",), ops=("changed",)), 55),
+        (DeltaFilter(when='op == "deleted" || "meta.Note" in changed_fields'), 5),
         (DeltaFilter(since=times[1], until=times[1], ops=("changed", "new")), 19),
         (DeltaFilter(key=room), 4),
-        (DeltaFilter(key=room, fields=("meta.Note",)), 2),
+        (DeltaFilter(key=room, fields=("meta.Note",)), 3),
         (DeltaFilter(key={"id": "r_1"}), 4),
         (DeltaFilter(key={"id": "r%"}), 0),
         (DeltaFilter(scope="elsewhere"), 0),
@@ -58,7 +60,7 @@ def test_pages_of_changes_polls_and_history(project, monkeypatch):
             assert [d.polled_at for d in found] == sorted(d.polled_at for d in found)[::-1]
 
         # The summaries let a rare change be found at once, though few blocks may be searched.
-        page = changes(database, epoch, DeltaFilter(fields=("meta",)), limit=1)
+        page = changes(database, epoch, DeltaFilter(fields=("meta",), ops=("changed",)), limit=1)
         assert [delta.version for delta in page.items] == [3]
         # Part of a key has no summary, so its search gives up in time and can be continued.
         page = changes(database, epoch, DeltaFilter(key={"id": "none"}))

@@ -44,7 +44,9 @@ def test_changes_polls_and_a_row_in_either_mode(project, console):
     for query, count in [
         ({"op": "deleted"}, 1),
         ({"op": ["new", "deleted"]}, 6),
-        ({"field": "big"}, 1),
+        ({"field": "big", "op": "changed"}, 1),
+        ({"field": "none"}, 6),
+        ({"when": 'key.id == "1" && before != null'}, 1),
         ({"since": "2026-03-02"}, 2),
         ({"until": "2026-03-02"}, 5),
         ({"key": "id=1"}, 2),

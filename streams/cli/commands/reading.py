@@ -22,6 +22,7 @@ from streams.cli.options import (
     OnlyFields,
     OnlyOps,
     OnlyScope,
+    OnlyWhen,
 )
 from streams.cli.output import brief, print_csv, print_json, say
 from streams.cli.views import print_change, print_delta
@@ -56,6 +57,7 @@ def tail_command(
     ] = None,
     op: OnlyOps = None,
     field: OnlyFields = None,
+    when: OnlyWhen = None,
     scope: OnlyScope = None,
     group: Annotated[
         str | None,
@@ -78,6 +80,7 @@ def tail_command(
         until=None if until is None else typed_time(until),
         ops=tuple(one.value for one in op or ()),
         fields=tuple(field or ()),
+        when=when,
         scope=scope,
     )
     if only.since and only.until and only.since > only.until:
@@ -100,8 +103,7 @@ def tail_command(
         for run in runs:
             deltas = [
                 delta
-                for delta in run
-                if only.passes(delta)
+                for delta in only.passing(run)
                 if not key or wanted(tuple(delta.key)).items() <= delta.key.items()
             ]
             if json:
@@ -130,6 +132,7 @@ def changes_command(
     ] = None,
     op: OnlyOps = None,
     field: OnlyFields = None,
+    when: OnlyWhen = None,
     scope: OnlyScope = None,
     format: Annotated[
         Format, typer.Option("--format", help="CSV has a line for each field.")
@@ -147,6 +150,7 @@ def changes_command(
         until=None if until is None else typed_time(until),
         ops=tuple(one.value for one in op or ()),
         fields=tuple(field or ()),
+        when=when,
         scope=scope,
     )
     if until is not None and typed_time(since) > typed_time(until):

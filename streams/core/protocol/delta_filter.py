@@ -1,9 +1,11 @@
-"""Which deltas a reader asks for."""
+"""Which deltas a reader asks for. Sinks, subscribers, commands and the API all use this filter."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import msgspec
 
+from streams.core.protocol.condition import Change, condition
 from streams.core.protocol.records import DeltaRecord, Op
 
 
@@ -15,47 +17,53 @@ class DeltaFilter(msgspec.Struct, frozen=True, kw_only=True):
     """Both are `polled_at` times in our own spelling, and both are included."""
     ops: tuple[Op, ...] = ()
     fields: tuple[str, ...] = ()
-    """One of these changed, or a field inside it. So only a `changed` delta can pass."""
+    """A changed row passes only if one of these changed. New and deleted rows are not judged."""
+    when: str | None = None
+    """A condition in CEL. One that fails on a delta raises `ConditionFailed`."""
     scope: str | None = None
     key: dict[str, str] = {}
     """Some or all of the key's fields."""
 
+    def __post_init__(self) -> None:
+        if self.when is not None:
+            condition(self.when)  # so that a mistake shows before anything is read
+
     def passes(self, delta: DeltaRecord) -> bool:
+        return self.has_time(delta.polled_at) and self.matches(delta)
+
+    def passing(self, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
+        return deltas if self == EVERYTHING else list(filter(self.passes, deltas))
+
+    def matches(self, change: Change) -> bool:
+        """Whether a change meets every condition but those on time."""
         return (
-            self.has_time(delta.polled_at)
-            and (not self.ops or delta.op in self.ops)
-            and self.scope in (None, delta.scope)
-            and self.key.items() <= delta.key.items()
-            and self.has_field(delta.changed_fields)
+            (not self.ops or change.op in self.ops)
+            and self.scope in (None, change.scope)
+            and (not self.key or self.key.items() <= change.key.items())
+            and (not self.fields or self.has_field(change.op, change.changed_fields))
+            and (self.when is None or condition(self.when).holds(change))
         )
 
     def has_time(self, polled_at: str) -> bool:
         return (self.since or "") <= polled_at <= (self.until or polled_at)
 
-    def has_field(self, changed_fields: Iterable[str]) -> bool:
-        return not self.fields or any(name in self.fields for name in with_parents(changed_fields))
+    def has_field(self, op: str, changed_fields: list[str]) -> bool:
+        """A field has also changed if one inside it has, or if one that holds it was replaced."""
+        return op != "changed" or _overlap(self.fields, tuple(changed_fields))
+
+
+EVERYTHING = DeltaFilter()
+
+
+@lru_cache(maxsize=1024)
+def _overlap(wanted: tuple[str, ...], changed: tuple[str, ...]) -> bool:
+    is_inside = not set(wanted).isdisjoint(with_parents(changed))
+    return is_inside or not set(changed).isdisjoint(with_parents(wanted))
 
 
 def with_parents(paths: Iterable[str]) -> Iterator[str]:
-    """Each dotted path, and each path that leads to it."""
+    """Yield each dotted path, and each path that leads to it."""
     for path in paths:
         yield path
         while path := path.rpartition(".")[0]:
             yield path
-
-
-class Selection:
-    """`fields` judges only changed rows."""
-
-    def __init__(self, ops: Collection[str] | None, fields: Collection[str] | None) -> None:
-        self._ops = frozenset(ops or ())
-        self._fields = frozenset(fields or ())
-        self._around = frozenset(with_parents(self._fields))
-
-    def passes(self, delta: DeltaRecord) -> bool:
-        if self._ops and delta.op not in self._ops:
-            return False
-        if not self._fields or delta.op != "changed":
-            return True
-        inside = not self._fields.isdisjoint(with_parents(delta.changed_fields))
-        return inside or not self._around.isdisjoint(delta.changed_fields)

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from streams.core.errors import StreamsError
-from streams.core.protocol.delta_filter import Selection
+from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.follower import Follower
 from streams.core.protocol.position import Gap, SinkPosition
 from streams.core.protocol.records import DeltaRecord, PartitionId
@@ -116,9 +116,9 @@ class Delivery:
         self._letters = dead_letters.listed(database, *self._names)
         self._dead = {(x.partition, x.seq) for x in self._letters if x.epoch == epoch.number}
         self._in_hand: DeltaRecord | None = None
-        self._selection = Selection(None, None)
+        self._selection = DeltaFilter()
         if isinstance(settings, FilteredSinkTable):
-            self._selection = Selection(settings.ops, settings.fields)
+            self._selection = DeltaFilter(ops=settings.ops or (), fields=settings.fields or ())
 
     def run(self, linger: float) -> None:
         """Deliver until nothing has come for `linger` seconds. A failure is stored, and raised."""

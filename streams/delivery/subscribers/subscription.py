@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, Self, TypeVar, get_args
 
 from streams.core.errors import SettingsError, StreamsError
-from streams.core.protocol.delta_filter import Selection
+from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.position import FeedPosition
 from streams.core.protocol.records import DeltaRecord, Op
 from streams.delivery.subscribers.delta import Delta, public
@@ -64,9 +64,9 @@ class Subscription:
     `break` or an exception comes again in the group's next run, unless you call `commit` first.
     """
 
-    def __init__(self, readers: Sequence[Reader], selection: Selection) -> None:
+    def __init__(self, readers: Sequence[Reader], only: DeltaFilter) -> None:
         self._readers = {reader.request.feed: reader for reader in readers}
-        self._selection = selection
+        self._only = only
         self._last: DeltaRecord | None = None
         # Weak, so that leaving a plain `for` loop ends the reading at once.
         self._loop: weakref.ref[Generator[list[Delta], None, None]] | None = None
@@ -163,7 +163,7 @@ class Subscription:
 
     def _hand_out(self, run: list[DeltaRecord]) -> list[Delta]:
         self._last = run[-1] if run else None
-        return [public(delta) for delta in run if self._selection.passes(delta)]
+        return list(map(public, self._only.passing(run)))
 
 
 def _check_size(size: int) -> None:
@@ -178,6 +178,7 @@ def subscribe(
     start: str | datetime | None = None,
     ops: Collection[Op] | None = None,
     fields: Collection[str] | None = None,
+    when: str | None = None,
     epoch: int | None = None,
     follow: bool = True,
     connections: Connections | None = None,
@@ -190,6 +191,7 @@ def subscribe(
         at instead. A group's own position comes first.
     ops: only these of "new", "changed" and "deleted".
     fields: a changed row is given only if one of these changed.
+    when: a condition in CEL, such as 'after.state == "closed"'.
     epoch: your consent to a new epoch, which is otherwise a `NewEpoch` error.
     follow: whether to wait for more deltas at the end.
     connections: by default, from the STREAMS_* environment variables.
@@ -205,6 +207,7 @@ def subscribe(
         raise SettingsError("an epoch or a position is of one feed: subscribe to that one alone")
     if isinstance(ops, str) or isinstance(fields, str) or not set(ops or ()) <= set(get_args(Op)):
         raise SettingsError('`fields` is a list of names, and `ops` of "new", "changed", "deleted"')
+    only = DeltaFilter(ops=tuple(ops or ()), fields=tuple(fields or ()), when=when)
     mode, stop, readers = choose_mode(connections), threading.Event(), []
     for name in dict.fromkeys(names):
         its_group = f"{group}.{name}" if is_list and group else group
@@ -224,4 +227,4 @@ def subscribe(
             stop=stop,
         )
         readers.append(mode.reader(request))
-    return Subscription(readers, Selection(ops, fields))
+    return Subscription(readers, only)

@@ -42,6 +42,7 @@ class Match(NamedTuple):
     changed_fields: str
     scope: str
     key: str
+    op: str
 
 
 def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
@@ -83,7 +84,7 @@ def spans(database: Database, place: PartitionId, last: int, only: DeltaFilter) 
 def search(
     database: Database, place: PartitionId, span: Span, only: DeltaFilter, with_keys: bool = False
 ) -> Iterator[Match]:
-    """The span's entries that pass the filter, newest first. Keys cost a lookup each."""
+    """The span's entries that pass the filter, but for `when`, newest first. Keys cost a lookup."""
     stored: dict[str, list[Any]] = {_IN_SPAN: [*place.columns, span.after, span.last]}
     if only.scope is not None:
         stored["scope = ?"] = [only.scope]
@@ -91,8 +92,8 @@ def search(
         stored[f"op IN ({marks(len(only.ops))})"] = list(only.ops)
     # LIKE only narrows: SQLite's ignores letter case, and it cannot tell a name from a value.
     if only.fields:
-        starts = [_containing(_json(name)[:-1]) for name in only.fields]
-        stored[_like("changed_fields", len(starts), "OR")] = starts
+        starts = [_containing(_json(name)[:-1]) for name in with_parents(only.fields)]
+        stored[f"(op <> 'changed' OR {_like('changed_fields', len(starts), 'OR')})"] = starts
     if only.key:
         stored[_like("key", len(only.key), "AND")] = [
             *map(_containing, map(_json, only.key.values()))
@@ -104,14 +105,14 @@ def search(
     # A page seldom needs more than the first few, and the view's columns are slow to read.
     for some in filter(None, (seqs[:_FIRST_MATCHES], seqs[_FIRST_MATCHES:])):
         listed = ",".join(f"{seq:d}" for seq in some)
-        sql = f"""SELECT polled_at, seq, changed_fields, scope, {key} FROM entries
+        sql = f"""SELECT polled_at, seq, changed_fields, scope, {key}, op FROM entries
             WHERE {_IN_SPAN} AND seq + 0 IN ({listed}) ORDER BY seq DESC"""
         rows = database.query(sql, *place.columns, some[-1] - 1, some[0])
         yield from (
             match
             for match in map(Match._make, rows)
             if only.has_time(match.polled_at)
-            if not only.fields or only.has_field(_fields(match.changed_fields))
+            if not only.fields or only.has_field(match.op, _fields(match.changed_fields))
             if not only.key or only.key.items() <= msgspec.json.decode(match.key).items()
         )
 
@@ -140,11 +141,15 @@ def _block_condition(only: DeltaFilter) -> tuple[str, list[str]]:
         if time is not None:
             sql += f" AND {column} ?"
             parameters.append(time)
-    scopes = () if only.scope is None else (only.scope,)
-    for kind, names in (("op", only.ops), ("field", only.fields), ("scope", scopes)):
-        if names:
-            sql += f" AND {_like('tags', len(names) + 1, 'OR')}"
-            parameters += [_ANYTHING, *(_containing(_tag(kind, name)) for name in names)]
+    choices = [[_tag("op", op) for op in only.ops]]
+    if only.scope is not None:
+        choices.append([_tag("scope", only.scope)])
+    if only.fields:
+        unjudged = [_tag("op", op) for op in only.ops or ("new", "deleted") if op != "changed"]
+        choices.append([*unjudged, *(_tag("field", name) for name in with_parents(only.fields))])
+    for tags in filter(None, choices):
+        sql += f" AND {_like('tags', len(tags) + 1, 'OR')}"
+        parameters += [_ANYTHING, *map(_containing, tags)]
     return sql, parameters
 
 
