@@ -10,6 +10,7 @@ import msgspec
 from ops.bench.environment import scratch
 from ops.bench.measure import check
 from streams.core.health import moment_text
+from streams.core.protocol.delta_batch import batches_of
 from streams.core.protocol.records import Counts, DeltaRecord, Report, identity
 from streams.feed.file import Feed
 from streams.feed.source_settings import FileSource
@@ -53,7 +54,7 @@ def _proof(database: Database, count: int) -> list[str]:
             *("0" * 64, None, "0" * 16, "0" * 32, moment_text(0), seq),
         )
         delta.id = delta.expected_id()
-        entries.append(database, epoch.place(0), [delta])
+        entries.append(database, epoch.place(0), batches_of([delta]))
     times = [time.perf_counter()]
     for _ in range(2):
         head = heads.take(database, epoch.feed)

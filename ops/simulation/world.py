@@ -19,6 +19,7 @@ from streams.clients.kafka.wire import decode_all
 from streams.core.errors import Unavailable
 from streams.core.guard.deletes import Thresholds
 from streams.core.protocol.checkpoint import StateDamaged
+from streams.core.protocol.delta_batch import batches_of
 from streams.core.protocol.follower import Follower
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import DeltaRecord, Quarantined, Report
@@ -31,6 +32,7 @@ from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.worker import PartitionWorker
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.poller import Poller
+from streams.stages.writer.stage import append_deltas
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs, polls
 from streams.store.ledger.epochs import Epoch
@@ -239,7 +241,7 @@ class World:
                 offsets[topic] += len(batch)
                 records = self.records(topic, number, batch)
                 if topic == "deltas":
-                    follower.advance(entries.append(database, place, follower.offer(records)).seq)
+                    append_deltas(database, place, follower, batches_of(records))
                     if follower.has_gap:
                         continue
                 elif records:

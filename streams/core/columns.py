@@ -20,14 +20,14 @@ def spelled(column: Sequence[T], spell: Callable[[T], bytes]) -> Piece:
 
 
 def optional(
-    column: Sequence[bytes | None], spell: Callable[[Any], list[Piece]], null: bytes
+    column: Sequence[Any], spell: Callable[[Any], list[Piece]], null: bytes
 ) -> list[Piece]:
     """The pieces that `spell` makes of a column's values, with `null` for each None."""
-    present = list(filter(None, column)) if all(column) else [v for v in column if v is not None]
-    if len(present) == len(column):
-        return spell(present)
-    if not present:
+    if all(column):
+        return spell(column)
+    if column.count(None) == len(column):
         return [null]
+    present = [value for value in column if value is not None]
     texts = joined(len(present), *spell(present))
     return [[null if value is None else next(texts) for value in column]]
 

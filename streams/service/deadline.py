@@ -183,3 +183,26 @@ class ThreadGroup:
             raise self._errors[0]
         if late := [thread.name for thread in self._threads if thread.is_alive()]:
             raise StreamsError(f"{', '.join(late)} did not stop within {_STOP_SECONDS} s")
+
+
+class Background:
+    """Runs one job at a time in a thread, so that the caller can prepare the next meanwhile."""
+
+    def __init__(self) -> None:
+        self._job: futures.Future[object] | None = None
+
+    def submit(self, job: Callable[[], object]) -> None:
+        """Start a job once the one before it has ended. If that one failed, raise its error."""
+        self.wait()
+        self._job = in_thread(job)
+
+    def wait(self) -> None:
+        """Wait for the last job to end, and raise its error."""
+        self.drain()
+        job, self._job = self._job, None
+        if job:
+            job.result()
+
+    def drain(self) -> None:
+        """Wait for the last job to end, and leave its error for `wait`."""
+        futures.wait([self._job] if self._job else [])

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.chain import LedgerEntry
+from streams.core.protocol.delta_batch import DeltaBatch, batches_of, from_hex
 from streams.core.protocol.records import PartitionId
 from streams.store.db.database import Database, Row, marks
 from streams.store.ledger import blocks, decisions, entries, epochs, stored_entries
@@ -62,8 +64,19 @@ def _copy_entries(source: Database, target: Database, place: PartitionId) -> Non
                     f"{place.feed}: the embedded ledger lacks an entry before seq {last}: run "
                     "`streams ledger verify` on it"
                 )
-            stored_entries.insert(target, place, page)
+            hashes = [bytes.fromhex(entry.hash) for entry in page]
+            stored_entries.insert(target, _as_batches(page), hashes)
             blocks.summarise(target, place, last)
+
+
+def _as_batches(page: list[LedgerEntry]) -> list[DeltaBatch]:
+    """The entries by column, with the hashes that they were stored with: rows may be erased."""
+    batches, first = batches_of(entry.delta for entry in page), page[0].delta.seq
+    for batch in batches:
+        stored = page[batch.first_seq - first : batch.last_seq + 1 - first]
+        batch.before_hashes = from_hex(entry.before_sha256 for entry in stored)
+        batch.after_hashes = from_hex(entry.after_sha256 for entry in stored)
+    return batches
 
 
 def _copy_table(source: Database, target: Database, table: str, feed: str) -> None:

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 from stages.differ.partition import Partition
 
-from streams.core.protocol.chain import Head, extend, flaw
+from streams.core.protocol.chain import Head, LedgerEntry, flaw, links
 from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, row_hash
 
@@ -12,6 +12,14 @@ OTHER_VALUES = {
     "order": "1",
     "document": Document(payload_sha256="", size=0, place="", idempotency_key=""),
 }
+
+
+def extend(last, deltas):
+    hashes = links(last, [bytes.fromhex(delta.id) for delta in deltas])
+    return [
+        LedgerEntry(delta, row_hash(delta.before), row_hash(delta.after), link.hex())
+        for delta, link in zip(deltas, hashes, strict=True)
+    ]
 
 
 @pytest.fixture

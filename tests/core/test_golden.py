@@ -9,7 +9,7 @@ from stages.differ.partition import Partition
 from streams.clients.kafka.snapshot_wire import encode_marker, encode_rows, partition_of
 from streams.clients.kafka.wire import encode_delta, encode_record
 from streams.core.guard.deletes import Sample
-from streams.core.protocol.chain import Head, extend
+from streams.core.protocol.chain import Head, links
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Tally
 from streams.core.rows.keys import encode_key
 from streams.core.rows.policy import CompiledPolicy, Policy
@@ -117,8 +117,8 @@ def test_ids_and_the_chain(partition):
         "22a8a673818a80fcbb8f028e7ec28a078e224a48ce0c466ff19d1535a348bff2",
         "4f3290b8da41c5fd5cd4142492cfff9cba4dc0a3554caa33f90a8132242a40de",
     ]
-    last = extend(Head(), output.deltas)[-1]
-    assert [last.hash, output.reports[0].id, output.quarantine[0].id] == [
+    last = links(Head(), [bytes.fromhex(delta.id) for delta in output.deltas])[-1]
+    assert [last.hex(), output.reports[0].id, output.quarantine[0].id] == [
         "4cc1ef5a7d859b93ec12c0e46936e169f617b3dcb5ca0d76281d65e11212faf1",
         "a89fd4df31c2107611b7c596733307bf8210b8a13a4c571172f4f0e0c640e051",
         "235b3d2a7d9de3410c4bf75841a8b679852b44d02653f8995c9880a7ef5a7c67",

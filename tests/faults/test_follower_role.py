@@ -7,6 +7,7 @@ import pytest
 from harness import ROOT
 
 from streams.core.errors import SettingsError
+from streams.core.protocol.delta_batch import batches_of
 from streams.stages.poller.scope_list import ScopeList
 from streams.store.db.postgres import PostgresServer
 from streams.store.ledger import entries, epochs
@@ -20,7 +21,7 @@ def test_the_poller_reads_keys_and_no_rows(embedded, own_postgres):
     embedded.poll([{"id": "a"}])
     with PostgresServer(own_postgres.url).open(create=True) as database:
         epoch = epochs.begin(database, Epoch(feed=embedded.name, number=1, key_fields=("id",)))
-        entries.append(database, epoch.place(0), embedded.ledger())
+        entries.append(database, epoch.place(0), batches_of(embedded.ledger()))
     with psycopg.connect(own_postgres.url, autocommit=True) as connection:
         connection.execute((ROOT / "ops/grants.sql").read_text())
         connection.execute("CREATE ROLE poller LOGIN PASSWORD 'a-test' IN ROLE streams_poller")

@@ -22,8 +22,10 @@ GARBLING_DIFFER = """
 from streams.cli import main
 from streams.stages.differ import partition_log as differ
 
-encode = differ.encode_delta
-differ.encode_delta = lambda delta: encode(delta)[: 30 if delta.seq == 25 else None]
+encode = differ.encode_batch
+differ.encode_batch = lambda batch: [
+    value[: 30 if seq == 25 else None] for seq, value in zip(batch.seqs, encode(batch))
+]
 main()
 """
 IMPATIENT_WRITER = """

@@ -103,14 +103,11 @@ def test_a_writer_that_froze_inside_a_copy_loses_its_lock(url, name, monkeypatch
     quick = postgres_connection._SET.replace("'lock_timeout', '30s'", "'lock_timeout', '0.2s'")
     frozen, thaw = threading.Event(), threading.Event()
 
-    def rows():
-        frozen.set()
-        thaw.wait()
-        yield name, name
-
     def write(database):
-        with database.transaction(name):
-            database.append("policies", ["id", "policy"], rows())
+        sql = "COPY policies FROM STDIN"
+        with database.transaction(name), database._transaction.connection.cursor().copy(sql):
+            frozen.set()
+            thaw.wait()
 
     def gets_the_lock(database):
         try:

@@ -12,6 +12,7 @@ from delivery.subscribers.reading import ONE_PARTITION, rows
 from harness import Project
 
 from streams.core.errors import StreamsError
+from streams.core.protocol.delta_batch import batches_of
 from streams.core.protocol.erasure import Cover
 from streams.core.protocol.records import identity
 from streams.store.audit import heads
@@ -227,7 +228,7 @@ def test_a_rewritten_chain_shows_against_a_head(audited):
     def rewrite(database):
         database.execute("DELETE FROM stored_entries")
         database.execute("DELETE FROM entry_runs")
-        entries.append(database, place, deltas)
+        entries.append(database, place, batches_of(deltas))
 
     assert breaks_after(audited, rewrite) == [[], [6]]
 

@@ -109,7 +109,7 @@ def test_todays_code_goes_on_where_the_release_stopped(unmigrated, released, kin
     assert (verdict["ok"], verdict["entries"]) == (True, 5)
 
 
-def test_a_ledger_that_is_in_use_or_was_tampered_with(embedded, released):
+def test_a_ledger_that_was_tampered_with(embedded, released):
     with running(embedded, released):
         embedded.write([{"id": 1}, {"id": 2}])
         embedded.call("run", "--once")
@@ -121,8 +121,6 @@ def test_a_ledger_that_is_in_use_or_was_tampered_with(embedded, released):
             DROP TRIGGER policies_no_update; UPDATE policies SET policy = '{{"only": ["id"]}}';
             INSERT INTO holds VALUES ('{embedded.name}', 1, '', 'junk');
         """)
-        with pytest.raises(streams.StreamsError, match="in use"):
-            streams.verify(embedded.file, connections=embedded.connections)
     found = streams.verify(embedded.file, connections=embedded.connections)
     assert [bad.table for bad in found.breaks] == ["entries", "policies", "holds"]
     with closing(sqlite3.connect(path)) as new:

@@ -1,5 +1,6 @@
 """Avro's single-object encoding, for the schemas in schemas/."""
 
+from collections.abc import Collection
 from importlib.resources import files
 from io import BytesIO
 from typing import Any
@@ -16,12 +17,17 @@ class NotOurs(Exception):
 
 
 class Schema:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, only: Collection[str] = ()) -> None:
+        """With `only`, it is for those fields of a message, which come without a header."""
         self.text = files("streams.schemas").joinpath(f"{name}.avsc").read_text(encoding="utf-8")
         # The canonical form has no logical types, so that times pass through as integers.
         canonical = to_parsing_canonical_form(orjson.loads(self.text))
         self.header = b"\xc3\x01" + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
-        self._parsed = fastavro.parse_schema(orjson.loads(canonical))
+        schema = orjson.loads(canonical)
+        if only:
+            self.header = b""
+            schema["fields"] = [field for field in schema["fields"] if field["name"] in only]
+        self._parsed = fastavro.parse_schema(schema)
 
     def encode(self, record: dict[str, Any]) -> bytes:
         buffer = BytesIO()
@@ -31,7 +37,7 @@ class Schema:
 
     def decode(self, message: bytes) -> dict[str, Any]:
         buffer = BytesIO(message)
-        if buffer.read(HEADER_BYTES) != self.header:
+        if buffer.read(len(self.header)) != self.header:
             raise NotOurs
         try:
             record: Any = fastavro.schemaless_reader(buffer, self._parsed, None)
@@ -79,7 +85,7 @@ class Versioned:
 
 def length_prefix(length: int) -> bytes:
     """How Avro says that `length` bytes follow: a zigzag varint."""
-    rest = length << 1
+    rest = length << 1 ^ length >> 63
     prefix = bytearray()
     while rest > 0x7F:
         prefix.append(rest & 0x7F | 0x80)

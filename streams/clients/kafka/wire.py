@@ -1,94 +1,300 @@
 """The differ's records as Kafka messages.
 
-The message is built as one string with a character for each byte, and encoded as Latin-1. The tests
-hold it against fastavro, which writes every other delta and reads them all.
+Deltas are written and read by hand, a column at a time, which is several times as fast as fastavro.
+The tests hold both directions against fastavro, which also reads whatever is unusual.
 """
 
-from collections.abc import Iterable
+import re
+from binascii import hexlify, unhexlify
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import cache, lru_cache
+from itertools import groupby
+from operator import itemgetter, sub
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from streams.clients.kafka.avro import NotOurs, Schema, Versioned, length_prefix
+from streams.core.columns import Piece, joined, optional, spelled
+from streams.core.protocol.delta_batch import DeltaBatch, Origin, batches_of
 from streams.core.protocol.messages import Document, Undecodable
-from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
+from streams.core.protocol.records import DeltaRecord, Op, PartitionId, Quarantined, Report
 from streams.core.rows.instants import time_text
 
-_OPS = {"new": "\0", "changed": "\2", "deleted": "\4"}
-_SMALL = 1 << 13
-"""Below this a number takes two bytes at most."""
 DELTA = Schema("delta")
 REPORT = Versioned("report")
 QUARANTINE = Schema("quarantine")
+_FIELDS = Schema("delta", only=["changed_fields"])
+_ENDING = Schema(
+    "delta", only=["policy_id", "poll_id", "polled_at", "source_offset", "order", "document"]
+)
 _TIME_ZERO = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_NULL, _PRESENT, _END = b"\0", b"\2", b"\0"
+_HASH_LENGTH = length_prefix(64)
+_HASH = re.compile("[0-9a-f]{64}")
+_OPS: dict[Op, bytes] = {"new": b"\0", "changed": b"\2", "deleted": b"\4"}
+_OP_NAMES = {code: op for op, code in _OPS.items()}
+_LOW_BITS = 13
+"""As many bits of a number as its first two bytes hold."""
+_long = lru_cache(maxsize=1 << 14)(length_prefix)
+_encode = msgspec.json.Encoder().encode
 
 Record = TypeVar("Record", DeltaRecord, Report, Quarantined)
 
 
-class _Longs(dict[int, str]):
-    """Avro's spelling of each number that is not negative. It remembers the small ones."""
-
-    def __missing__(self, number: int) -> str:
-        if number < _SMALL:
-            self[number] = length_prefix(number).decode("latin-1")
-            return self[number]
-        return (
-            f"{chr(number << 1 & 0x7F | 0x80)}{chr(number >> 6 & 0x7F | 0x80)}{_rest(number >> 13)}"
-        )
+def encode_record(record: Report | Quarantined) -> bytes:
+    schema = REPORT if isinstance(record, Report) else QUARANTINE
+    return schema.encode(msgspec.to_builtins(record, builtin_types=[bytes]))
 
 
-@lru_cache(maxsize=256)
-def _rest(number: int) -> str:
-    return chr(number) if number < 0x80 else chr(number & 0x7F | 0x80) + _rest(number >> 7)
+def decode_all(
+    kind: type[Record], place: PartitionId, messages: Sequence[Any]
+) -> tuple[list[Record], list[Undecodable]]:
+    """The records in some messages, and the messages that hold no sound record of `place`."""
+    if kind is DeltaRecord:
+        batches, strays = decode_batches(place, messages)
+        deltas: list[Any] = [delta for batch in batches for delta in batch.records()]
+        return deltas, strays
+    schema = REPORT if kind is Report else QUARANTINE
+    return _decode_each(lambda value: msgspec.convert(schema.decode(value), kind), place, messages)
 
 
-_LONGS = _Longs()
+def _decode_each(
+    decode: Callable[[bytes], Record], place: PartitionId, messages: Iterable[Any]
+) -> tuple[list[Record], list[Undecodable]]:
+    records, strays = [], []
+    for message in messages:
+        value = message.value() or b""
+        try:
+            record = decode(value)
+            if (record.feed, record.epoch, record.partition) != place.columns:
+                raise NotOurs
+            records.append(record)
+        except NotOurs:
+            strays.append(Undecodable(value, message.offset()))
+    return records, strays
 
 
-def _text(text: str) -> str:
-    if not text.isascii():
-        text = text.encode().decode("latin-1")
-    return _LONGS[len(text)] + text
+def delta_fields(delta: DeltaRecord) -> dict[str, Any]:
+    """A delta as a record of the schema."""
+    fields = msgspec.structs.asdict(delta)
+    fields["polled_at"] = _micros(delta.polled_at)
+    fields["document"] = msgspec.to_builtins(delta.document)
+    return fields
 
 
-_common_text = lru_cache(maxsize=4096)(_text)
+def encode_delta(delta: DeltaRecord) -> bytes:
+    return DELTA.encode(delta_fields(delta))
 
 
-@lru_cache(maxsize=256)
-def _lead(header: bytes, feed: str, epoch: int, scope: str, key_fields: int) -> str:
-    return (
-        f"{header.decode('latin-1')}{_text(feed)}{_LONGS[epoch]}{_text(scope)}{_LONGS[key_fields]}"
+def decode_delta(message: bytes) -> DeltaRecord:
+    """Read one message with fastavro. Its id is not checked."""
+    fields = DELTA.decode(message)
+    fields["polled_at"] = _time(fields["polled_at"])
+    fields["document"] = fields["document"] and Document(**fields["document"])
+    return DeltaRecord(**fields)
+
+
+def encode_batch(batch: DeltaBatch) -> list[bytes]:
+    """One message for each delta. Its Kafka key is in `batch.keys`."""
+    origin = batch.origin
+    key: list[Piece] = [_long(len(origin.key_fields))]
+    for name, column in zip(origin.key_fields, batch.key_parts, strict=True):
+        key += _text(name), *_sized(list(map(str.encode, column)))
+    documents = [document and _document(document) for document in batch.documents]
+    orders = [order if order is None else order.encode() for order in batch.orders]
+    messages = joined(
+        len(batch),
+        _lead(origin.place) + _text(origin.scope),
+        *key,
+        _END,
+        spelled(batch.ops, _OPS.__getitem__),
+        spelled(batch.versions, _long),
+        _long(origin.place.partition),
+        _growing_longs(batch.seqs),
+        _HASH_LENGTH,
+        map(hexlify, batch.ids),
+        *_optional_text(batch.befores),
+        *_optional_text(batch.afters),
+        spelled(batch.changed_fields, lambda names: _names(*names)),
+        *_optional_hash(batch.fingerprints),
+        *_optional_hash(batch.previous_fingerprints),
+        _text(origin.policy_id) + _text(origin.poll_id) + _long(_micros(origin.polled_at)),
+        spelled(batch.offsets, length_prefix),
+        *_optional_text(orders or [None]),
+        *optional(documents or [None], lambda present: [_PRESENT, present], _NULL),
     )
+    return list(messages)
+
+
+def decode_batches(
+    place: PartitionId, messages: Sequence[Any]
+) -> tuple[list[DeltaBatch], list[Undecodable]]:
+    """The deltas in some messages, and the messages that hold no sound delta of `place`."""
+    values = [message.value() or b"" for message in messages]
+    if batches := _matched(place, values):
+        return batches, []
+    deltas, strays = _decode_each(_sound_delta, place, messages)
+    return batches_of(deltas), strays
+
+
+def _sound_delta(message: bytes) -> DeltaRecord:
+    delta = decode_delta(message)
+    hashes = filter(None, (delta.fingerprint, delta.previous_fingerprint))
+    if not (delta.key and delta.id == delta.expected_id() and all(map(_HASH.fullmatch, hashes))):
+        raise NotOurs
+    return delta
+
+
+class _Ending(NamedTuple):
+    """A message's last fields, which the deltas of one block share."""
+
+    poll: tuple[str, str, str]
+    source_offset: int
+    order: str | None
+    document: Document | None
+
+
+def _matched(place: PartitionId, values: list[bytes]) -> list[DeltaBatch] | None:
+    """Cut the messages up by a pattern, or return None. An id covers all of a delta's content, so
+    it shows any cut in the wrong place, as it shows damage."""
+    try:
+        names = tuple(DELTA.decode(values[0])["key"])
+        matches: list[Any] = list(map(_pattern(place, names).fullmatch, values))
+        if not (names and all(matches)):
+            return None
+        columns: list[Any] = list(zip(*map(re.Match.groups, matches), strict=True))
+        scopes, seqs, endings = columns[0], columns[len(names) + 3], columns[-1]
+        columns[-1] = endings = list(map(_ending, endings))
+        seqs = [(_unsigned(seq[:2]) | _unsigned(seq[2:]) << 14) >> 1 for seq in seqs]
+        bases = map(sub, seqs, range(len(seqs)))
+        batches, start = [], 0
+        for (scope, poll, _), run in groupby(zip(scopes, map(itemgetter(0), endings), bases)):  # noqa: B905
+            end = start + len(list(run))
+            origin = Origin(place, scope.decode(), names, *poll)
+            batches.append(_batch(origin, seqs[start], [c[start:end] for c in columns[1:]]))
+            start = end
+    except (NotOurs, ValueError, IndexError):
+        return None
+    return batches
+
+
+def _batch(origin: Origin, first_seq: int, columns: list[Sequence[Any]]) -> DeltaBatch:
+    """Make a batch of the pattern's groups after the scope. Raises unless every id is right."""
+    *parts, ops, versions, _, ids, befores, afters, names, fingerprints, previous, endings = columns
+    key_parts = [list(map(bytes.decode, column)) for column in parts]
+    key_json = [list(map(_encode, column)) for column in key_parts]
+    key: list[Piece] = [piece for column in key_json for piece in (b",", column)]
+    _, offsets, orders, documents = zip(*endings, strict=True)
+    for row in filter(None, (*befores, *afters)):
+        if not row.isascii():
+            row.decode()
+    batch = DeltaBatch(
+        origin=origin,
+        first_seq=first_seq,
+        keys=list(joined(len(ids), b"[", _encode(origin.scope), *key, b"]")),
+        versions=[number >> 1 for number in map(_unsigned, versions)],
+        offsets=offsets,
+        befores=befores,
+        afters=afters,
+        fingerprints=[text and unhexlify(text) for text in fingerprints],
+        previous_fingerprints=[text and unhexlify(text) for text in previous],
+        changed_fields=list(map(_changed_fields, names)),
+        orders=orders,
+        documents=documents,
+    )
+    batch.key_parts, batch.key_json = key_parts, key_json
+    batch.ops = list(map(_OP_NAMES.__getitem__, ops))
+    if batch.ids != list(map(unhexlify, ids)):
+        raise NotOurs
+    return batch
+
+
+@lru_cache(maxsize=1024)
+def _pattern(place: PartitionId, key_fields: tuple[str, ...]) -> re.Pattern[bytes]:
+    """A row is an object in JSON, so it ends with a brace and holds no control character."""
+    number = rb"[\x80-\xff]*+[\x00-\x7f]"
+    text, digest = number + rb"(.*?)", re.escape(_HASH_LENGTH) + rb"(.{64})"
+    row = rb"(?:\x00|\x02" + number + rb"([^\x02]*\}\s*))"
+    fingerprint = rb"(?:\x00|\x02" + digest + rb")"
+    parts = [
+        re.escape(_lead(place)) + text,
+        re.escape(_long(len(key_fields))),
+        *(re.escape(_text(name)) + text for name in key_fields),
+        rb"\x00([\x00\x02\x04])(" + number + rb")",
+        re.escape(_long(place.partition)) + rb"(" + number + rb")",
+        digest + row + row + rb"([^\x00]*\x00)" + fingerprint + fingerprint + rb"(.*)",
+    ]
+    return re.compile(b"".join(parts), re.DOTALL)
 
 
 @lru_cache(maxsize=256)
-def _poll(policy_id: str, poll_id: str, micros: int) -> str:
-    return f"{_text(policy_id)}{_text(poll_id)}{_LONGS[micros]}"
+def _ending(rest: bytes) -> _Ending:
+    fields = _ENDING.decode(rest)
+    poll = fields["policy_id"], fields["poll_id"], _time(fields["polled_at"])
+    document = fields["document"] and Document(**fields["document"])
+    return _Ending(poll, fields["source_offset"], fields["order"], document)
 
 
-def encode(header: bytes, delta: DeltaRecord, micros: int) -> bytes | None:
-    """Returns None for a delta that is left to fastavro."""
-    numbers = delta.epoch | delta.version | delta.partition | delta.seq | delta.source_offset
-    if delta.order is not None or delta.document or not delta.key or (numbers | micros) < 0:
-        return None
-    longs, null, some = _LONGS, "\0", "\2"
-    key = "".join(map(_common_text, sum(delta.key.items(), ())))
-    before, after, names = delta.before, delta.after, delta.changed_fields
-    fingerprint, previous = delta.fingerprint, delta.previous_fingerprint
-    fields = longs[len(names)] + "".join(map(_common_text, names)) if names else ""
-    return (
-        f"{_lead(header, delta.feed, delta.epoch, delta.scope, len(delta.key))}{key}\0"
-        f"{_OPS[delta.op]}{longs[delta.version]}{longs[delta.partition]}{longs[delta.seq]}"
-        f"{_text(delta.id)}"
-        f"{null if before is None else some + _text(before)}"
-        f"{null if after is None else some + _text(after)}{fields}\0"
-        f"{null if fingerprint is None else some + _text(fingerprint)}"
-        f"{null if previous is None else some + _text(previous)}"
-        f"{_poll(delta.policy_id, delta.poll_id, micros)}{longs[delta.source_offset]}\0\0"
-    ).encode("latin-1")
+@lru_cache(maxsize=4096)
+def _changed_fields(array: bytes) -> tuple[str, ...]:
+    return tuple(_FIELDS.decode(array)["changed_fields"])
+
+
+@lru_cache(maxsize=1 << 15)
+def _unsigned(varint: bytes) -> int:
+    return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(varint))
+
+
+def _lead(place: PartitionId) -> bytes:
+    return DELTA.header + _text(place.feed) + _long(place.epoch)
+
+
+def _text(text: str) -> bytes:
+    return _long(len(encoded := text.encode())) + encoded
+
+
+def _sized(texts: Sequence[bytes]) -> list[Piece]:
+    return [spelled(list(map(len, texts)), _long), texts]
+
+
+def _optional_text(column: Sequence[bytes | None]) -> list[Piece]:
+    return optional(column, lambda present: [_PRESENT, *_sized(present)], _NULL)
+
+
+def _optional_hash(column: Sequence[bytes | None]) -> list[Piece]:
+    lead = _PRESENT + _HASH_LENGTH
+    return optional(column, lambda present: [lead, map(hexlify, present)], _NULL)
+
+
+@lru_cache(maxsize=4096)
+def _names(*names: str) -> bytes:
+    return _FIELDS.encode({"changed_fields": names})
+
+
+def _document(document: Document) -> bytes:
+    where = _text(document.place) + _text(document.idempotency_key)
+    return _text(document.payload_sha256) + length_prefix(document.size) + where
+
+
+def _growing_longs(numbers: range) -> Iterable[bytes]:
+    """Spell consecutive numbers. All but their first two bytes seldom change."""
+    span = 1 << _LOW_BITS
+    for high in range(numbers.start // span, numbers[-1] // span + 1):
+        first, end = max(numbers.start - high * span, 0), min(numbers.stop - high * span, span)
+        if high:
+            rest = length_prefix(high * span)[2:]
+            yield from [low + rest for low in _low_bytes()[first:end]]
+        else:
+            yield from map(_long, range(first, end))
+
+
+@cache
+def _low_bytes() -> list[bytes]:
+    span = 1 << _LOW_BITS
+    return [length_prefix(span + low)[:2] for low in range(span)]
 
 
 @lru_cache(maxsize=256)
@@ -98,62 +304,7 @@ def _micros(time: str) -> int:
 
 @lru_cache(maxsize=256)
 def _time(micros: int) -> str:
-    return time_text(_TIME_ZERO + micros * _MICROSECOND)
-
-
-def delta_fields(delta: DeltaRecord) -> dict[str, Any]:
-    """A delta as a record of schemas/delta.avsc."""
-    fields = msgspec.structs.asdict(delta)
-    fields["polled_at"] = _micros(delta.polled_at)
-    if delta.document:
-        fields["document"] = msgspec.structs.asdict(delta.document)
-    return fields
-
-
-def encode_delta(delta: DeltaRecord) -> bytes:
-    quick = encode(DELTA.header, delta, _micros(delta.polled_at))
-    return quick or DELTA.encode(delta_fields(delta))
-
-
-def decode_delta(message: bytes) -> DeltaRecord:
-    fields = DELTA.decode(message)
-    if fields["document"]:
-        fields["document"] = Document(**fields["document"])
-    delta = DeltaRecord(**fields)
     try:
-        delta.polled_at = _time(delta.polled_at)
+        return time_text(_TIME_ZERO + micros * _MICROSECOND)
     except OverflowError:
         raise NotOurs from None
-    return delta
-
-
-def encode_record(record: Report | Quarantined) -> bytes:
-    schema = REPORT if isinstance(record, Report) else QUARANTINE
-    return schema.encode(msgspec.to_builtins(record, builtin_types=[bytes]))
-
-
-def _decode(kind: type[Record], message: bytes) -> Record:
-    if kind is DeltaRecord:
-        delta = decode_delta(message)
-        if delta.id != delta.expected_id():
-            raise NotOurs
-        return delta  # type: ignore[return-value]
-    return msgspec.convert((REPORT if kind is Report else QUARANTINE).decode(message), kind)
-
-
-def decode_all(
-    kind: type[Record], place: PartitionId, messages: Iterable[Any]
-) -> tuple[list[Record], list[Undecodable]]:
-    """The records in some messages, and the messages that hold no sound record of `place`."""
-    records, strays = [], []
-    ours = place.columns
-    for message in messages:
-        value = message.value() or b""
-        try:
-            record = _decode(kind, value)
-            if (record.feed, record.epoch, record.partition) != ours:
-                raise NotOurs
-            records.append(record)
-        except NotOurs:
-            strays.append(Undecodable(value, message.offset()))
-    return records, strays

@@ -2,7 +2,8 @@
 entry's hash covers its rows by their own hashes.
 """
 
-from collections.abc import Sequence
+from binascii import hexlify
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -51,15 +52,10 @@ def link(previous_hash: str, delta_id: str) -> str:
     return sha256((previous_hash + delta_id).encode()).hexdigest()
 
 
-def extend(
-    head: Head, deltas: Sequence[DeltaRecord], hashes: DeltaHashes | None = None
-) -> list[LedgerEntry]:
-    """The entries that follow `head`."""
-    befores = hashes.befores if hashes else [row_hash(delta.before) for delta in deltas]
-    afters = hashes.afters if hashes else [row_hash(delta.after) for delta in deltas]
-    last = head.hash
-    links = [last := link(last, delta.id) for delta in deltas]
-    return list(map(LedgerEntry, deltas, befores, afters, links))
+def links(head: Head, delta_ids: Iterable[bytes]) -> list[bytes]:
+    """The hashes of the entries that follow `head`: `link` for many, in bytes."""
+    last = bytes.fromhex(head.hash)
+    return [last := sha256(hexlify(last + delta_id)).digest() for delta_id in delta_ids]
 
 
 def flaw(previous: Head, entry: LedgerEntry) -> str | None:

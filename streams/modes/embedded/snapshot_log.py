@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from streams.core.errors import Fenced
 from streams.core.protocol.checkpoint import Checkpoint, Step
+from streams.core.protocol.delta_batch import batches_of
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import PartitionId, Report
 from streams.feed.file import Feed
@@ -114,8 +115,7 @@ class _LedgerStore:
         if step.quarantine:
             quarantine.record(self._database, step.quarantine)
         if step.deltas:
-            hashes = replace(step.hashes, before_seqs=self.state.before_seqs(step))
-            entries.append(self._database, self._place, step.deltas, hashes)
+            entries.append(self._database, self._place, batches_of(step.deltas))
         if step.report:
             polls.record(self._database, [step.report])
         open_polls.keep(self._database, self._begin, unfinished)

@@ -8,8 +8,9 @@ from itertools import islice
 from streams.clients.kafka.consumer import Message, Receiver, Slot
 from streams.clients.kafka.producer import PooledSender, Sender
 from streams.clients.kafka.topics import Kind
-from streams.clients.kafka.wire import decode_all, encode_delta, encode_record
+from streams.clients.kafka.wire import decode_all, encode_batch, encode_record
 from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.delta_batch import batches_of
 from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
 from streams.core.rows.keys import encode_key
@@ -93,8 +94,9 @@ class PartitionLog:
         self._publish("quarantine", keys, list(map(encode_record, records)))
 
     def publish_deltas(self, deltas: Sequence[DeltaRecord]) -> int:
-        keys = [delta.key_bytes for delta in deltas]
-        self._publish("deltas", keys, list(map(encode_delta, deltas)))
+        batches = batches_of(deltas)
+        keys = [key for batch in batches for key in batch.keys]
+        self._publish("deltas", keys, [value for batch in batches for value in encode_batch(batch)])
         return self._sender.next_offset(*self._slot("deltas"))
 
     def publish_report(self, report: Report) -> None:

@@ -2,20 +2,26 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
+from typing import Any, NamedTuple
 
 from streams.clients.kafka.avro import NotOurs
 from streams.clients.kafka.consumer import CommittedOffset, Member, Message, Slot
 from streams.clients.kafka.topics import Admin, Kind
-from streams.clients.kafka.wire import decode_all, decode_delta
+from streams.clients.kafka.wire import decode_all, decode_batches, decode_delta
 from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.chain import Head
+from streams.core.protocol.delta_batch import DeltaBatch, batches_of
 from streams.core.protocol.follower import GAP_SECONDS, Follower
 from streams.core.protocol.messages import Undecodable
 from streams.core.protocol.position import ledger_group
-from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
+from streams.core.protocol.records import PartitionId, Quarantined, Report
 from streams.feed.file import Feed
 from streams.service.backoff import Backoff
+from streams.service.deadline import Background
 from streams.service.log import log
 from streams.service.poll_log import log_quarantined
 from streams.store.db.database import Database, OpenDatabase
@@ -40,6 +46,23 @@ def advance(database: Database, place: PartitionId, topic: str, next_offset: int
     database.execute(sql, *place.columns, topic, next_offset)
 
 
+def append_deltas(
+    database: Database, place: PartitionId, follower: Follower, batches: Sequence[DeltaBatch]
+) -> Head:
+    """Add deltas to the ledger. Those beyond a gap wait in the follower until it is closed."""
+    head = entries.append(database, place, [*batches_of(follower.offer([])), *batches])
+    follower.offer(d for batch in batches if batch.last_seq > head.seq for d in batch.records())
+    follower.advance(head.seq)
+    return head
+
+
+class _Decoded(NamedTuple):
+    slot: Slot
+    records: list[Any]
+    strays: list[Undecodable]
+    next_offset: int
+
+
 class LedgerWriter:
     """Each offset is committed with the name of the last thing written below it. If the ledger
     lacks that thing, it was restored from a backup, and the partition is read from its start."""
@@ -58,6 +81,9 @@ class LedgerWriter:
         self._notes: dict[Slot, str] = {}
         self._turns = count()
         self._followers: dict[Slot, Follower] = {}
+        self._writing = Background()
+        self._positions: dict[Slot, CommittedOffset] = {}
+        """What has been written and not yet committed."""
 
     def run(self) -> None:
         self.backoff.retry(self._session)
@@ -67,17 +93,33 @@ class LedgerWriter:
             self._topology = Topology.ensure(self._admin, self._database, self._feed)
             group, topics = ledger_group(self._feed.name), list(map(self._topology.topic, _KINDS))
             self._followers.clear()
+            self._positions.clear()
+            self._writing = Background()
             with Member(self._admin.cluster, group, topics, self._start, self._release) as member:
-                while not self._stop.is_set():
-                    batch = member.fetch(member.patience)
-                    positions = {slot: self._write(slot, found) for slot, found in batch.items()}
-                    gaps = self._gaps()
-                    member.commit({s: at for s, at in positions.items() if s not in gaps})
-                    if self._topology.check_is_due:
-                        self._topology.check()
-                        self._check_next_note(sorted(member.owned))
-                    if member.joined:
-                        self.backoff.end()
+                try:
+                    self._follow(member)
+                finally:
+                    self._writing.drain()
+
+    def _follow(self, member: Member) -> None:
+        """Fetch and decode one batch of messages while the one before it is being written."""
+        while not self._stop.is_set():
+            fetched = member.fetch(member.patience)
+            decoded = [self._decode(slot, messages) for slot, messages in fetched.items()]
+            self._commit(member)
+            if self._topology.check_is_due:
+                self._topology.check()
+                self._check_next_note(sorted(member.owned))
+            if member.joined:
+                self.backoff.end()
+            if decoded:
+                self._writing.submit(partial(self._write_all, decoded))
+        self._commit(member)
+
+    def _commit(self, member: Member) -> None:
+        self._writing.wait()
+        gaps, written, self._positions = self._gaps(), self._positions, {}
+        member.commit({slot: at for slot, at in written.items() if slot not in gaps})
 
     def _start(self, slot: Slot, committed: CommittedOffset | None) -> int:
         first, end = self._admin.bounds(*slot)
@@ -110,29 +152,36 @@ class LedgerWriter:
         return bool(self._database.query(f"SELECT 1 FROM {kind} WHERE id = ?", note))
 
     def _release(self, slot: Slot) -> None:
+        self._writing.drain()
         self._followers.pop(slot, None)
+        self._positions.pop(slot, None)
 
     def _kind(self, slot: Slot) -> Kind:
         return next(kind for kind in _KINDS if self._topology.topic(kind) == slot.topic)
 
-    def _write(self, slot: Slot, messages: list[Message]) -> CommittedOffset:
+    def _decode(self, slot: Slot, messages: list[Message]) -> _Decoded:
+        place, kind = self._topology.epoch.place(slot.partition), self._kind(slot)
+        next_offset = (messages[-1].offset() or 0) + 1
+        if kind == "deltas":
+            return _Decoded(slot, *decode_batches(place, messages), next_offset)
+        if kind == "polls":
+            return _Decoded(slot, *decode_all(Report, place, messages), next_offset)
+        return _Decoded(slot, *decode_all(Quarantined, place, messages), next_offset)
+
+    def _write_all(self, decoded: list[_Decoded]) -> None:
+        self._positions = {partition.slot: self._write(partition) for partition in decoded}
+
+    def _write(self, decoded: _Decoded) -> CommittedOffset:
+        slot, records, strays, next_offset = decoded
         place, kind = self._topology.epoch.place(slot.partition), self._kind(slot)
         if kind == "deltas":
-            deltas, strays = decode_all(DeltaRecord, place, messages)
-            self._append(slot, place, deltas, strays)
-        elif kind == "polls":
-            reports, strays = decode_all(Report, place, messages)
-            if reports:
-                polls.record(self._database, reports)
-        else:
-            records, strays = decode_all(Quarantined, place, messages)
-            if records:
-                quarantine.record(self._database, records)
+            self._append(slot, place, records, strays)
+        elif records:
+            (polls if kind == "polls" else quarantine).record(self._database, records)
         if strays:
             set_aside = [place.undecodable(kind, stray.offset, stray.raw) for stray in strays]
             quarantine.record(self._database, set_aside)
             log_quarantined(set_aside)
-        next_offset = (messages[-1].offset() or 0) + 1
         if kind != "deltas":
             if self._notes[slot].startswith("@"):
                 self._check_note(slot)
@@ -141,19 +190,18 @@ class LedgerWriter:
         return CommittedOffset(next_offset, self._notes[slot])
 
     def _append(
-        self, slot: Slot, place: PartitionId, deltas: list[DeltaRecord], strays: list[Undecodable]
+        self, slot: Slot, place: PartitionId, batches: list[DeltaBatch], strays: list[Undecodable]
     ) -> None:
         follower = self._followers.setdefault(slot, Follower())
         missing = follower.seq + 1 if follower.has_gap else None
-        head = entries.append(self._database, place, follower.offer(deltas))
-        follower.advance(head.seq)
+        head = append_deltas(self._database, place, follower, batches)
         for stray in strays:
             with suppress(NotOurs):
                 altered = decode_delta(stray.raw)
                 ours = (altered.feed, altered.epoch, altered.partition) == place.columns
                 if ours and altered.seq <= head.seq:
-                    altered.id = altered.expected_id()
-                    entries.append(self._database, place, [altered])  # stops if it differs
+                    true_id = bytes.fromhex(altered.expected_id())
+                    entries.check_copies(self._database, place, altered.seq, [true_id])
         if head.seq < int(self._notes[slot] or 0):
             raise Unavailable(_BEHIND)
         self._notes[slot] = str(head.seq)

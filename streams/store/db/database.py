@@ -1,15 +1,22 @@
 """What the ledger needs of a database, and its migrations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib.resources import files
-from typing import Any, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from streams.core.errors import StreamsError
 from streams.service.log import log
 
 Row = tuple[Any, ...]
+
+
+class Column(NamedTuple):
+    """One column of many rows. Text is given in UTF-8."""
+
+    kind: Literal["int4", "int8", "text", "bytes"]
+    values: Sequence[Any]
 
 
 class NoLedger(StreamsError):
@@ -32,7 +39,7 @@ class Database(ABC):
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
 
     @abstractmethod
-    def append(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def append(self, table: str, columns: Mapping[str, Column]) -> None:
         """The fastest way to add rows that are known to be new."""
 
     @abstractmethod
@@ -64,10 +71,6 @@ class Database(ABC):
     def compact(self) -> None:  # noqa: B027
         """Make what was deleted leave the files, where the database lets us."""
 
-    def _is_in_use(self) -> bool:
-        """Whether another of our processes is known to be connected."""
-        return False
-
     def _migrate(self, *, allowed: bool) -> None:
         folder = files("streams.schemas") / self.dialect
         scripts = sorted(folder.iterdir(), key=lambda script: script.name)
@@ -81,12 +84,6 @@ class Database(ABC):
         if not (allowed or found):
             raise NoLedger(
                 "the ledger is not there yet: `streams run` or `ledger migrate` sets it up"
-            )
-        # A reader may upgrade a ledger, but not under the feet of an older release's services.
-        if not allowed and self._is_in_use():
-            raise StreamsError(
-                "the ledger is of an older format, and in use: stop the earlier release's "
-                "services, and run `streams ledger migrate`"
             )
         with self.transaction("migrate"):
             found = self._version()

@@ -7,16 +7,18 @@ connection left, and after `LIFE_SECONDS` when that process is frozen or cut off
 
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from hashlib import sha256
+from struct import Struct
 from typing import Any
 
 import psycopg
 
+from streams.core.columns import Piece, is_uniform, joined, optional, spelled
 from streams.core.errors import SettingsError, StreamsError
 from streams.service.deadline import Deadline
-from streams.store.db.database import Database, Row
+from streams.store.db.database import Column, Database, Row
 from streams.store.db.postgres_connection import READ_ONLY, Connection, Pool
 
 LIFE_SECONDS = 20.0
@@ -43,6 +45,9 @@ _END_ABANDONED = """
         AND (classid::bigint << 32 | objid::bigint) = ? AND objsubid = 1
         AND wait_event_type = 'Client' AND query_start < clock_timestamp() - interval '30s'
 """
+_COPY_HEADER, _COPY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
+_INTEGERS = {"int4": Struct("!i"), "int8": Struct("!q")}
+_LENGTH = _INTEGERS["int4"].pack
 _WRITABLE = """
     SELECT current_setting('transaction_read_only') = 'off',
         has_database_privilege(current_database(), 'CREATE')
@@ -182,11 +187,15 @@ class Postgres(Database):
         with self._connected() as connection:
             connection.cursor().executemany(_marked(sql), rows)
 
-    def append(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        sql = f"COPY {table} ({', '.join(columns)}) FROM STDIN"
+    def append(self, table: str, columns: Mapping[str, Column]) -> None:
+        """Send the rows as one COPY in PostgreSQL's binary format."""
+        count = len(next(iter(columns.values())).values)
+        fields = [piece for column in columns.values() for piece in _copied(column)]
+        rows = joined(count, len(columns).to_bytes(2), *fields)
+        data = b"".join([_COPY_HEADER, *rows, _COPY_TRAILER])
+        sql = f"COPY {table} ({', '.join(columns)}) FROM STDIN (FORMAT BINARY)"
         with self._connected() as connection, connection.cursor().copy(sql) as copy:
-            for row in rows:
-                copy.write_row(row)
+            copy.write(data)
 
     @contextmanager
     def transaction(self, lock: str) -> Iterator[None]:
@@ -222,12 +231,6 @@ class Postgres(Database):
         sql = "SELECT has_column_privilege('streams.stored_entries', 'after', 'UPDATE')"
         return bool(self.query(sql)[0][0])
 
-    def _is_in_use(self) -> bool:
-        sql = """SELECT 1 FROM pg_stat_activity WHERE datname = current_database()
-            AND application_name = 'snapshot-streams'
-            AND backend_start < clock_timestamp() - interval '5s' AND pid <> pg_backend_pid()"""
-        return bool(self.query(sql))
-
     def _version(self) -> int:
         sql = "SELECT 1 FROM pg_tables WHERE schemaname = 'streams' AND tablename = 'migrations'"
         if not self.query(sql):
@@ -242,6 +245,19 @@ class Postgres(Database):
                 connection.execute("CREATE TABLE streams.migrations (version INTEGER PRIMARY KEY)")
             connection.execute(script)
         self.execute("INSERT INTO migrations VALUES (?)", version)
+
+
+def _copied(column: Column) -> list[Piece]:
+    """A column's fields in a binary COPY: each is its length and then its bytes."""
+
+    def present(values: Sequence[Any]) -> list[Piece]:
+        if column.kind in _INTEGERS:
+            number = _INTEGERS[column.kind]
+            return [_LENGTH(number.size), spelled(values, number.pack)]
+        lengths = spelled(list(map(len, values)), _LENGTH)
+        return [lengths, values[0] if is_uniform(values) else values]
+
+    return optional(column.values, present, _LENGTH(-1))
 
 
 def _marked(sql: str) -> str:

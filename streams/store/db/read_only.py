@@ -1,11 +1,11 @@
 """The ledger for those who only look."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from streams.core.errors import StreamsError
-from streams.store.db.database import Database, Row
+from streams.store.db.database import Column, Database, Row
 
 
 class ReadOnlyDatabase(Database):
@@ -26,7 +26,7 @@ class ReadOnlyDatabase(Database):
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         """Dropped."""
 
-    def append(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def append(self, table: str, columns: Mapping[str, Column]) -> None:
         """Dropped."""
 
     def transaction(self, lock: str) -> AbstractContextManager[None]:

@@ -3,23 +3,23 @@
 import re
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from streams.core.columns import is_uniform
 from streams.core.errors import SettingsError, StreamsError, Unavailable
-from streams.store.db.database import Database, NoLedger, Row, marks
+from streams.store.db.database import Column, Database, NoLedger, Row
 
 FILE_NAME = "streams.db"
 _BUSY_SECONDS = 30
-_IN_USE_MS = 500
 _CACHE_KIB = 64 << 10
-_ROWS_AT_ONCE = 100
+_STATEMENT_ROWS = 1024, 256, 64, 16, 4, 1
+"""Few sizes, since each statement is compiled, and then kept."""
 
 
 class Sqlite(Database):
@@ -41,6 +41,7 @@ class Sqlite(Database):
                 self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             self._connection.execute("PRAGMA synchronous = FULL")
+            self._connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive
             self._connection.execute("PRAGMA wal_autocheckpoint = 4000")
             if create:
                 # Switching to WAL does not wait for another process that is doing the same.
@@ -81,15 +82,26 @@ class Sqlite(Database):
         with self._guarded():
             self._connection.executemany(sql, rows)
 
-    def append(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """Many rows to a statement, which is a fifth faster than `execute_many`."""
-        lead, one = f"INSERT INTO {table} ({', '.join(columns)}) VALUES", f"({marks(len(columns))})"
-        remaining = iter(rows)
-        with self._guarded():
-            while len(some := list(islice(remaining, _ROWS_AT_ONCE))) == _ROWS_AT_ONCE:
-                sql = lead + ",".join([one] * _ROWS_AT_ONCE)
-                self._connection.execute(sql, list(chain.from_iterable(some)))
-            self._connection.executemany(lead + one, some)
+    def append(self, table: str, columns: Mapping[str, Column]) -> None:
+        """Insert by long statements, which SQLite runs while other threads have the GIL.
+
+        Binding a value costs more than storing it, so one that all rows share is bound once.
+        """
+        shared = {name: column for name, column in columns.items() if is_uniform(column.values)}
+        varying = {name: column for name, column in columns.items() if name not in shared}
+        places = [_bound(column, f"?{n}") for n, column in enumerate(shared.values(), 1)]
+        row = f"({','.join([*places, *(_bound(column, '?') for column in varying.values())])})"
+        lead = f"INSERT INTO {table} ({', '.join([*shared, *varying])}) VALUES"
+        once = [column.values[0] for column in shared.values()]
+        start, count = 0, len(next(iter(columns.values())).values)
+        for size in _STATEMENT_ROWS:
+            while start + size <= count:
+                values = once + [None] * (size * len(varying))
+                for at, column in enumerate(varying.values(), len(once)):
+                    values[at :: len(varying)] = column.values[start : start + size]
+                with self._guarded():
+                    self._connection.execute(lead + ",".join([row] * size), values)
+                start += size
 
     @contextmanager
     def transaction(self, lock: str) -> Iterator[None]:
@@ -132,19 +144,6 @@ class Sqlite(Database):
                 "Close that program, and run this again"
             )
 
-    def _is_in_use(self) -> bool:
-        """Any other connection to the file keeps us from locking it for ourselves."""
-        self.query(f"PRAGMA busy_timeout = {_IN_USE_MS}")
-        self.query("PRAGMA locking_mode = EXCLUSIVE")
-        try:
-            with self.transaction("migrate"):
-                return False
-        except Unavailable:
-            return True
-        finally:
-            self.query("PRAGMA locking_mode = NORMAL")
-            self.query(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
-
     def _version(self) -> int:
         return int(self.query("PRAGMA user_version")[0][0])
 
@@ -158,6 +157,10 @@ class Sqlite(Database):
                 self.execute(statement)
                 statement = ""
         self.execute(f"PRAGMA user_version = {version}")
+
+
+def _bound(column: Column, parameter: str) -> str:
+    return f"CAST({parameter} AS TEXT)" if column.kind == "text" else parameter
 
 
 def _hash_bytes(text: Any) -> bytes | None:

@@ -4,7 +4,7 @@ Each whole block of 1,024 entries has one row: its span of time, and a tag for e
 changed field in it. An index on those columns would cost a write for every entry.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -49,22 +49,28 @@ def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
     """Add the missing rows for the whole blocks up to `head_seq`."""
     whole = head_seq // BLOCK_ENTRIES
     done = _summarised(database, place) if whole else 0
-    sql = f"SELECT DISTINCT op, scope, changed_fields, run FROM stored_entries WHERE {_IN_SPAN}"
-    of_runs = f"""SELECT coalesce(min(polled_at), ''), coalesce(max(polled_at), '')
-        FROM entry_runs WHERE {_AT_PLACE} AND run >= ? AND run <= ?"""
-    for block in range(done, min(whole, done + _SUMMARIES_AT_ONCE)):
-        after = block * BLOCK_ENTRIES
-        rows = database.query(sql, *place.columns, after, after + BLOCK_ENTRIES)
-        tags = {_tag("op", row[0]) for row in rows} | {_tag("scope", row[1]) for row in rows}
-        for text in {row[2] for row in rows}:
-            tags.update(_tag("field", name) for name in with_parents(_fields(text)))
-        runs = [row[3] for row in rows] or [0]
-        (times,) = database.query(of_runs, *place.columns, min(runs), max(runs))
-        database.execute(
-            f"INSERT INTO entry_blocks VALUES ({marks(7)})",
-            *(*place.columns, block, *times),
-            " ".join(sorted(tags)) if len(tags) <= _TAGS_MAX else _ANYTHING,
-        )
+    after, last = done * BLOCK_ENTRIES, min(whole, done + _SUMMARIES_AT_ONCE) * BLOCK_ENTRIES
+    if after >= last:
+        return
+    sql = f"""SELECT block, op, scope, changed_fields, (
+            SELECT polled_at FROM entry_runs WHERE {_AT_PLACE} AND run = kinds.run
+        ) FROM (
+            SELECT DISTINCT (seq - 1) / {BLOCK_ENTRIES} AS block, op, scope, changed_fields, run
+            FROM stored_entries WHERE {_IN_SPAN}
+        ) AS kinds"""
+    tags: dict[int, set[str]] = {block: set() for block in range(done, last // BLOCK_ENTRIES)}
+    times: defaultdict[int, set[str]] = defaultdict(set)
+    rows = database.query(sql, *place.columns, *place.columns, after, last)
+    for block, op, scope, fields, polled_at in rows:
+        tags[block] |= {_tag("op", op), _tag("scope", scope)}
+        tags[block] |= {_tag("field", name) for name in with_parents(_fields(fields))}
+        times[block].add(polled_at or "")
+    summaries = []
+    for block, named in tags.items():
+        span = min(times[block], default=""), max(times[block], default="")
+        listed = " ".join(sorted(named)) if len(named) <= _TAGS_MAX else _ANYTHING
+        summaries.append((*place.columns, block, *span, listed))
+    database.execute_many(f"INSERT INTO entry_blocks VALUES ({marks(7)})", summaries)
 
 
 def spans(database: Database, place: PartitionId, last: int, only: DeltaFilter) -> Iterator[Span]:

@@ -1,14 +1,16 @@
 """The `entries` view: each delta once, in order, chained by hash."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 from zlib import crc32
 
 import msgspec
 
 from streams.core.errors import StreamsError
 from streams.core.health import moment
-from streams.core.protocol.chain import DeltaHashes, Head, LedgerEntry, extend
-from streams.core.protocol.follower import Follower
+from streams.core.protocol.chain import Head, LedgerEntry, links
+from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.core.rows.keys import encode_key
@@ -37,41 +39,42 @@ def head(database: Database, place: PartitionId) -> Head:
     return Head(rows[0][0], rows[0][1].hex()) if rows else Head()
 
 
-def append(
-    database: Database,
-    place: PartitionId,
-    deltas: Sequence[DeltaRecord],
-    hashes: DeltaHashes | None = None,
-) -> Head:
-    """Add those that come next, by the reader's rule. A copy must be identical to its entry."""
+def append(database: Database, place: PartitionId, batches: Sequence[DeltaBatch]) -> Head:
+    """Add the deltas that come next, and none beyond a gap. A copy must equal its entry."""
     with database.transaction(f"entries {place.columns}"):
         last = head(database, place)
-        taken = Follower(last.seq, backlog_chars=0).take(deltas)
-        hashes = hashes if hashes and taken == deltas else None
-        entries = extend(last, taken, hashes)
-        if entries:
-            stored_entries.insert(database, place, entries, hashes)
-            last = Head(entries[-1].delta.seq, entries[-1].hash)
-            blocks.summarise(database, place, last.seq)
-        if len(entries) < len(deltas):
-            _check_copies(database, place, [delta for delta in deltas if delta.seq <= last.seq])
+        seq, taken, copies = last.seq, [], []
+        for batch in sorted(batches, key=attrgetter("first_seq")):
+            stored = seq + 1 - batch.first_seq
+            if stored > 0:
+                copies.append(batch[:stored])
+            if 0 <= stored < len(batch):
+                taken.append(batch[stored:] if stored else batch)
+                seq = batch.last_seq
+        if taken:
+            hashes = links(last, chain.from_iterable(batch.ids for batch in taken))
+            stored_entries.insert(database, taken, hashes)
+            blocks.summarise(database, place, seq)
+            last = Head(seq, hashes[-1].hex())
+        for copy in copies:
+            check_copies(database, place, copy.first_seq, copy.ids)
     return last
 
 
-def _check_copies(database: Database, place: PartitionId, copies: Sequence[DeltaRecord]) -> None:
-    seqs = [delta.seq for delta in copies]
-    for start in range(0, len(seqs), _PAGE_ENTRIES_MAX):
-        chunk = slice(start, start + _PAGE_ENTRIES_MAX)
-        listed = ",".join(f"{seq:d}" for seq in seqs[chunk])
-        sql = f"SELECT seq, id FROM entries WHERE {AT_PLACE} AND seq IN ({listed})"
-        ids: dict[int, str] = dict(database.query(sql, *place.columns))
-        for delta in copies[chunk]:
-            if ids.get(delta.seq) != delta.id:
-                raise StreamsError(
-                    f"{place.feed}: a copy of seq {delta.seq} on partition {place.partition} "
-                    "differs from its ledger entry. Run `streams ledger verify`, and find out what "
-                    f"else writes to {place.feed}.deltas"
-                )
+def check_copies(
+    database: Database, place: PartitionId, first_seq: int, ids: Sequence[bytes]
+) -> None:
+    """Raise unless the entries from `first_seq` on have these ids."""
+    sql = f"SELECT seq, id FROM stored_entries WHERE {AT_PLACE} AND seq >= ? AND seq < ?"
+    end = first_seq + len(ids)
+    stored: dict[int, bytes] = dict(database.query(sql, *place.columns, first_seq, end))
+    for seq, copy_id in enumerate(ids, first_seq):
+        if stored.get(seq) != copy_id:
+            raise StreamsError(
+                f"{place.feed}: a copy of seq {seq} on partition {place.partition} differs from "
+                "its ledger entry. Run `streams ledger verify`, and find out what else writes to "
+                f"{place.feed}.deltas"
+            )
 
 
 def pages(database: Database, place: PartitionId, after_seq: int = 0) -> Iterator[list[Row]]:

@@ -1,132 +1,136 @@
 """Writes the tables behind the `entries` view, which hold each row once and hashes as bytes."""
 
 from collections.abc import Sequence
-from itertools import groupby
-from operator import attrgetter
+from itertools import chain, groupby
 from typing import Any
 from zlib import crc32
 
 import msgspec
 
-from streams.core.protocol.chain import DeltaHashes, LedgerEntry
-from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.store.db.database import Database
+from streams.core.columns import Piece, is_uniform, joined
+from streams.core.protocol.delta_batch import DeltaBatch, Origin
+from streams.store.db.database import Column, Database, marks
 
-_MARKS = "\x01\x02\x03\x04"
+_MARKS = b"\x01", b"\x02", b"\x03", b"\x04"
 """Stand for the first key fields' names. JSON text never holds them unescaped."""
-_RUN_COLUMNS = (
-    *("feed", "epoch", "partition", "run", "policy_id", "poll_id", "polled_at"),
-    *("name_1", "name_2", "name_3", "name_4"),
-)
 _LOOKUPS_MAX = 2000
-_poll_of = attrgetter("policy_id", "poll_id", "polled_at")
 _encode = msgspec.json.Encoder().encode
-_encode_lines = msgspec.json.Encoder().encode_lines
+_Holder = tuple[int, bytes | None, bytes | None]
+"""What finds the entry that holds a row: its key's CRC, its hash and its fingerprint."""
 
 
-def insert(
-    database: Database,
-    place: PartitionId,
-    entries: Sequence[LedgerEntry],
-    hashes: DeltaHashes | None = None,
-) -> None:
-    """Store the entries that follow a chain's head."""
-    deltas = [entry.delta for entry in entries]
-    names = [_encode(name).decode() + ":" for name in deltas[0].key][: len(_MARKS)]
-    padded = names + [""] * (len(_MARKS) - len(names))
-    runs, run_of = [], []
-    for poll, its in groupby(deltas, _poll_of):
-        run = list(its)
-        runs.append((*place.columns, run[0].seq, *poll, *padded))
-        run_of += [run[0].seq] * len(run)
-    keys = _encode_lines([delta.key for delta in deltas]).decode()
-    for name, mark in zip(names, _MARKS, strict=False):
-        keys = keys.replace(name, mark)
-    crcs = list(map(crc32, hashes.keys if hashes else [delta.key_bytes for delta in deltas]))
-    count = len(deltas)
-    columns: dict[str, Sequence[Any]] = {
-        "feed": [place.feed] * count,
-        "epoch": [place.epoch] * count,
-        "partition": [place.partition] * count,
-        "seq": range(deltas[0].seq, deltas[0].seq + count),
-        "run": run_of,
-        "key": keys.split("\n")[:-1],
-        "key_crc": crcs,
-        "scope": [delta.scope for delta in deltas],
-        "op": [delta.op for delta in deltas],
-        "version": [delta.version for delta in deltas],
-        "source_offset": [delta.source_offset for delta in deltas],
-        "changed_fields": _encode_lines([d.changed_fields for d in deltas])
-        .decode()
-        .split("\n")[:-1],
-        "order_value": [delta.order for delta in deltas],
-        "document": [delta.document and _encode(delta.document).decode() for delta in deltas],
-        "after": [None if delta.content_erased else delta.after for delta in deltas],
-        "id": _as_bytes([delta.id for delta in deltas]),
-        "hash": _as_bytes([entry.hash for entry in entries]),
-        "fingerprint": _as_bytes([delta.fingerprint for delta in deltas]),
-        "after_sha256": _as_bytes([entry.after_sha256 for entry in entries]),
+def insert(database: Database, batches: Sequence[DeltaBatch], links: Sequence[bytes]) -> None:
+    """Store the deltas that follow a chain's head, each with its hash in the chain."""
+    place = batches[0].origin.place
+    runs: list[int] = []
+    run_rows = []
+    for origin, same_poll in groupby(batches, lambda batch: batch.origin):
+        first = batches[0].first_seq + len(runs)
+        poll = origin.policy_id, origin.poll_id, origin.polled_at
+        names = [name.decode() for name in _names(origin)] + [""] * len(_MARKS)
+        run_rows.append((*place.columns, first, *poll, *names[: len(_MARKS)]))
+        runs += [first] * sum(map(len, same_poll))
+    database.execute_many(f"INSERT INTO entry_runs VALUES ({marks(11)})", run_rows)
+
+    def column(name: str) -> list[Any]:
+        parts = (getattr(batch, name) or [None] * len(batch) for batch in batches)
+        return list(chain.from_iterable(parts))
+
+    count, crcs = len(runs), list(map(crc32, column("keys")))
+    scopes = chain.from_iterable([batch.origin.scope.encode()] * len(batch) for batch in batches)
+    documents = [document and _encode(document) for document in column("documents")]
+    columns = {
+        "feed": Column("text", [place.feed.encode()] * count),
+        "epoch": Column("int4", [place.epoch] * count),
+        "partition": Column("int4", [place.partition] * count),
+        "seq": Column("int8", column("seqs")),
+        "run": Column("int8", runs),
+        "scope": Column("text", list(scopes)),
+        "key": Column("text", list(chain.from_iterable(map(_marked_keys, batches)))),
+        "key_crc": Column("int8", crcs),
+        "op": Column("text", _texts(column("ops"), str.encode)),
+        "version": Column("int8", column("versions")),
+        "source_offset": Column("int8", column("offsets")),
+        "changed_fields": Column("text", _texts(column("changed_fields"), _encode)),
+        "order_value": Column("text", _texts(column("orders"), _optional_text)),
+        "document": Column("text", documents),
+        "after": Column("text", column("afters")),
+        "id": Column("bytes", column("ids")),
+        "hash": Column("bytes", links),
+        "fingerprint": Column("bytes", column("fingerprints")),
+        "after_sha256": Column("bytes", column("after_hashes")),
     }
-    befores = [bool(it.before_sha256 or it.delta.previous_fingerprint) for it in entries]
-    if hashes and befores == list(map(bool, hashes.before_seqs)):
-        columns["before_seq"] = hashes.before_seqs
-    elif any(befores):
-        columns |= _before_columns(database, place, entries, crcs)
-    # Nulls are slow to bind.
-    filled = {name: its for name, its in columns.items() if its[0] or its.count(None) < count}
-    database.append("entry_runs", _RUN_COLUMNS, runs)
-    database.append("stored_entries", list(filled), zip(*filled.values(), strict=True))
+    before = {
+        "before": Column("text", column("befores")),
+        "before_sha256": Column("bytes", column("before_hashes")),
+        "previous_fingerprint": Column("bytes", column("previous_fingerprints")),
+    }
+    if any(before["before_sha256"].values) or any(before["previous_fingerprint"].values):
+        seqs = column("before_seqs")
+        if list(map(bool, seqs)) != list(map(bool, before["before_sha256"].values)):
+            seqs = _before_seqs(database, batches)
+        columns["before_seq"] = Column("int8", seqs)
+        for name, (kind, values) in before.items():
+            own = [None if seq else value for seq, value in zip(seqs, values, strict=True)]
+            columns[name] = Column(kind, own)
+    database.append("stored_entries", columns)
 
 
-def _as_bytes(hashes: list[str | None] | list[str]) -> list[bytearray | None]:
-    """sqlite3 binds a bytearray at once, but first looks for an adapter for bytes."""
-    from_hex = bytearray.fromhex
-    return [None if text is None else from_hex(text) for text in hashes]
+def _names(origin: Origin) -> list[bytes]:
+    return [_encode(name) + b":" for name in origin.key_fields]
 
 
-def _before_columns(
-    database: Database, place: PartitionId, entries: Sequence[LedgerEntry], crcs: list[int]
-) -> dict[str, list[Any]]:
-    """Point each `before` at the entry that holds that very text. If none does, keep the text."""
-    pairs = zip(crcs, entries, strict=True)
-    wanted = [f"({crc:d},{it.delta.version - 1:d})" for crc, it in pairs if it.before_sha256]
-    holders = _stored_rows(database, place, wanted)
+def _marked_keys(batch: DeltaBatch) -> list[bytes]:
+    """Each key as a JSON object, with marks for the names of its first fields."""
+    names = [*_MARKS, *_names(batch.origin)[len(_MARKS) :]]
+    pieces: list[Piece] = []
+    for name, parts in zip(names, batch.key_json, strict=False):
+        pieces += b"," if pieces else b"{", name, parts
+    return list(joined(len(batch), *pieces, b"}"))
+
+
+def _texts(values: list[Any], spell: Any) -> list[bytes | None]:
+    return [spell(values[0])] * len(values) if is_uniform(values) else list(map(spell, values))
+
+
+def _optional_text(text: str | None) -> bytes | None:
+    return None if text is None else text.encode()
+
+
+def _before_seqs(database: Database, batches: Sequence[DeltaBatch]) -> list[int | None]:
+    """For each delta, the entry that holds the very text of its `before`, if one does."""
+    wanted = [
+        f"({crc32(key):d},{version - 1:d})"
+        for batch in batches
+        for key, version, before in zip(batch.keys, batch.versions, batch.before_hashes)  # noqa: B905
+        if before
+    ]
+    holders = _holders(database, batches[0].origin, wanted)
     seqs: list[int | None] = []
-    for crc, entry in zip(crcs, entries, strict=True):
-        delta = entry.delta
-        seqs.append(holders.get((crc, entry.before_sha256, delta.previous_fingerprint)))
-        if entry.after_sha256:
-            holders[crc, entry.after_sha256, delta.fingerprint] = delta.seq
-    own = [None if seq else entry for seq, entry in zip(seqs, entries, strict=True)]
-    return {
-        "before_seq": seqs,
-        "before": [it and _before(it.delta) for it in own],
-        "before_sha256": _as_bytes([it.before_sha256 if it else None for it in own]),
-        "previous_fingerprint": _as_bytes(
-            [it.delta.previous_fingerprint if it else None for it in own]
-        ),
-    }
+    for batch in batches:
+        crcs = list(map(crc32, batch.keys))
+        befores = zip(crcs, batch.before_hashes, batch.previous_fingerprints, strict=True)
+        afters = zip(crcs, batch.after_hashes, batch.fingerprints, strict=True)
+        for seq, before, after in zip(batch.seqs, befores, afters, strict=True):
+            seqs.append(holders.get(before))
+            if after[1]:
+                holders[after] = seq
+    return seqs
 
 
-def _before(delta: DeltaRecord) -> str | None:
-    return None if delta.content_erased else delta.before
-
-
-def _stored_rows(
-    database: Database, place: PartitionId, wanted: list[str]
-) -> dict[tuple[int, str | None, str | None], int]:
-    """The `seq` of some (key_crc, version) pairs, by key_crc, row hash and fingerprint."""
-    found: dict[tuple[int, str | None, str | None], int] = {}
+def _holders(database: Database, origin: Origin, wanted: list[str]) -> dict[_Holder, int]:
+    """The `seq` of the stored entries with some (key_crc, version) pairs."""
+    holders: dict[_Holder, int] = {}
     # The sums keep the planner off the primary key, which would have it read the whole chain.
     rows = """stored_entries WHERE key_crc = column1 AND version = column2
         AND feed || '' = ? AND epoch + 0 = ? AND partition + 0 = ?"""
     join = f"CROSS JOIN {rows}"
     if database.dialect == "postgres":  # one index lookup for each pair, whatever the statistics
-        join = f"CROSS JOIN LATERAL (SELECT * FROM {rows} OFFSET 0) AS found"
+        join = f"CROSS JOIN LATERAL (SELECT * FROM {rows} OFFSET 0) AS stored"
     for start in range(0, len(wanted), _LOOKUPS_MAX):
         pairs = ",".join(wanted[start : start + _LOOKUPS_MAX])
-        sql = f"SELECT key_crc, after_sha256, fingerprint, seq FROM (VALUES {pairs}) AS it {join}"
-        for crc, row_hash, fingerprint, seq in database.query(sql, *place.columns):
+        sql = f"SELECT key_crc, after_sha256, fingerprint, seq FROM (VALUES {pairs}) AS pair {join}"
+        for crc, row_hash, fingerprint, seq in database.query(sql, *origin.place.columns):
             if row_hash and fingerprint:
-                found[crc, row_hash.hex(), fingerprint.hex()] = seq
-    return found
+                holders[crc, row_hash, fingerprint] = seq
+    return holders

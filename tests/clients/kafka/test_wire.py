@@ -12,9 +12,18 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from stages.differ.partition import PLACE, Output, Partition
 
+from streams.clients.kafka import wire
 from streams.clients.kafka.avro import HEADER_BYTES
 from streams.clients.kafka.snapshot_wire import ROW, decode_snapshots, encode_marker, encode_rows
-from streams.clients.kafka.wire import DELTA, decode_all, delta_fields, encode_delta, encode_record
+from streams.clients.kafka.wire import (
+    DELTA,
+    decode_all,
+    delta_fields,
+    encode_batch,
+    encode_delta,
+    encode_record,
+)
+from streams.core.protocol.delta_batch import batches_of
 from streams.core.protocol.messages import Document, Marker, Rows, Stamp, Undecodable
 from streams.core.protocol.records import DeltaRecord, Quarantined, Report
 from streams.core.rows.instants import time_text
@@ -102,27 +111,62 @@ def test_the_wire_changes_nothing_that_the_differ_puts_out(cursor):
     assert output.steps == partition.run().steps
 
 
-@given(
-    st.fixed_dictionaries(
+awkward = texts | st.sampled_from(["\0", "\2", "}", "\4id", "x" * 64, "é" * 9000])
+objects = st.none() | st.dictionaries(awkward, awkward, max_size=2).map(
+    lambda row: json.dumps(row, ensure_ascii=False)
+)
+hashes = st.none() | st.binary(min_size=32, max_size=32).map(bytes.hex)
+
+
+@st.composite
+def runs_of_deltas(draw, parts=awkward, rows=objects | texts):
+    """Deltas of two polls, mostly consecutive, around the lengths at which a number grows."""
+    names = draw(st.lists(parts, min_size=1, max_size=5, unique=True))
+    seq = draw(st.sampled_from([0, 61, 8189, 16381, 2**20 - 3, 2**40]))
+    times = st.datetimes(timezones=st.just(UTC)).map(time_text)
+    polls = [{"scope": draw(parts), "polled_at": draw(times)} for _ in range(2)]
+    each = st.fixed_dictionaries(
         {
-            "scope": texts,
-            "key": st.dictionaries(texts, texts, max_size=3),
-            "seq": longs,
-            "before": st.none() | texts,
-            "after": st.none() | texts,
-            "changed_fields": st.lists(texts, max_size=3),
-            "polled_at": st.datetimes(timezones=st.just(UTC)).map(time_text),
+            "key": st.fixed_dictionaries(dict.fromkeys(names, parts)),
+            "op": st.sampled_from(["new", "changed", "deleted"]),
+            "version": longs,
+            "before": rows,
+            "after": rows,
+            "changed_fields": st.lists(parts, max_size=3),
+            "fingerprint": hashes,
+            "previous_fingerprint": hashes,
             "source_offset": longs,
         },
         optional={"order": texts, "document": documents},
     )
-)
-def test_a_delta_comes_back_as_it_was_sent(fields):
-    delta = replace(RECORDS[0], **fields)
-    delta.id = delta.expected_id()
-    (decoded,), _ = decode_all(DeltaRecord, PLACE, as_messages([(None, encode_delta(delta))]))
-    assert (decoded, decoded.key_bytes) == (delta, delta.key_bytes)
-    assert encode_delta(delta) == DELTA.encode(delta_fields(delta))
+    deltas = []
+    for fields in draw(st.lists(each, min_size=1, max_size=6)):
+        seq += draw(st.sampled_from([1, 1, 1, 0, 2]))
+        fields["key"] = {name: fields["key"][name] for name in names}
+        deltas.append(replace(RECORDS[0], seq=seq, **fields, **polls[len(deltas) > 3]))
+        deltas[-1].id = deltas[-1].expected_id()
+    return deltas
+
+
+@given(runs_of_deltas())
+def test_batches_have_the_ids_and_the_bytes_of_their_deltas_and_come_back_as_sent(deltas):
+    batches = batches_of(deltas)
+    assert [i.hex() for batch in batches for i in batch.expected_ids()] == [d.id for d in deltas]
+    values = [value for batch in batches for value in encode_batch(batch)]
+    assert values == [DELTA.encode(delta_fields(delta)) for delta in deltas]
+    assert decode_all(DeltaRecord, PLACE, as_messages((None, v) for v in values)) == (deltas, [])
+
+
+@given(runs_of_deltas(st.text("abé} ", min_size=2, max_size=70), objects))
+def test_usual_deltas_are_read_without_fastavro(deltas):
+    for delta in deltas:
+        delta.changed_fields = [name.replace("}", "") + "name" for name in delta.changed_fields]
+        delta.scope, delta.key = "hotel", {"id": "".join(delta.key.values()), "day": "7"}
+        delta.fingerprint = "ab" * 32 if delta.after else None
+        delta.previous_fingerprint = "cd" * 32
+        delta.id = delta.expected_id()
+    batches = wire._matched(PLACE, list(map(encode_delta, deltas)))
+    assert [delta for batch in batches for delta in batch.records()] == deltas
 
 
 def test_apaches_own_reader_reads_a_delta():
