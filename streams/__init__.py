@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from streams import testing as testing
     from streams.core.errors import PollFailed, SettingsError, StreamsError, Unavailable
     from streams.core.protocol.messages import Document
     from streams.core.protocol.position import Gap, NewEpoch
@@ -64,6 +65,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelled name
 
     def __getattr__(name: str) -> object:
+        if name == "testing":
+            return import_module("streams.testing")
         if name not in _HOMES:
             raise AttributeError(f"module 'streams' has no attribute {name!r}")
         return getattr(import_module(f"streams.{_HOMES[name]}"), name)

@@ -50,7 +50,7 @@ def skip(
         def plan(epoch: Epoch, stored: Positions) -> Positions:
             if not stored:
                 raise unknown(feed.name, name)
-            seqs = {partition: at.seq for partition, at in stored.items()}
+            seqs = {partition: at.settled(name).seq for partition, at in stored.items()}
             delta = _chosen(next_deltas(database, epoch, seqs), name, delta_id)
             _record_skip(
                 database, name, delta, epoch, reason, by
@@ -221,7 +221,10 @@ def replay(feed: Feed, group: str, since: str | None, mode: Mode, *, dry_run: bo
             raise unknown(feed.name, group)
         to, earlier = _target(database, epoch, since)
         seqs = [0] * epoch.partitions if earlier else to.seqs
-        moved = {partition: at.rewound(seqs[partition]) for partition, at in sorted(stored.items())}
+        moved = {
+            partition: at.settled(group).rewound(seqs[partition])
+            for partition, at in sorted(stored.items())
+        }
         if earlier:
             if any(at.earlier for at in stored.values()):
                 raise StreamsError(f"{group} is still reading from before a move: let it catch up")

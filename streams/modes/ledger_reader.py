@@ -80,6 +80,8 @@ class LedgerReader(Reader):
                     f"{feed}: this reader is at seq {follower.seq}, and the ledger ends at {last}."
                     " Was it restored, or made anew? Start again from an export"
                 )
+        for partition in range(self.partitions):
+            yield from self._snapshot(partition, lambda: database)
         while True:
             latest = epochs.required(database, feed).number
             yield []

@@ -3,20 +3,26 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
+
+from msgspec.structs import replace
 
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.position import FeedPosition, ReaderPosition, new_epoch
 from streams.core.protocol.records import DeltaRecord
 from streams.service.backoff import Backoff
+from streams.store.db.database import Database
+from streams.store.ledger import epochs, lineage
 
 Runs = Generator[list[DeltaRecord], None, None]
 """Each run is from one partition, and follows the one before it there."""
 
 _COMMIT_SECONDS = 1
+_SNAPSHOT_ROWS = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +77,37 @@ class Reader(ABC):
 
     def finish(self, delta: DeltaRecord) -> None:
         """Count all up to `delta` on its partition as finished."""
-        position, self.last_id = self.finished[delta.partition], delta.id
-        self.finished[delta.partition] = position.advanced(max(position.seq, delta.seq))
+        partition, self.finished[partition] = self.position_after(delta)
+        if (delta.epoch, delta.seq) == (self.epoch, self.finished[partition].seq):
+            self.last_id = delta.id
+
+    def position_after(self, delta: DeltaRecord) -> tuple[int, ReaderPosition]:
+        """Return our partition for a delta, and its position once the delta is finished."""
+        partition = delta.partition if delta.epoch == self.epoch else self._partition_now(delta)
+        position, entry = self.finished[partition], (delta.epoch, delta.partition, delta.seq)
+        if position.snapshot is not None:
+            return partition, replace(position, snapshot=entry)
+        if delta.epoch == self.epoch:
+            return partition, position.advanced(max(position.seq, delta.seq))
+        earlier = position.earlier and position.earlier.after(*entry)
+        return partition, replace(position, earlier=earlier)
+
+    def _partition_now(self, delta: DeltaRecord) -> int:
+        """Return the partition that has the key of a delta from before a move."""
+        return delta.partition
+
+    def _snapshot(self, partition: int, ledger: Callable[[], Database]) -> Runs:
+        """Yield what is left of the current rows that this partition's position begins with."""
+        position = self.finished[partition]
+        if position.snapshot is None:
+            return
+        # Or a restart would take a later snapshot, and miss the delete of a row that it was given.
+        self.commit()
+        epoch = epochs.required(ledger(), self.request.feed, position.epoch)
+        rows = lineage.current_rows(ledger(), epoch, partition, position.seq, position.snapshot)
+        while run := list(islice(rows, _SNAPSHOT_ROWS)):
+            yield run
+        self.finished[partition] = replace(position, snapshot=None)
 
     def commit_in(self, transaction: Any, last: DeltaRecord) -> None:
         """Make the group's move past `last` part of a Kafka producer's transaction."""
@@ -141,6 +176,8 @@ class Reader(ABC):
                     f"{self.partitions}: it comes from another installation"
                 )
             position = ReaderPosition.first(epoch, start.seqs[partition])
+            if start.snapshot:
+                position = replace(position, snapshot=start.snapshot[partition])
         else:
             position = ReaderPosition.first(epoch)
         self.finished[partition] = position

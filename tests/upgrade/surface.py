@@ -13,7 +13,8 @@ from streams.monitor import metrics
 def commands(command, name):
     yield name
     for position, parameter in enumerate(p for p in command.params if p.opts[0][0] != "-"):
-        yield f"{name} argument {position} {parameter.nargs}"
+        # What takes any number of values also takes one.
+        yield from (f"{name} argument {position} {count}" for count in {parameter.nargs, 1})
     yield from (f"{name} {flag}" for p in command.params for flag in p.opts if flag[0] == "-")
     if hasattr(command, "list_commands"):
         context = typer.Context(command)

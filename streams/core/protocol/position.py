@@ -26,6 +26,11 @@ def subscriber_lease(feed: str, group: str) -> str:
     return f"subscriber {feed} {group}"
 
 
+EntryId = tuple[int, int, int]
+"""A ledger entry's epoch, partition and `seq`."""
+BEFORE_ALL: EntryId = (0, 0, 0)
+
+
 def safe_offset(seq: int) -> int:
     """No delta beyond `seq` lies below it, since each delta up to `seq` takes up an offset."""
     return max(0, seq - OVERTAKEN_MAX)
@@ -64,6 +69,8 @@ class ReaderPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     """After a move, the first of the epochs that this one continues."""
     earlier: Earlier | None = None
     """After a move, where this partition's keys must first be read on from, in the ledger."""
+    snapshot: EntryId | None = None
+    """While the rows as of `seq` are being handed out, the entry of the last one finished."""
 
     @classmethod
     def moved(cls, epoch: int, since_epoch: int, earlier: Earlier | None) -> Self:
@@ -94,6 +101,15 @@ class ReaderPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         replay_to = self.replay_to if self.replay_to and seq < self.replay_to else None
         return msgspec.structs.replace(self, seq=seq, replay_to=replay_to, earlier=None)
 
+    def settled(self, group: str) -> Self:
+        """Return this position, for a command that moves it. Half a snapshot cannot be moved."""
+        if self.snapshot is not None:
+            raise SettingsError(
+                f"the group {group} has yet to get all of the current rows: run it until it has, "
+                "or begin again with `streams subscriber remove`"
+            )
+        return self
+
     def rewound(self, seq: int) -> Self:
         if seq >= self.seq:
             return self
@@ -115,6 +131,8 @@ class FeedPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     """The epoch's `history`. An older release's positions have none."""
     last_id: str | None = None
     """With one partition, the start of the id of the delta at its `seq`, if that is known."""
+    snapshot: list[EntryId | None] | None = None
+    """By partition, as `ReaderPosition.snapshot`."""
 
     @classmethod
     def at(

@@ -1,11 +1,13 @@
 """A delta as a subscriber receives it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 
+from streams.core.errors import SettingsError
 from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, delta_object
 from streams.core.rows.canonical import decode_exact, encode_exact
@@ -52,6 +54,16 @@ class Delta:
             fields[name] = None if fields[name] is None else encode_exact(fields[name]).decode()
         erased = {"erased": True} if self.erased else {}
         return encode_exact(delta_object(DeltaRecord(**fields)) | erased).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes | Mapping[str, Any]) -> "Delta":
+        """Read what `to_json` or `tail --json` wrote, or a webhook's `data`, parsed or not."""
+        try:
+            fields = decode_exact(encode_exact(text) if isinstance(text, Mapping) else text)
+            absent = {"order": None, "document": None}
+            return msgspec.convert(absent | msgspec.convert(fields, dict[str, Any]), cls)
+        except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
+            raise SettingsError(f"this is not the JSON of a delta: {error}") from None
 
 
 def public(record: DeltaRecord) -> Delta:

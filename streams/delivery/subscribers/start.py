@@ -4,8 +4,10 @@ import threading
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import msgspec
+
 from streams.core.errors import SettingsError
-from streams.core.protocol.position import FeedPosition
+from streams.core.protocol.position import BEFORE_ALL, FeedPosition
 from streams.core.rows.instants import time_text
 from streams.feed.timetable import typed_time
 from streams.modes.ledger_reader import LedgerReader
@@ -15,8 +17,8 @@ from streams.store.ledger import epochs, lineage
 from streams.store.tables.positions import check_group
 
 _FORMS = (
-    '`start` must be "first", "now", a time, or the text of a position, as `streams export` or '
-    "`Subscription.position` gave it"
+    '`start` must be "first", "now", "snapshot", a time, or the text of a position, as '
+    "`streams export` or `Subscription.position` gave it"
 )
 _RUN_DELTAS = 1000
 
@@ -29,6 +31,9 @@ def start_position(feed: str, mode: Mode, start: str | datetime | None) -> FeedP
     """Return the position that `subscribe`'s `start` stands for; None for the first delta."""
     if start is None or start == "first":
         return None
+    if start == "snapshot":
+        now = position_at(feed, mode, None)
+        return msgspec.structs.replace(now, snapshot=[BEFORE_ALL] * len(now.seqs))
     if isinstance(start, datetime):
         return position_at(feed, mode, time_text(start.replace(tzinfo=start.tzinfo or UTC)))
     if is_position(start):
@@ -43,7 +48,7 @@ def start_position(feed: str, mode: Mode, start: str | datetime | None) -> FeedP
 def position_at(feed: str, mode: Mode, time: str | None) -> FeedPosition:
     """Return the place before the first poll since `time`, or else the ledger's end."""
     if not mode.has_ledger:
-        raise SettingsError("to begin now or at a time, set STREAMS_DATABASE_URL")
+        raise SettingsError("to begin now, at a time or with a snapshot, set STREAMS_DATABASE_URL")
     with mode.open_database() as database:
         epoch, seqs = lineage.position_before(database, epochs.required(database, feed), time)
         return FeedPosition.at(feed, epoch.number, seqs)

@@ -9,6 +9,8 @@ from contextlib import ExitStack, aclosing, closing
 from datetime import datetime
 from typing import Any, Self, TypeVar, get_args
 
+from msgspec.structs import replace
+
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.position import FeedPosition
@@ -102,13 +104,15 @@ class Subscription:
             raise StreamsError("a position is in one feed: subscribe to each alone, or use a group")
         if reader.epoch is None or not reader.finished:
             raise StreamsError("a subscription has a position only once reading has begun")
-        seqs = [reader.finished[partition].seq for partition in range(reader.partitions)]
-        last_id, last = reader.last_id, self._last
-        if last and last.epoch == reader.epoch and last.seq > seqs[last.partition]:
-            seqs[last.partition], last_id = last.seq, last.id
-        return FeedPosition.at(
-            reader.request.feed, reader.epoch, seqs, reader.history, last_id
-        ).text
+        given = [reader.finished[partition] for partition in range(reader.partitions)]
+        last_id = reader.last_id
+        if last := self._last:
+            partition, after = reader.position_after(last)
+            last_id = last.id if after.seq > given[partition].seq else last_id
+            given[partition] = after
+        seqs, snapshot = [at.seq for at in given], [at.snapshot for at in given]
+        position = FeedPosition.at(reader.request.feed, reader.epoch, seqs, reader.history, last_id)
+        return replace(position, snapshot=snapshot if any(snapshot) else None).text
 
     def commit(self) -> None:
         """Count all that you were given as finished, without asking for more."""
@@ -188,7 +192,8 @@ def subscribe(
     group: the name under which your position is kept. Without one, nothing is kept. With a list of
         feeds, each has a group of its own, named GROUP.FEED.
     start: "now", a time, or a position from `streams export` or `Subscription.position`, to begin
-        at instead. A group's own position comes first.
+        at instead. "snapshot" gives each current row as `new`, and then what follows. A group's
+        own position comes first.
     ops: only these of "new", "changed" and "deleted".
     fields: a changed row is given only if one of these changed.
     when: a condition in CEL, such as 'after.state == "closed"'.

@@ -152,6 +152,8 @@ class KafkaBrokers:
 
     def _as_one(self, old: Epoch, group: str, by_partition: dict[int, ReaderPosition]) -> Earlier:
         """A group's positions on all partitions, as one."""
+        for position in by_partition.values():
+            position.settled(group)
         ours = {n: at for n, at in by_partition.items() if at.epoch == old.number}
         if not ours:
             return Earlier(max(at.epoch for at in by_partition.values()), [])

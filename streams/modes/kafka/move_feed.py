@@ -94,4 +94,4 @@ def _embedded_positions(database: Database, feed: str) -> dict[str, Earlier]:
     for group in found:
         if database.is_leased(subscriber_lease(feed, group)):
             raise group_running(group)
-    return {group: Earlier(at.epoch, [at.seq]) for group, at in found.items()}
+    return {group: Earlier(at.epoch, [at.settled(group).seq]) for group, at in found.items()}

@@ -45,14 +45,14 @@ class LedgerBackfill:
         """That epoch, after those that it continues."""
         if self.has_ledger:
             with suppress(Unavailable):
-                self._ledger()
+                self.ledger()
 
     def confirms(self, epoch: int) -> bool:
         return self.epoch == epoch
 
     def deltas_after(self, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
         if self.has_ledger:
-            yield from entries.deltas_after(self._ledger(), place, seq)
+            yield from entries.deltas_after(self.ledger(), place, seq)
 
     def deltas_since(self, earlier: Earlier) -> Iterator[list[DeltaRecord]]:
         """What a reader has yet to get of the epochs that the feed has left by a move."""
@@ -61,13 +61,13 @@ class LedgerBackfill:
                 f"{self._feed} was moved before this reader had finished epoch {earlier.epoch}. "
                 "Set STREAMS_DATABASE_URL, so that the rest comes from the ledger"
             )
-        return lineage.deltas_since(self._ledger(), self.line, earlier)
+        return lineage.deltas_since(self.ledger(), self.line, earlier)
 
     def without_erased(self, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
         """The topic keeps erased rows until its retention ends, and we do not hand them out."""
         if self.has_ledger and time.monotonic() >= self._erasures_due:
             with suppress(Unavailable):
-                ledger = self._ledger()
+                ledger = self.ledger()
                 for made in decisions.listed(ledger, self._feed, MADE, after=self._last_erasure):
                     self._erased.add(made)
                     self._last_erasure = made.number
@@ -76,7 +76,7 @@ class LedgerBackfill:
 
     def last_seq(self, place: PartitionId) -> int:
         """How far a partition has come whose deltas were all removed."""
-        seqs = [entries.head(self._ledger(), place).seq] if self.has_ledger else []
+        seqs = [entries.head(self.ledger(), place).seq] if self.has_ledger else []
         seqs += [report.seq for report in self._recent_reports(place)]
         if not seqs:
             raise Gap(
@@ -99,7 +99,7 @@ class LedgerBackfill:
             found = receiver.scan(slot, max(first, end - _RECENT_REPORTS))
             return [report for batch in found for report in decode_all(Report, place, batch)[0]]
 
-    def _ledger(self) -> Database:
+    def ledger(self) -> Database:
         self._database = self._database or self._mode.open_database()
         if self.epoch is None:
             listed = epochs.listed(self._database, self._feed)

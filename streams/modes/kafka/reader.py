@@ -5,8 +5,6 @@ from contextlib import closing, suppress
 from itertools import pairwise, takewhile
 from typing import Any
 
-from msgspec.structs import replace
-
 from streams.clients.kafka.consumer import CommittedOffset, Member, Receiver, Slot
 from streams.clients.kafka.topics import NO_ID, Topic, may_be_same, topic_name
 from streams.core.errors import StreamsError, Unavailable
@@ -112,27 +110,14 @@ class TopicReader(Reader):
         self._member.commit({s: at for s, at in now.items() if at != self._committed.get(s)})
         self._committed = now
 
-    def finish(self, delta: DeltaRecord) -> None:
-        if delta.epoch == self.epoch:
-            return super().finish(delta)
-        partition, self.finished[partition] = self._after(delta)
-
     def commit_in(self, transaction: Any, last: DeltaRecord) -> None:
         assert self._member is not None
-        partition, position = self._after(last)
+        partition, position = self.position_after(last)
         slot = Slot(self._name, partition)
         self._member.commit_in(transaction, slot, self._position(slot, position))
 
-    def _after(self, delta: DeltaRecord) -> tuple[int, ReaderPosition]:
-        """Our partition for a delta, which may be from before a move, and the position after it."""
-        if delta.epoch == self.epoch:
-            return delta.partition, self.finished[delta.partition].advanced(delta.seq)
-        partition = lineage.partition_in(self._backfill.line[-1], delta)
-        position = self.finished[partition]
-        earlier = position.earlier and position.earlier.after(
-            delta.epoch, delta.partition, delta.seq
-        )
-        return partition, replace(position, earlier=earlier)
+    def _partition_now(self, delta: DeltaRecord) -> int:
+        return lineage.partition_in(self._backfill.line[-1], delta)
 
     def _position(self, slot: Slot, position: ReaderPosition) -> CommittedOffset:
         return CommittedOffset(
@@ -170,6 +155,8 @@ class TopicReader(Reader):
             return Earlier(line[0].number, [])
         if start.history not in (None, by_number[start.epoch].history):
             raise start.foreign()
+        if start.snapshot and start.epoch != line[-1].number:
+            raise Gap(f"{start.feed} was moved midway through this snapshot: begin another")
         return None if start.epoch == line[-1].number else Earlier(start.epoch, start.seqs)
 
     def _read_moved_epochs(self) -> Runs:
@@ -216,6 +203,7 @@ class TopicReader(Reader):
             if self._fetched_at - self._checked_at > _RECHECK_SECONDS:
                 self._checked_topic()
             for slot, partition in self._partitions.items():
+                yield from self._snapshot(slot.partition, self._backfill.ledger)
                 yield from self._read_moved_keys(slot.partition)
                 runs = partition.runs(batch.get(slot, []), at_end=slot in receiver.at_end)
                 yield from map(self._backfill.without_erased, runs)

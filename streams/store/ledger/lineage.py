@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 
-from streams.core.protocol.position import Earlier, Gap
+from msgspec.structs import replace
+
+from streams.core.protocol.position import Earlier, EntryId, Gap
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database
@@ -68,6 +70,20 @@ def last_deltas(
     """The entries at `last_seqs`, oldest epoch first."""
     for place, its in last_seqs(database, epoch, seqs, deleted=deleted).items():
         yield from (entry.delta for entry in timeline.at_seqs(database, place, its))
+
+
+def current_rows(
+    database: Database, epoch: Epoch, partition: int, seq: int, after: EntryId
+) -> Iterator[DeltaRecord]:
+    """Yield a partition's rows as of `seq`, each as `new`, from beyond the entry `after`."""
+    seqs = [seq if number == partition else 0 for number in range(epoch.partitions)]
+    for place, live in last_seqs(database, epoch, seqs).items():
+        rest = (one for one in live if (place.epoch, place.partition, one) > after)
+        deltas = (entry.delta for entry in timeline.at_seqs(database, place, rest))
+        for delta in deltas if place.epoch == epoch.number else routed_to(epoch, partition, deltas):
+            yield replace(
+                delta, op="new", before=None, previous_fingerprint=None, changed_fields=[]
+            )
 
 
 def partition_in(epoch: Epoch, delta: DeltaRecord) -> int:
