@@ -1,4 +1,4 @@
-"""Approving withheld deletes or held-back changes: exactly those that a person has seen."""
+"""Approves withheld deletes or a held-back poll, exactly as a person saw them."""
 
 import msgspec
 
@@ -17,6 +17,9 @@ class Approval(msgspec.Struct, frozen=True, kw_only=True):
     feed: str
     approved: int
     """How many deletes, or changed rows."""
+    new: int = 0
+    deleted: int = 0
+    """What else a held-back poll may now do."""
     scopes: int
     id: str | None
     outdated: bool
@@ -56,23 +59,54 @@ def approve(
         chosen = (shown or waiting) if seen is None else _with_id(seen, waiting, shown)
         still_waiting = {one.scope for one in waiting}
         chosen = [one for one in chosen if one.scope in still_waiting]
-        name, count = reviews.joint_id(chosen), sum(one.count for one in chosen)
         if chosen:
             reviews.put(database, epoch, "approved", chosen)
             reviews.remove(database, epoch, "shown", shown)
-            each = [
-                {"scope": one.scope, "count": one.count, "sha256": one.id, "poll_id": one.poll_id}
-                for one in chosen[:_SCOPES_RECORDED]
-            ]
-            detail = {"epoch": epoch.number, "id": name, "count": count, "scopes": each}
-            decisions.record(database, feed.name, f"{kind}.approved", detail, reason=reason, by=by)
+            _record(database, epoch, f"{kind}.approved", chosen, reason, by)
+    return _approval(epoch, chosen, outdated=reviews.joint_id(chosen) != reviews.joint_id(waiting))
+
+
+def withdraw(
+    database: Database,
+    feed: Feed,
+    kind: Kind,
+    scope: str | None = None,
+    *,
+    reason: str = "",
+    by: str | None = None,
+) -> Approval:
+    """Take back the approvals of one scope, or of each, that no poll has used. Returns them."""
+    epoch = epochs.required(database, feed.name)
+    with reviews.locked(database, epoch):
+        unused = reviews.listed(database, epoch, kind, "approved", scope)
+        if unused:
+            reviews.remove(database, epoch, "approved", unused)
+            _record(database, epoch, f"{kind}.withdrawn", unused, reason, by)
+    return _approval(epoch, unused, outdated=False)
+
+
+def _approval(epoch: Epoch, chosen: list[Review], *, outdated: bool) -> Approval:
     return Approval(
-        feed=feed.name,
-        approved=count,
+        feed=epoch.feed,
+        approved=sum(one.count for one in chosen),
+        new=sum(one.new for one in chosen),
+        deleted=sum(one.deleted for one in chosen),
         scopes=len(chosen),
-        id=name if chosen else None,
-        outdated=name != reviews.joint_id(waiting),
+        id=reviews.joint_id(chosen) if chosen else None,
+        outdated=outdated,
     )
+
+
+def _record(
+    database: Database, epoch: Epoch, event: str, chosen: list[Review], reason: str, by: str | None
+) -> None:
+    each = [
+        {"scope": one.scope, "count": one.count, "sha256": one.id, "poll_id": one.poll_id}
+        for one in chosen[:_SCOPES_RECORDED]
+    ]
+    name, count = reviews.joint_id(chosen), sum(one.count for one in chosen)
+    detail = {"epoch": epoch.number, "id": name, "count": count, "scopes": each}
+    decisions.record(database, epoch.feed, event, detail, reason=reason, by=by)
 
 
 def _with_id(seen: str, *candidates: list[Review]) -> list[Review]:

@@ -15,7 +15,10 @@ FILES = {
     "status": ["status", "monitor", "polls", "console"],
     "reading": ["tail", "changes", "export"],
     "rework": ["backfill", "reprocess", "reconcile"],
-    "approvals": ["deletes list", "deletes approve", "breaker show", "breaker approve"],
+    "approvals": [
+        *("deletes list", "deletes approve", "deletes withdraw"),
+        *("breaker show", "breaker approve", "breaker withdraw", "feed columns"),
+    ],
     "feed": [
         *("feed pause", "feed resume", "feed poll", "feed move", "feed remove"),
         *("scope list", "scope remove", "epoch list", "epoch new"),
@@ -52,8 +55,8 @@ HEADINGS = {
 
 GROUPS = {
     "deletes": "See the deletes that are withheld, and approve them.",
-    "breaker": "See a mass change that is held back, and approve it.",
-    "feed": "Pause, resume, poll, move or remove a feed.",
+    "breaker": "See a poll that is held back, and approve it.",
+    "feed": "See a feed's columns. Pause, resume, poll, move or remove it.",
     "ledger": "Write, check and read the audit ledger.",
     "subscriber": "See the groups and sinks, skip a delta, or remove one of them.",
     "dead-letters": "See the deltas that were passed over, and send them again.",

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from streams.core.errors import SettingsError
+from streams.core.guard.columns import ColumnSettings
 from streams.core.guard.deletes import Thresholds
 from streams.core.guard.mass_change import ChangeLimits
 from streams.core.rows.policy import Policy
@@ -124,6 +125,7 @@ class Settings(Table, frozen=True, kw_only=True):
     window: WindowSettings | None = None
     policy: Policy = Policy()
     deletes: Thresholds = Thresholds()
+    columns: ColumnSettings = ColumnSettings()
     changes: ChangeLimits | None = None
     scopes: Scopes | None = None
     cursor: Cursor | None = None

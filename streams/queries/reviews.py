@@ -54,11 +54,13 @@ def waiting(
 def withheld_keys(
     database: Database, epoch: Epoch, review: Review, *, cursor: str | None = None, limit: int = 50
 ) -> Page[WithheldKey]:
-    """A page of one review's keys, in key order."""
+    """A page of the keys that an approval of this review would delete, in key order."""
     check_limit(limit)
+    if not review.deletes:
+        return Page([])
     query = f"withheld {review.id}"
     start = 0 if cursor is None else read_cursor(query, cursor, int)
-    if not 0 <= start < review.count:
+    if not 0 <= start < review.deletes:
         raise SettingsError("the cursor is beyond the keys: ask for the first page again")
     number, at = divmod(start, CHUNK_KEYS)
     keys = stored.key_chunk(database, epoch, review, number)[at : at + limit]
@@ -77,4 +79,4 @@ def withheld_keys(
             )
         )
     end = start + len(keys)
-    return Page(items, write_cursor(query, end) if end < review.count else None)
+    return Page(items, write_cursor(query, end) if end < review.deletes else None)

@@ -1,4 +1,4 @@
-"""The commands that show withheld deletes and held-back polls, and approve them."""
+"""The guard's commands: see what waits, approve it or withdraw that, and list the columns."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,14 +6,15 @@ from itertools import islice
 from typing import Annotated
 
 import typer
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
-from streams.admin.approvals import approve, mark_shown
+from streams.admin.approvals import Approval, approve, mark_shown, withdraw
 from streams.cli.context import FeedFile, FeedOrName, for_each_feed
 from streams.cli.options import Json, OnlyScope, Why
-from streams.cli.output import brief, key_label, print_json, say
+from streams.cli.output import brief, key_label, print_json, print_table, say
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.feed.file import Feed
+from streams.queries.columns import column_events, columns
 from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.reviews import WithheldKey, withheld_keys
 from streams.runtime.context import FeedContext
@@ -28,13 +29,15 @@ Seen = Annotated[
     str | None,
     typer.Option("--id", help="Approve only if this is still the id that the listing gave."),
 ]
-_WORDS = {
-    "deletes": ("deletes", "no delete is withheld", "deletes those that it still lacks"),
-    "changes": ("changed rows", "no change is held back", "may make these changes"),
+KeyLimit = Annotated[
+    int, typer.Option("--limit", min=0, help="Keys to show of each scope; --json shows all.")
+]
+_NOTHING_WAITS = {"deletes": "no delete is withheld", "changes": "no poll is held back"}
+_EFFECTS = {
+    "deletes": "deletes those that it still lacks, and no other key",
+    "changes": "publishes these rows if they are still as shown",
 }
 _ROW_CHARS = 160
-_FIELDS_SHOWN = 10
-_EXAMPLES_SHOWN = 3
 
 
 def show_waiting(database: Database, epoch: Epoch, kind: Kind, scope: str | None) -> list[Review]:
@@ -50,7 +53,7 @@ def show_waiting(database: Database, epoch: Epoch, kind: Kind, scope: str | None
 
 
 def say_nothing_waits(feed: Feed, kind: Kind) -> None:
-    say(f"{feed.name}: {_WORDS[kind][1]}")
+    say(f"{feed.name}: {_NOTHING_WAITS[kind]}")
 
 
 def approve_and_say(
@@ -65,12 +68,31 @@ def approve_and_say(
         return print_json([approval])
     if not approval.scopes:
         return say_nothing_waits(feed, kind)
-    things, _, effect = _WORDS[kind]
-    where = f" in {approval.scopes:,} scopes" if approval.scopes > 1 else ""
-    say((feed.name, "bold"), f": {approval.approved:,} {things} are approved{where}")
-    say(f"  the next poll {effect}; `streams feed poll` asks for it now")
+    say((feed.name, "bold"), f": {_covered(approval, kind)} are approved")
+    say(f"  the next poll {_EFFECTS[kind]}; `streams feed poll` asks for it now")
     if approval.outdated:
         say(("  that is what was listed. What is withheld now differs: list it again", "yellow"))
+
+
+def _withdraw_and_say(
+    context: FeedContext, kind: Kind, scope: str | None, reason: str, json: bool
+) -> None:
+    _check_scope(context.database, context.epoch(), scope)
+    approval = withdraw(context.database, context.feed, kind, scope, reason=reason)
+    if json:
+        print_json([approval])
+    elif approval.scopes:
+        say((approval.feed, "bold"), f": the approval of {_covered(approval, kind)} is withdrawn")
+    else:
+        say(f"{approval.feed}: no approval is waiting to be used")
+
+
+def _covered(approval: Approval, kind: Kind) -> str:
+    where = f" in {approval.scopes:,} scopes" if approval.scopes > 1 else ""
+    if kind == "deletes":
+        return f"{approval.approved:,} deletes{where}"
+    others = f"{approval.new:,} new rows and {approval.deleted:,} deletes"
+    return f"{approval.approved:,} changed rows, {others}{where}"
 
 
 def _check_scope(database: Database, epoch: Epoch, scope: str | None) -> None:
@@ -80,12 +102,7 @@ def _check_scope(database: Database, epoch: Epoch, scope: str | None) -> None:
 
 @for_each_feed
 def deletes_list_command(
-    context: FeedOrName,
-    scope: OnlyScope = None,
-    limit: Annotated[
-        int, typer.Option("--limit", min=0, help="Keys to show of each scope; --json shows all.")
-    ] = 100,
-    json: Json = False,
+    context: FeedOrName, scope: OnlyScope = None, limit: KeyLimit = 100, json: Json = False
 ) -> None:
     """List the keys whose deletes are withheld, each with its last row.
 
@@ -104,14 +121,19 @@ def deletes_list_command(
             continue
         name = f"{loaded.name} {review.scope}".strip()
         say((f"{name}: {review.count:,} deletes are withheld", "bold"), f": {review.reason}")
-        for item in islice(_keys(database, epoch, review, min(limit, ITEMS_MAX)), limit):
-            row = bytes(item.row or b"").decode()[:_ROW_CHARS]
-            say("  ", key_label("", item.key), "  ", (row, "dim"))
-        if review.count > limit:
-            say(f"  and {review.count - limit:,} more: --json lists them all")
+        _print_deletes(context, review, limit)
     if not json:
         name = reviews.joint_id(waiting)
         say(f"If these rows are really gone, run `streams deletes approve` (their id is {name})")
+
+
+def _print_deletes(context: FeedContext, review: Review, limit: int) -> None:
+    keys = _keys(context.database, context.epoch(), review, min(limit, ITEMS_MAX))
+    for item in islice(keys, limit):
+        row = bytes(item.row or b"").decode()[:_ROW_CHARS]
+        say("  ", key_label("", item.key), "  ", (row, "dim"))
+    if review.deletes > limit:
+        say(f"  and {review.deletes - limit:,} more: --json lists them all")
 
 
 def _keys(
@@ -146,29 +168,63 @@ def deletes_approve_command(
     approve_and_say(context, "deletes", scope, seen, reason, json)
 
 
+def deletes_withdraw_command(
+    context: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+) -> None:
+    """Take back an approval of deletes that no poll has used.
+
+    Example: streams deletes withdraw feed.toml --reason "the export was cut after all"
+    """
+    _withdraw_and_say(context, "deletes", scope, reason, json)
+
+
 @for_each_feed
-def breaker_show_command(context: FeedOrName, scope: OnlyScope = None, json: Json = False) -> None:
-    """Show the mass changes that `[changes]` holds back: how many rows, in which fields, and why.
+def breaker_show_command(
+    context: FeedOrName, scope: OnlyScope = None, limit: KeyLimit = 20, json: Json = False
+) -> None:
+    """Show a held-back poll: why, old and new values, and all that an approval would release.
 
     Example: streams breaker show feed.toml
     """
-    loaded = context.feed
-    waiting = show_waiting(context.database, context.epoch(), "changes", scope)
+    database, epoch = context.database, context.epoch()
+    waiting = show_waiting(database, epoch, "changes", scope)
     seen = reviews.joint_id(waiting)
     if json:
-        return print_json(replace(review, id=seen) for review in waiting)
+        return print_json(
+            asdict(review) | {"id": seen, "deleted_keys": [item.key for item in keys]}
+            for review in waiting
+            for keys in [_keys(database, epoch, review, ITEMS_MAX)]
+        )
     if not waiting:
-        return say_nothing_waits(loaded, "changes")
+        return say_nothing_waits(context.feed, "changes")
     for review in waiting:
-        name = f"{loaded.name} {review.scope}".strip()
+        name = f"{epoch.feed} {review.scope}".strip()
         say((f"{name}: the poll of {brief(review.polled_at)} is held back", "bold"))
         say("  ", (review.reason, "yellow"))
-        for field, count in islice(review.fields.items(), _FIELDS_SHOWN):
-            say(f"  {count:>11,} in {field}")
-        keys = (key_label("", key) for key in review.examples[:_EXAMPLES_SHOWN])
-        say(("  such as ", "dim"), "; ".join(keys))
-    say("`streams check` shows old and new values. If the changes are noise, edit [policy].")
-    say(f"If they are real, run `streams breaker approve` (their id is {seen})")
+        _print_released(review)
+        if review.deleted:
+            say((f"{review.deleted:,} rows would be deleted", "bold"))
+            _print_deletes(context, review, limit)
+        if review.withheld:
+            say(f"{review.withheld:,} more keys are missing. Their deletes would stay withheld")
+    say(f"If all this is right, run `streams breaker approve` (its id is {seen})")
+
+
+def _print_released(review: Review) -> None:
+    if review.added_fields:
+        say(("New fields that would be stored and sent: ", "bold"), ", ".join(review.added_fields))
+    if review.count:
+        say((f"{review.count:,} rows would change", "bold"))
+    for field, count in review.fields.items():
+        say(f"  {count:,} in ", (field, "bold"))
+        for example in review.values.get(field, ()):
+            old, new = (example.before or "(absent)", "red"), (example.after or "(absent)", "green")
+            say(f"    {key_label('', example.key)}: ", old, " → ", new)
+    if review.new:
+        keys = "; ".join(key_label("", key) for key in review.new_keys)
+        say((f"{review.new:,} rows would be new", "bold"), f", such as {keys}")
+    if review.quarantined:
+        say((f"{review.quarantined:,} rows would be quarantined", "bold"))
 
 
 def breaker_approve_command(
@@ -178,8 +234,41 @@ def breaker_approve_command(
     reason: Why = "",
     json: Json = False,
 ) -> None:
-    """Let the next poll make the mass change that was shown.
+    """Let the next poll publish the held-back rows that were shown.
 
     Example: streams breaker approve feed.toml --reason "the yearly price rise"
     """
     approve_and_say(context, "changes", scope, seen, reason, json)
+
+
+def breaker_withdraw_command(
+    context: FeedFile, scope: OnlyScope = None, reason: Why = "", json: Json = False
+) -> None:
+    """Take back an approval of a held-back poll that no poll has used.
+
+    Example: streams breaker withdraw feed.toml --reason "those were test prices"
+    """
+    _withdraw_and_say(context, "changes", scope, reason, json)
+
+
+@for_each_feed
+def feed_columns_command(context: FeedOrName, scope: OnlyScope = None, json: Json = False) -> None:
+    """List each field with its type, and when it was first and last seen.
+
+    Example: streams feed columns feed.toml
+    """
+    _check_scope(context.database, context.epoch(), scope)
+    fields = columns(context.database, context.epoch(), scope)
+    if json:
+        return print_json(fields)
+    if not fields:
+        return say(f"{context.name}: no poll has brought a row yet")
+    print_table(
+        ["field", "type", "first seen", "last seen", ""],
+        (
+            [one.field, one.type, brief(one.first_seen), brief(one.last_seen), "gone" * one.gone]
+            for one in fields
+        ),
+    )
+    for event in column_events(context.database, context.name, scope, limit=10):
+        say((f"{brief(event.polled_at)} {event.scope}".strip(), "dim"), f"  {event.changes}")

@@ -1,7 +1,8 @@
-"""The `reviews` tables: withheld deletes and held-back changes, on their way to an approval.
+"""The `reviews` tables: withheld deletes and held-back polls, on their way to an approval.
 
 The poller writes what is `waiting`. A listing copies that to `shown`, and an approval moves it on
-to `approved`, so that a poll in between cannot change what is approved. The next poll uses it up.
+to `approved`, so that a poll in between cannot change what is approved. The approval ends with the
+first poll that finishes after it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,22 +22,50 @@ _ID_CHARS = 16
 _AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
 
 
+class Example(msgspec.Struct, frozen=True, kw_only=True):
+    """One field of one row that would change. Each value is JSON, cut short; None is absence."""
+
+    key: dict[str, str]
+    before: str | None
+    after: str | None
+
+
 class Review(msgspec.Struct, frozen=True, kw_only=True):
-    """What one scope's last poll withheld. It holds no row's content."""
+    """What one scope's last poll left for a person: withheld deletes, or the whole poll."""
 
     kind: Kind
     scope: str
     id: str
-    """A hash of what was withheld."""
+    """A hash of all that an approval would release."""
     count: int
     """Of the keys that would be deleted, or of the rows that would change."""
     reason: str
     poll_id: str
     polled_at: str
+    rule: str = ""
+    """The name of the guard's rule that applied."""
+    new: int = 0
+    """This and the rest are for a held-back poll: how many rows would be new."""
+    deleted: int = 0
+    """How many keys an approval would delete."""
+    withheld: int = 0
+    """How many more keys are missing. Their deletes would need an approval of their own."""
+    quarantined: int = 0
     fields: dict[str, int] = {}
-    """For changes: in how many rows each field would change."""
+    """In how many rows each field would change."""
+    values: dict[str, list[Example]] = {}
+    """Old and new values of each of those fields. Only a review that is waiting has them."""
     examples: list[dict[str, str]] = []
-    """For changes: the keys of a few of those rows."""
+    """The keys of a few of the rows that would change."""
+    new_keys: list[dict[str, str]] = []
+    """Those of a few new rows."""
+    added_fields: list[str] = []
+    """The fields that the scope has not had."""
+
+    @property
+    def deletes(self) -> int:
+        """How many keys are stored with it, for an approval to delete."""
+        return self.count if self.kind == "deletes" else self.deleted
 
 
 _decode = msgspec.json.Decoder(Review).decode
@@ -83,7 +112,8 @@ def put(database: Database, epoch: Epoch, state: State, reviews: Iterable[Review
         [
             (epoch.feed, epoch.number, one.scope, one.kind, state, one.id, text)
             for one in reviews
-            for text in [msgspec.json.encode(one).decode()]
+            for kept in [one if state == "waiting" else msgspec.structs.replace(one, values={})]
+            for text in [msgspec.json.encode(kept).decode()]
         ],
     )
 
@@ -98,6 +128,17 @@ def remove(database: Database, epoch: Epoch, state: State, reviews: Iterable[Rev
 def clear_all(database: Database, feed: str) -> None:
     for table in ("reviews", "review_keys"):
         database.execute(f"DELETE FROM {table} WHERE feed = ?", feed)
+
+
+def forget(database: Database, epoch: Epoch, scope: str, key: dict[str, str]) -> None:
+    """Take an erased key's values out of what waits."""
+    with locked(database, epoch):
+        for review in listed(database, epoch, "changes", "waiting", scope):
+            values = {
+                field: [example for example in examples if example.key != key]
+                for field, examples in review.values.items()
+            }
+            put(database, epoch, "waiting", [msgspec.structs.replace(review, values=values)])
 
 
 def key_chunk(database: Database, epoch: Epoch, review: Review, number: int) -> list[bytes]:

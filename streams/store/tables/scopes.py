@@ -6,6 +6,7 @@ from hashlib import sha256
 import msgspec
 
 from streams.core.errors import PollFailed
+from streams.core.guard.columns import Column
 from streams.core.guard.damage import Damage
 from streams.core.guard.deletes import EVERY_KEY, Sample
 from streams.core.protocol.messages import Window
@@ -13,6 +14,8 @@ from streams.core.source_memory import SourceMemory
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
 
+COLUMNS_CHANGED = "columns.changed"
+"""The kind of decision that records an accepted change of a scope's columns."""
 _AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
 _PAGE_ROWS = 100
 _TAKEN_OVER = "another poller has taken the scope over"
@@ -63,6 +66,8 @@ class Memory(msgspec.Struct, kw_only=True):
     source: SourceMemory = msgspec.field(default_factory=SourceMemory)
     compared: list[str] = []
     """The fields of `only` under [policy] that some row has had."""
+    columns: dict[str, Column] | None = None
+    """By path. None until a poll has looked at the scope's rows."""
     window: Window | None = None
     """The dates of the keys that `baseline` was sampled from."""
     emptied_by: str | None = None
@@ -102,6 +107,7 @@ class ScopeRecord:
                 spellings=memory.spellings,
                 source=memory.source,
                 compared=memory.compared,
+                columns=memory.columns,
             )
         return None
 
@@ -188,6 +194,13 @@ def polled(database: Database, epoch: Epoch) -> dict[str, str]:
     """Each scope that the poller knows, and when its last poll began."""
     sql = "SELECT scope, polled_at FROM scopes WHERE feed = ? AND epoch = ? ORDER BY scope"
     return dict(database.query(sql, epoch.feed, epoch.number))
+
+
+def columns(database: Database, epoch: Epoch, only: str | None) -> Iterator[dict[str, Column]]:
+    """Yield the columns of one scope, or of each."""
+    for scope in polled(database, epoch) if only is None else [only]:
+        if (memory := ScopeRecord(database, epoch, scope).read()) and memory.columns:
+            yield memory.columns
 
 
 def unfinished(database: Database, epoch: Epoch) -> list[str]:
