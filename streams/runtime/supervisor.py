@@ -13,6 +13,7 @@ from streams.core.health import STAGES, Code, Finding
 from streams.feed.file import Feed
 from streams.modes.mode import Mode, Service
 from streams.runtime.services import Kinds, Launch, Makers
+from streams.service.backoff import Pauses
 from streams.service.deadline import Deadline, Expired
 from streams.service.log import log
 from streams.store.ledger import findings
@@ -95,7 +96,7 @@ class Supervised:
         self._writer = writer
         self._service: Service | None = None
         self._ready_since: float | None = None
-        self._pause = 0.0
+        self._pauses = Pauses(*RETRY_SECONDS)
         self.thread = threading.Thread(target=self._run, name=f"{self.feed} {name}", daemon=True)
 
     @property
@@ -124,7 +125,8 @@ class Supervised:
         if since and now - since >= STEADY_SECONDS and (self.error or not self.has_worked):
             if self.error:
                 log.info("service.recovered", feed=self.feed, service=self.stage)
-            self.error, self.has_worked, self._pause = None, True, 0.0
+            self.error, self.has_worked = None, True
+            self._pauses.reset()
             self._writer.clear(self.feed, "service_failed", self.stage)
 
     def withdraw_finding(self) -> None:
@@ -141,13 +143,13 @@ class Supervised:
                 return self._service.run()
             except BaseException as error:
                 self._service, self._ready_since, self.error = None, None, error
-            self._pause = min(max(self._pause * 2, RETRY_SECONDS[0]), RETRY_SECONDS[1])
+            pause = self._pauses.next()
             if not launch.stop.is_set():
-                self._report(explain(self.error))
-            launch.stop.wait(self._pause)
+                self._report(explain(self.error), pause)
+            launch.stop.wait(pause)
 
-    def _report(self, reason: str) -> None:
-        about = {"service": self.stage, "reason": reason, "retry_seconds": self._pause}
+    def _report(self, reason: str, pause: float) -> None:
+        about = {"service": self.stage, "reason": reason, "retry_seconds": round(pause, 1)}
         log.error("service.failed", feed=self.feed, **about)
         message = f"the {self.stage} has failed, and is being tried again"
         step = "streams check FEED"

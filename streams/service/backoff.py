@@ -1,4 +1,4 @@
-"""Retries a stage's work while a server is away."""
+"""Waiting and trying again: pauses that grow, and a stage's retries while a server is away."""
 
 import random
 import threading
@@ -7,7 +7,20 @@ from collections.abc import Callable
 from streams.core.errors import Unavailable
 from streams.service.log import log
 
-BACKOFF_SECONDS_MAX = 5.0
+
+class Pauses:
+    """The waits after failures in a row. Each is twice the last, less a random part."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first, self._longest = first, longest
+        self._last = 0.0
+
+    def next(self) -> float:
+        self._last = min(max(self._last * 2, self._first), self._longest)
+        return self._last * random.uniform(0.5, 1)
+
+    def reset(self) -> None:
+        self._last = 0.0
 
 
 class Backoff:
@@ -20,19 +33,19 @@ class Backoff:
         """Whether the stage has reached its servers at least once."""
         self._names = {"feed": feed, "stage": stage}
         self._stop = stop
-        self._backoff = 0.0
+        self._pauses = Pauses(0.1, 5.0)
 
     def wait(self, error: Unavailable) -> None:
         if self.cause is None:
             log.warning("stage.waiting", **self._names, reason=str(error))
         self.cause = str(error)
-        self._backoff = min(max(self._backoff * 2, 0.1), BACKOFF_SECONDS_MAX)
-        self._stop.wait(self._backoff * random.uniform(0.5, 1))
+        self._stop.wait(self._pauses.next())
 
     def end(self) -> None:
         if self.cause is not None:
             log.info("stage.resumed", **self._names)
-        self.cause, self._backoff, self.started = None, 0.0, True
+        self.cause, self.started = None, True
+        self._pauses.reset()
 
     @property
     def ready(self) -> bool:

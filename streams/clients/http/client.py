@@ -1,7 +1,6 @@
 """The HTTP client: one request with its credentials, redirects, retries and rate limits."""
 
 import logging
-import random
 import re
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -20,6 +19,7 @@ from streams.clients.http.errors import RateLimited, RequestFailed, TransientErr
 from streams.clients.http.waits import Pace, quota_reset, retry_after
 from streams.core.errors import SettingsError
 from streams.feed.secrets import Secrets
+from streams.service.backoff import Pauses
 from streams.service.deadline import Deadline, Expired
 
 Result = TypeVar("Result")
@@ -90,8 +90,9 @@ class Client:
         return self._retrying(attempt, call, deadline)
 
     def close(self) -> None:
-        for pool in self._pools.values():
-            pool.close()
+        """Close the connections. A later request reads the certificates again."""
+        while self._pools:
+            self._pools.popitem()[1].close()
 
     def _post_for_token(self, call: Call, deadline: Deadline, use: Use[Result]) -> Result:
         """One try: the request that needs the token does the retrying."""
@@ -99,7 +100,7 @@ class Client:
             return self._finish(response, deadline, use, ())
 
     def _retrying(self, attempt: Callable[[], Result], call: Call, deadline: Deadline) -> Result:
-        tries = 0
+        tries, pauses = 0, Pauses(FIRST_PAUSE_SECONDS, _PAUSE_SECONDS_MAX)
         while True:
             try:
                 return attempt()
@@ -109,12 +110,12 @@ class Client:
                 tries += 1
                 if deadline.expired:
                     raise Expired from None
-                pause = min(FIRST_PAUSE_SECONDS * 2 ** (tries - 1), _PAUSE_SECONDS_MAX)
+                pause = pauses.next()
                 if tries > self._options.retries or pause > deadline.seconds_left:
                     tried = f"{failure} (tried {tries} time{'s' * (tries > 1)})"
                     raise TransientError(tried, failure.status) from None
                 self._on_retry(call, failure)
-                deadline.sleep(pause * random.uniform(0.5, 1))
+                deadline.sleep(pause)
 
     @contextmanager
     def _follow(self, call: Call, deadline: Deadline) -> Iterator[httpx2.Response]:

@@ -1,31 +1,25 @@
 """The `files` sink: JSON Lines, Parquet or ledger entries, in a folder for each date."""
 
 import io
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import groupby
-from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from streams.core.errors import StreamsError, Unavailable
+from streams.clients.file_store import FileStore
+from streams.core.errors import StreamsError, Unavailable, needing_extra
 from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord, PartitionId, delta_object
 from streams.delivery.sinks.sink import Sink, SinkContext
-from streams.feed.places import filesystem, is_remote
 from streams.feed.secrets import Secrets, shown
 from streams.feed.sink_settings import FilesSettings
-from streams.feed.tables import needing_extra
 from streams.store.audit import archive
 from streams.store.db.database import Database
 from streams.store.ledger import lineage, timeline
 from streams.store.ledger.epochs import Epoch
 
-# An object appears whole by itself, and write-once storage would refuse a rename.
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci")
 _ID_CHARS = 12
 _encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -36,11 +30,10 @@ class FilesSink(Sink):
     batch_deltas = 100_000
     batch_chars = 32 << 20
     _ledger: Database
-    _folder: "_LocalFolder | _RemoteFolder"
+    _files: FileStore
 
     def __init__(self, settings: FilesSettings, context: SinkContext) -> None:
         self._settings = settings
-        self._feed = context.feed
         self._secrets = Secrets(context.feed.folder)
         self._extension = "parquet" if settings.format == "parquet" else "jsonl"
         self._listings: dict[str, list[str]] = {}
@@ -51,12 +44,7 @@ class FilesSink(Sink):
 
     def open(self, ledger: Database, epoch: Epoch, noted: SinkPosition) -> SinkPosition:
         self._ledger = ledger
-        path = self._secrets.fill(self._settings.path, is_address=True)
-        with self._explaining():
-            if is_remote(path):
-                self._folder = _RemoteFolder(path, self._settings.options, self._secrets)
-            else:
-                self._folder = _LocalFolder(self._feed.folder / os.path.expanduser(path))
+        self._files = FileStore(self._settings.path, self._settings.options, self._secrets)
         return noted
 
     def deliver(self, deltas: list[DeltaRecord], position: SinkPosition) -> None:
@@ -71,14 +59,14 @@ class FilesSink(Sink):
         first = deltas[0]
         prefix = f"{first.feed}-{first.epoch:04}-{first.partition:04}"
         if folder not in self._listings:
-            self._listings = {folder: self._folder.names(folder)}
+            self._listings = {folder: self._files.names(folder)}
         spans = list(self._spans(folder, prefix, first, deltas[-1].seq))
-        for written, run in groupby(deltas, lambda delta: any(delta.seq in it for it in spans)):
+        for written, run in groupby(deltas, lambda delta: any(delta.seq in span for span in spans)):
             if not written:
-                its = list(run)
-                held = f"{its[0].seq:012}-{its[-1].seq:012}-{its[-1].id[:_ID_CHARS]}"
-                name = f"{prefix}-{held}.{self._extension}"
-                self._folder.put(folder, name, self._content(its))
+                missing = list(run)
+                seqs = f"{missing[0].seq:012}-{missing[-1].seq:012}"
+                name = f"{prefix}-{seqs}-{missing[-1].id[:_ID_CHARS]}.{self._extension}"
+                self._files.put(f"{folder}/{name}", self._content(missing), draft=prefix)
                 self._listings[folder].append(name)
 
     def _spans(self, folder: str, prefix: str, first: DeltaRecord, last: int) -> Iterator[range]:
@@ -137,58 +125,3 @@ def _parquet(deltas: list[DeltaRecord]) -> bytes:
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(arrow.table(columns), buffer, compression="zstd")
     return buffer.getvalue()
-
-
-class _LocalFolder:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def names(self, folder: str) -> list[str]:
-        (self._root / folder).mkdir(parents=True, exist_ok=True)
-        return os.listdir(self._root / folder)
-
-    def put(self, folder: str, name: str, content: bytes) -> None:
-        path = self._root / folder / name
-        draft = path.with_name(_draft_name(name))
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        for holder in (path.parent, self._root):
-            with suppress(PermissionError):  # Windows cannot open a folder
-                handle = os.open(holder, os.O_RDONLY)
-                try:
-                    os.fsync(handle)
-                finally:
-                    os.close(handle)
-
-
-class _RemoteFolder:
-    def __init__(self, address: str, options: dict[str, Any], secrets: Secrets) -> None:
-        fresh = options | {"skip_instance_cache": True}
-        self._system, root = filesystem(address, fresh, secrets)
-        self._root = root.rstrip("/")
-        self._is_object_store = address.partition("://")[0].lower() in _OBJECT_STORES
-
-    def names(self, folder: str) -> list[str]:
-        if not self._is_object_store:
-            self._system.makedirs(f"{self._root}/{folder}", exist_ok=True)
-        try:
-            paths = self._system.ls(f"{self._root}/{folder}", detail=False)
-        except FileNotFoundError:
-            return []
-        return [path.rpartition("/")[2] for path in paths]
-
-    def put(self, folder: str, name: str, content: bytes) -> None:
-        path = f"{self._root}/{folder}/{name}"
-        if self._is_object_store:
-            self._system.pipe_file(path, content)
-        else:
-            self._system.pipe_file(draft := f"{self._root}/{folder}/{_draft_name(name)}", content)
-            self._system.mv(draft, path)
-
-
-def _draft_name(name: str) -> str:
-    """One name for each partition, so that the next file replaces what a crash has left."""
-    return f".{name.rsplit('-', 3)[0]}.draft"

@@ -1,17 +1,16 @@
 """Documents kept under their own SHA-256, in a folder or at an fsspec address."""
 
-import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
-from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from streams.clients.file_store import FileStore
 from streams.core.errors import BadRow, SettingsError
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll, filesystem, is_remote
+from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.service.log import log
 from streams.sources.formats.content import CHUNK_BYTES
@@ -23,38 +22,6 @@ class Stored:
     size: int
     place: str
     """Relative to the store, so that the store can move and its address stays out of deltas."""
-
-
-class _Folder:
-    """The few calls of an fsspec file system that a store needs, made durable on a local disk."""
-
-    def open(self, path: str, mode: str) -> IO[Any]:
-        return open(path, mode)
-
-    def makedirs(self, path: str, exist_ok: bool) -> None:
-        os.makedirs(path, exist_ok=exist_ok)
-
-    def size(self, path: str) -> int:
-        return os.path.getsize(path)
-
-    def ls(self, path: str, detail: bool) -> list[str]:
-        return os.listdir(path)
-
-    def rm_file(self, path: str) -> None:
-        os.remove(path)
-
-    def mv(self, old: str, new: str) -> None:
-        _sync(old)
-        os.replace(old, new)
-        _sync(os.path.dirname(new))
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
@@ -78,46 +45,39 @@ class DocumentStore:
         self._feed = feed.name
         self._secrets = Secrets(feed.folder)
         self._failure = f"cannot use the document store {shown(feed.documents.store)}"
-        address = self._secrets.fill(feed.documents.store)
-        self._remote = (address, feed.documents.options) if is_remote(address) else None
-        self._root = str(feed.folder / Path(address).expanduser())
-        if self._remote:
-            with failing_poll(self._secrets, self._failure):
-                self._root = filesystem(*self._remote, self._secrets)[1]
-
-    @property
-    def _system(self) -> Any:
-        return filesystem(*self._remote, self._secrets)[0] if self._remote else _Folder()
+        self._files = FileStore(feed.documents.store, feed.documents.options, self._secrets)
 
     def put(self, chunks: Iterable[bytes], expected: str | None) -> Stored:
-        """Nothing appears under a hash until all of it is there."""
-        digest, size = sha256(), 0
+        """Store a document. Nothing appears under a hash until all of it is there."""
+        digest, size, draft = sha256(), 0, f"partial/{uuid.uuid4().hex}"
+
+        def measured() -> Iterator[bytes]:
+            nonlocal size
+            for chunk in chunks:
+                digest.update(chunk)
+                size += len(chunk)
+                yield chunk
+
         with failing_poll(self._secrets, self._failure):
-            partial = self._made(f"partial/{uuid.uuid4().hex}")
             try:
-                with self._system.open(partial, "wb") as file:
-                    for chunk in chunks:
-                        digest.update(chunk)
-                        file.write(chunk)
-                        size += len(chunk)
+                self._files.write(draft, measured())
                 stored = _stored(digest.hexdigest(), size)
                 if expected not in (None, stored.payload_sha256):
                     raise BadRow(f"its SHA-256 is {stored.payload_sha256}, not the row's")
-                found = self.hash_at(stored.place)
-                if found != stored.payload_sha256:
-                    if found:
+                present = self.hash_at(stored.place)
+                if present != stored.payload_sha256:
+                    if present:
                         self._note_altered(stored)
-                    self._system.mv(partial, self._made(stored.place))
+                    self._files.move(draft, stored.place)
             finally:
-                with suppress(FileNotFoundError):
-                    self._system.rm_file(partial)
+                self._files.remove(draft)
         return stored
 
     def recall(self, name: str) -> Stored | None:
         """What was noted under `name`, if the note and the document are both still there."""
         with failing_poll(self._secrets, self._failure):
             stored = self._noted(_digest(name))
-            if stored is None or self._holds(stored):
+            if stored is None or self._files.size(stored.place) == stored.size:
                 return stored
         self._note_altered(stored)
         return None
@@ -125,30 +85,22 @@ class DocumentStore:
     def note(self, name: str, stored: Stored, key: bytes) -> None:
         """Note a document under `name`, and list the note under its row's key, for an erasure."""
         note = _digest(name)
-        files = {
-            f"{self._notes_of(key)}/{note}": "",
-            _note_place(note): f"{stored.payload_sha256} {stored.size}\n",
-        }
-        for place, text in files.items():
-            with (
-                failing_poll(self._secrets, self._failure),
-                self._system.open(self._made(place), "wb") as file,
-            ):
-                file.write(text.encode())
+        with failing_poll(self._secrets, self._failure):  # a note that is cut short is ignored
+            self._files.write(f"{self._notes_of(key)}/{note}", [])
+            text = f"{stored.payload_sha256} {stored.size}\n"
+            self._files.write(_note_place(note), [text.encode()])
 
     def fetched_for(self, key: bytes) -> dict[str, Stored]:
-        """A key's documents by note, including those of rows that never became a delta."""
-        with failing_poll(self._secrets, self._failure), suppress(FileNotFoundError):
-            paths = self._system.ls(f"{self._root}/{self._notes_of(key)}", detail=False)
-            notes = (path.rpartition("/")[2] for path in paths)
+        """Return a key's documents by note, including those of rows that never became a delta."""
+        with failing_poll(self._secrets, self._failure):
+            notes = self._files.names(self._notes_of(key))
             return {note: stored for note in notes if (stored := self._noted(note))}
-        return {}
 
     def remove(self, payload_sha256: str, notes: Iterable[str]) -> None:
         """Remove a document, and then its notes, by which it would be missed as altered."""
-        for place in _stored(payload_sha256, 0).place, *map(_note_place, notes):
-            with failing_poll(self._secrets, self._failure), suppress(FileNotFoundError):
-                self._system.rm_file(f"{self._root}/{place}")
+        with failing_poll(self._secrets, self._failure):
+            for name in _stored(payload_sha256, 0).place, *map(_note_place, notes):
+                self._files.remove(name)
 
     def hash_at(self, place: str) -> str | None:
         if {"", ".."} & set(place.split("/")):
@@ -156,7 +108,7 @@ class DocumentStore:
         with (
             failing_poll(self._secrets, self._failure),
             suppress(FileNotFoundError),
-            self._system.open(f"{self._root}/{place}", "rb") as file,
+            self._files.open(place) as file,
         ):
             return hash_of(chunks_of(file))
         return None
@@ -167,7 +119,7 @@ class DocumentStore:
 
     def _noted(self, note: str) -> Stored | None:
         with suppress(FileNotFoundError, ValueError):
-            with self._system.open(f"{self._root}/{_note_place(note)}", "rb") as file:
+            with self._files.open(_note_place(note)) as file:
                 digest, size = file.read(200).decode().split()
             return _stored(digest, int(size))
         return None
@@ -176,18 +128,6 @@ class DocumentStore:
         if stored.place != self.last_altered:
             log.error("document.altered", feed=self._feed, place=stored.place)
         self.last_altered = stored.place
-
-    def _holds(self, stored: Stored) -> bool:
-        try:
-            return bool(self._system.size(f"{self._root}/{stored.place}") == stored.size)
-        except FileNotFoundError:
-            return False
-
-    def _made(self, place: str) -> str:
-        """The path of `place`, with its folder made."""
-        path = f"{self._root}/{place}"
-        self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        return path
 
 
 def _stored(digest: str, size: int) -> Stored:

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import msgspec
 
+from streams.clients.file_store import FileStore
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId, identity
 from streams.core.rows.instants import time_text
 from streams.feed.file import AuditSettings, Feed
-from streams.feed.places import failing_poll, filesystem, is_remote
+from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.store.audit.trees import Tree
 from streams.store.db.database import Database
@@ -139,14 +140,6 @@ def write(feed: Feed, settings: AuditSettings, heads: Heads) -> str:
     """Write one new file, so that write-once storage works. Returns its name in the store."""
     secrets, template = Secrets(feed.folder), settings.heads or ""
     name = f"{feed.name}/{re.sub('[-:]', '', heads.taken_at)}.json"
-    address, content = secrets.fill(template), msgspec.json.encode(heads) + b"\n"
     with failing_poll(secrets, f"cannot write a head to {shown(template)}"):
-        if is_remote(address):
-            system, root = filesystem(address, settings.options, secrets)
-            system.makedirs(f"{root}/{feed.name}", exist_ok=True)
-            system.pipe_file(f"{root}/{name}", content)
-        else:
-            path = feed.folder / Path(address).expanduser() / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+        FileStore(template, settings.options, secrets).put(name, msgspec.json.encode(heads) + b"\n")
     return name
