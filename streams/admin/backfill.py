@@ -17,8 +17,8 @@ from streams.core.errors import BadRow, SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import read_instant, time_text
 from streams.feed.file import Feed
-from streams.feed.places import is_remote, path_step
-from streams.feed.secrets import Secrets
+from streams.feed.places import is_remote
+from streams.feed.secrets import Secrets, path_step
 from streams.feed.source_settings import FileSource, Formatted
 from streams.modes.mode import Mode
 from streams.queries.page import feed_time

@@ -7,6 +7,7 @@ from typing import Any
 
 from streams.core.errors import PollFailed, SettingsError, StreamsError
 from streams.feed.secrets import Secrets, shown
+from streams.feed.secrets import path_step as path_step
 from streams.feed.tables import needing_extra
 
 _SILENCE_SECONDS = 30
@@ -53,13 +54,6 @@ def _has_dropped(system: Any) -> bool:
         (system.client if is_sftp else session).close()
         return True
     return False
-
-
-def path_step(scope: str) -> str:
-    """A scope as part of a path, which it must not lead out of."""
-    if scope in (".", "..") or re.search(r"[/\\\0]|::", scope):
-        raise PollFailed(f"the scope {scope!r} cannot be part of a path")
-    return scope
 
 
 @contextmanager

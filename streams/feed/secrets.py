@@ -17,7 +17,10 @@ _SPELLINGS_MAX = 4096
 # Shorter values are taken out only where they stand alone, or no message could be read.
 _DISTINCT_CHARS = 6
 _QUOTED_CHARS_MAX = 80
-_PLACEHOLDER = re.compile(r"\$\{(?P<secret>[^}]*)\}|\{(?P<name>scope|cursor|document|from|to)\}")
+PLACEHOLDER = re.compile(
+    r"\$\{(?P<secret>(?:\{scope\}|[^}])*)\}|\{(?P<name>scope|cursor|document|from|to)\}"
+)
+_SCOPE = "{scope}"
 _PASSWORD = re.compile(r"://[^/:@]*:([^/]+)@")
 
 
@@ -34,13 +37,21 @@ class Secrets:
     ) -> str:
         """One pass over `template`, so that nothing filled in is itself expanded.
 
-        In an address, a secret that stands for the password or for a parameter is escaped.
+        In an address, each value is escaped, and so is a secret that stands for the password or
+        for a parameter. A scope's own secret stays as it is unless `values` names the scope.
         """
+        given = values or {}
 
         def replace(match: re.Match[str]) -> str:
-            if match["name"]:
-                return (values or {}).get(match["name"], match[0])
-            secret = self.remember(self._read(match["secret"]))
+            if name := match["name"]:
+                escape = is_address and name in given
+                return quote(given[name], safe="") if escape else given.get(name, match[0])
+            if _SCOPE not in match["secret"]:
+                secret = self.remember(self._read(match["secret"]))
+            elif "scope" in given:
+                secret = self.remember(self._read_scoped(match["secret"], given["scope"]))
+            else:
+                return match[0]
             before, after = template[: match.start()], template[match.end() :]
             is_password = before.endswith(":") and after.startswith("@")
             is_parameter = before.endswith("=") and "?" in before
@@ -48,7 +59,7 @@ class Secrets:
                 quote(secret, safe="") if is_address and (is_password or is_parameter) else secret
             )
 
-        text = _PLACEHOLDER.sub(replace, template)
+        text = PLACEHOLDER.sub(replace, template)
         if password := _PASSWORD.search(text):
             self.remember(unquote(self.remember(password[1])))
         return text
@@ -93,8 +104,16 @@ class Secrets:
         except PollFailed as error:
             raise PollFailed(f"{place}: {self.scrub(str(error))}") from None
 
-    def _read(self, name: str) -> str:
-        if not name.startswith("file:"):
+    def _read_scoped(self, name: str, scope: str) -> str:
+        """A scope that lacks its secret fails its own poll, and no other scope's."""
+        try:
+            in_file = name.startswith("file:")
+            return self._read(name.replace(_SCOPE, path_step(scope) if in_file else scope), in_file)
+        except SettingsError as error:
+            raise PollFailed(str(error)) from None
+
+    def _read(self, name: str, may_be_file: bool = True) -> str:
+        if not (may_be_file and name.startswith("file:")):
             if not os.environ.get(name):
                 raise SettingsError(f"set the environment variable {name}: the feed file uses it")
             return os.environ[name].rstrip("\r\n")
@@ -109,6 +128,17 @@ class Secrets:
         if not 0 < len(secret) <= _FILE_CHARS_MAX:
             raise SettingsError(f"{path}: a secret has from 1 to {_FILE_CHARS_MAX} characters")
         return secret
+
+
+def has_scoped_secret(text: str) -> bool:
+    return any(_SCOPE in (match["secret"] or "") for match in PLACEHOLDER.finditer(text))
+
+
+def path_step(scope: str) -> str:
+    """Return a scope as part of a path, which it must not lead out of."""
+    if scope in (".", "..") or re.search(r"[/\\\0]|::", scope):
+        raise PollFailed(f"the scope {scope!r} cannot be part of a path")
+    return scope
 
 
 def shown(address: str, scope: str = "") -> str:

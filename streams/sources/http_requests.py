@@ -17,7 +17,7 @@ from streams.clients.http.errors import RateLimited, RequestFailed, TransientErr
 from streams.clients.http.waits import http_date
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.file import Feed
-from streams.feed.secrets import Secrets
+from streams.feed.secrets import PLACEHOLDER, Secrets
 from streams.feed.source_settings import Cursor, HttpSource
 from streams.service.deadline import Deadline, Expired
 from streams.service.log import log
@@ -27,7 +27,7 @@ from streams.sources.http_paging import PagePointer
 _CONDITIONS = {"etag": "If-None-Match", "last-modified": "If-Modified-Since"}
 _MEDIA_TYPES = {"json": "application/json", "form": "application/x-www-form-urlencoded"}
 _TEXT_TYPES = {"<": "text/xml; charset=utf-8", "{": "application/json", "[": "application/json"}
-_PLACEHOLDER = re.compile(r"\$\{[^}]*\}|\{\w+\}")
+_PLACEHOLDER = re.compile(rf"{PLACEHOLDER.pattern}|\{{page\}}")
 # By a word in the media type.
 _ESCAPES: dict[str, Callable[[str], str]] = {
     "xml": escape,

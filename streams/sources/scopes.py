@@ -3,14 +3,24 @@
 import re
 from datetime import UTC, datetime
 
+import msgspec
+
 from streams.core.errors import SettingsError
 from streams.feed.file import Feed
+from streams.feed.secrets import has_scoped_secret
 from streams.feed.source_settings import PythonSource, SqlSource
 from streams.service.deadline import Deadline
 
 SCOPES_MAX = 100_000
 SCOPE_CHARS_MAX = 512
 _FILE_CHARS_MAX = 16 << 20
+_READ_FOR_EACH_SCOPE = {
+    "file": ("path",),
+    "http": ("url", "headers", "params", "body", "auth"),
+    "sql": ("params",),
+    "python": ("options",),
+    "command": ("command", "env", "config"),
+}
 
 
 def check_scoped(feed: Feed) -> None:
@@ -22,16 +32,31 @@ def check_scoped(feed: Feed) -> None:
         is_set = feed.window and name in feed.window.days(datetime.now(UTC))
         if not is_set and re.search(rf"(?<!\$)\{{{name}\}}", repr(source)):
             raise SettingsError(f"{feed.path}: [source] uses {{{name}}}: set it under [window]")
+    _check_scoped_secrets(feed)
     if isinstance(source, PythonSource):
         return
     if isinstance(source, SqlSource):
         mark, used = ":scope", bool(re.search(r"(?<![:\w\\]):scope\b", source.query))
+        used = used or has_scoped_secret(repr(source.params))
     else:
         mark, used = "{scope}", bool(re.search(r"(?<!\$)\{scope\}", repr(source)))
     if used and feed.scopes is None:
         raise SettingsError(f"{feed.path}: [source] uses {mark}, so add a [scopes] table")
     if feed.scopes and not used:
         raise SettingsError(f"{feed.path}: with [scopes], put {mark} where [source] needs it")
+
+
+def _check_scoped_secrets(feed: Feed) -> None:
+    """Refuse a scope's own secret in a setting that is read once for all scopes."""
+    settings = msgspec.to_builtins(feed, enc_hook=str)
+    source = settings.pop("source") or {}
+    own = _READ_FOR_EACH_SCOPE.get(source.get("type", ""), ()) if feed.scopes else ()
+    for name, setting in [*settings.items(), *source.items()]:
+        if name not in own and has_scoped_secret(repr(setting)):
+            advice = f"use it in {', '.join(own)}" if own else "only a source with [scopes] can"
+            raise SettingsError(
+                f"{feed.path}: `{name}` cannot have a secret for each scope: {advice}"
+            )
 
 
 def declared_scopes(feed: Feed, deadline: Deadline | None = None) -> list[str]:

@@ -34,8 +34,7 @@ def address(template: str, secrets: Secrets, **values: str) -> httpx2.URL:
     for name, value in values.items():
         if value in (".", "..") and f"{{{name}}}" in template:
             raise RequestFailed(f"the {name} {value!r} cannot be part of an address")
-    escaped = {name: quote(value, safe="") for name, value in values.items()}
-    text = secrets.fill(template, escaped, is_address=True)
+    text = secrets.fill(template, values, is_address=True)
     try:
         url = httpx2.URL(text.strip())
     except (httpx2.InvalidURL, ValueError):

@@ -37,52 +37,55 @@ class Credentials:
         self._secrets = secrets
         self._post = post
         self._lock = threading.Lock()
-        self._token = ""
-        self._expiry = 0.0
+        self._tokens: dict[str, tuple[str, float]] = {}
+        """Each token and its expiry, by scope if a scope has credentials of its own."""
 
     def headers(self, values: Mapping[str, str], deadline: Deadline) -> dict[str, str]:
         auth = self._options.auth
         headers: dict[str, str] = self._secrets.fill_all(dict(self._options.headers), values)
         if isinstance(auth, BearerAuth):
-            headers["Authorization"] = f"Bearer {self._secret(auth.token)}"
+            headers["Authorization"] = f"Bearer {self._secret(auth.token, values)}"
         elif isinstance(auth, BasicAuth):
-            user = self._secrets.fill(auth.username)
-            headers["Authorization"] = self._basic(user, self._secret(auth.password))
+            user = self._secrets.fill(auth.username, values)
+            headers["Authorization"] = self._basic(user, self._secret(auth.password, values))
         elif isinstance(auth, ApiKeyAuth) and auth.header:
-            headers[auth.header] = self._secret(auth.key)
+            headers[auth.header] = self._secret(auth.key, values)
         elif isinstance(auth, OAuth2):
-            headers["Authorization"] = f"Bearer {self._access_token(auth, deadline)}"
+            headers["Authorization"] = f"Bearer {self._access_token(auth, values, deadline)}"
         return headers
 
     def params(self, values: Mapping[str, str]) -> dict[str, Any]:
         auth = self._options.auth
         params: dict[str, Any] = self._secrets.fill_all(dict(self._options.params), values)
         if isinstance(auth, ApiKeyAuth) and auth.param:
-            params[auth.param] = self._secret(auth.key)
+            params[auth.param] = self._secret(auth.key, values)
         return params
 
     def refused(self, authorization: str | None) -> None:
         """Forget the token that got a 401, unless another scope has renewed it already."""
-        if authorization == f"Bearer {self._token}":
-            self._expiry = 0.0
+        for owner, (token, _) in list(self._tokens.items()):
+            if authorization == f"Bearer {token}":
+                self._tokens[owner] = token, 0.0
 
-    def _secret(self, template: str) -> str:
-        return self._secrets.remember(self._secrets.fill(template))
+    def _secret(self, template: str, values: Mapping[str, str]) -> str:
+        return self._secrets.remember(self._secrets.fill(template, values))
 
     def _basic(self, user: str, password: str) -> str:
         pair = f"{user}:{password}".encode("utf-8", "surrogateescape")
         return f"Basic {self._secrets.remember(b64encode(pair).decode())}"
 
-    def _access_token(self, auth: OAuth2, deadline: Deadline) -> str:
+    def _access_token(self, auth: OAuth2, values: Mapping[str, str], deadline: Deadline) -> str:
         if not deadline.until(lambda: self._lock.acquire(timeout=0.1), pause=0):
             raise Expired
         try:
-            if time.monotonic() >= self._expiry:
-                token = self._post(self._token_call(auth), deadline, _read_token)
-                self._token = self._secrets.remember(token.access_token)
+            owner = values.get("scope", "") if "{scope}" in repr(auth) else ""
+            text, expiry = self._tokens.get(owner, ("", 0.0))
+            if time.monotonic() >= expiry:
+                token = self._post(self._token_call(auth, values), deadline, _read_token)
+                text = self._secrets.remember(token.access_token)
                 life = token.expires_in or float("inf")
-                self._expiry = time.monotonic() + life * _TOKEN_LIFE_USED
-            return self._token
+                self._tokens[owner] = text, time.monotonic() + life * _TOKEN_LIFE_USED
+            return text
         except RateLimited:
             raise
         except RequestFailed as error:
@@ -91,18 +94,23 @@ class Credentials:
         finally:
             self._lock.release()
 
-    def _token_call(self, auth: OAuth2) -> Call:
-        client, secret = self._secrets.fill(auth.client_id), self._secret(auth.client_secret)
+    def _token_call(self, auth: OAuth2, values: Mapping[str, str]) -> Call:
+        client, secret = (
+            self._secrets.fill(auth.client_id, values),
+            self._secret(auth.client_secret, values),
+        )
         fields = {"grant_type": "client_credentials"}
         for name, value in (("scope", auth.scope), ("audience", auth.audience)):
             if value:
-                fields[name] = self._secrets.fill(value)
+                fields[name] = self._secrets.fill(value, values)
         headers = {"Content-Type": "application/x-www-form-urlencoded"}
         if auth.send_in == "body":
             fields |= {"client_id": client, "client_secret": secret}
         else:
             headers["Authorization"] = self._basic(quote(client, safe=""), quote(secret, safe=""))
-        return Call(address(auth.token_url, self._secrets), "POST", form(fields).encode(), headers)
+        return Call(
+            address(auth.token_url, self._secrets, **values), "POST", form(fields).encode(), headers
+        )
 
 
 def _read_token(_response: object, chunks: Iterator[bytes]) -> _Token:
