@@ -1,4 +1,4 @@
-"""The released commit, installed from the project's own history."""
+"""The released commits, installed from the project's own history."""
 
 import os
 import subprocess
@@ -11,18 +11,32 @@ import pytest
 from filelock import FileLock
 from harness import ROOT, Project
 
-RELEASED = "e6728bd"
+RELEASES = {"format-1": "e6728bd", "format-2": "4b05624"}
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def released(request, tmp_path_factory):
+    """The settings under which `python` imports a released package instead of today's."""
+    return install(RELEASES[request.param], tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The settings under which `python` imports the released package instead of today's."""
+def first_release(tmp_path_factory):
+    return install(RELEASES["format-1"], tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def last_release(tmp_path_factory):
+    return install(RELEASES["format-2"], tmp_path_factory)
+
+
+def install(commit, tmp_path_factory):
     shared = tmp_path_factory.getbasetemp()
-    folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / RELEASED
+    folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / commit
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
-            source = f"git+{ROOT.as_uri()}@{RELEASED}"
+            source = f"git+{ROOT.as_uri()}@{commit}"
             subprocess.run([*pip, "--target", folder, source], check=True)
     settings = {"PYTHONPATH": str(folder)}
     where = [sys.executable, "-c", "import streams; print(streams.__file__)"]

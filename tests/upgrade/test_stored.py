@@ -109,8 +109,8 @@ def test_todays_code_goes_on_where_the_release_stopped(unmigrated, released, kin
     assert (verdict["ok"], verdict["entries"]) == (True, 5)
 
 
-def test_a_ledger_that_was_tampered_with(embedded, released):
-    with running(embedded, released):
+def test_a_ledger_that_was_tampered_with(embedded, first_release):
+    with running(embedded, first_release):
         embedded.write([{"id": 1}, {"id": 2}])
         embedded.call("run", "--once")
     path = embedded.folder / "home/streams.db"
@@ -128,8 +128,8 @@ def test_a_ledger_that_was_tampered_with(embedded, released):
 
 
 @pytest.mark.parametrize("unmigrated", ["kafka"], indirect=True)
-def test_a_users_views_keep_their_options_or_are_named(unmigrated, released):
-    with running(unmigrated, released):
+def test_a_users_views_keep_their_options_or_are_named(unmigrated, first_release):
+    with running(unmigrated, first_release):
         assert unmigrated.spawn(unmigrated.command("ledger migrate")[:-1]).process.wait() == 0
     with psycopg.connect(unmigrated.connections.database_url, autocommit=True) as database:
         database.execute("CREATE VIEW mine WITH (security_barrier) AS TABLE streams.entries")
