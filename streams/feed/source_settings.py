@@ -223,6 +223,11 @@ KAFKA_POSITION, KAFKA_DELETED = "_position", "_deleted"
 SourceSettings = FileSource | HttpSource | SqlSource | PythonSource | CommandSource | KafkaSource
 
 
+def is_partial(source: SourceSettings | None) -> bool:
+    """Say whether the feed file calls its source partial. RSS and Atom say so as they are read."""
+    return isinstance(source, Listing) and bool(source.partial)
+
+
 class Scopes(Table, frozen=True, kw_only=True):
     list: tuple[Text | int, ...] | None = None
     file: Text | None = None

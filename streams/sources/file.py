@@ -1,13 +1,11 @@
-"""A source that is one file for each scope: a named one, or the newest that a pattern matches."""
+"""A source of files: for each scope a named one, the newest of a pattern, or all as parts."""
 
 import glob
 import os
-import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from hashlib import sha256
-from pathlib import Path
+from os.path import expanduser
 from typing import IO
 
 from streams.core.errors import PollFailed, SettingsError
@@ -16,42 +14,33 @@ from streams.feed.places import failing_poll, filesystem, is_remote, path_step
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import FileSource
 from streams.sources.detached import detached
-from streams.sources.file_versions import LocalFile, downloaded, newest_local, newest_remote
+from streams.sources.file_versions import Listed, LocalFiles, RemoteFiles, is_part, without_run_id
 from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import (
     CacheValidators,
+    Contradiction,
+    FileVersion,
     Items,
+    NoLineEnd,
     NotModified,
     PageEnd,
     ReadRequest,
     Source,
 )
-from streams.sources.formats.registry import UNKNOWN, RowReader, format_of
+from streams.sources.formats.registry import (
+    FORMATS,
+    UNKNOWN,
+    RowReader,
+    format_of,
+    hash_of,
+    may_be_cut,
+)
 
 BYTES_MIN = 1 << 20
 """A smaller file is read in less time than the process takes to start."""
 SECONDS_MAX = 86_400
 """A whole snapshot is sent at least this often, so that the topic has one for `reconcile`."""
-_READ_BYTES = 1 << 18
-
-
-def compare_bytes(
-    file: IO[bytes], kind: str | None, reading: ReadRequest, bytes_max: int
-) -> NotModified | CacheValidators | None:
-    """Hash the file and rewind it. Returns None for a file that is not worth it."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    if not BYTES_MIN <= size <= bytes_max:
-        return None
-    digest, now = sha256(str(kind).encode()), time.time()
-    while chunk := file.read(_READ_BYTES):
-        digest.update(chunk)
-        reading.check()
-    file.seek(0)
-    last = reading.validators
-    if last.get("sha256") == digest.hexdigest() and 0 <= now - float(last["at"]) < SECONDS_MAX:
-        return NotModified()
-    return CacheValidators({"sha256": digest.hexdigest(), "at": repr(now)}, size)
+_Files = LocalFiles | RemoteFiles
 
 
 class FileReader(Source):
@@ -64,6 +53,10 @@ class FileReader(Source):
         self._reader = RowReader(feed, settings)
         self._is_pattern = glob.escape(settings.path) != settings.path
         name = self._secrets.fill(settings.path)
+        if settings.parts and not self._is_pattern:
+            raise SettingsError(
+                f'{feed.path}: `parts` needs a pattern as `path`, such as "out/*.csv"'
+            )
         if not (format_of(settings, name) or self._is_pattern or name.lower().endswith(".zip")):
             raise SettingsError(f"{shown(settings.path)}: {UNKNOWN}")
 
@@ -73,42 +66,100 @@ class FileReader(Source):
         with (
             self._secrets.naming(shown(self._settings.path, reading.scope)),
             failing_poll(self._secrets, "cannot read"),
-            self._opened(reading, allowance) as (file, name),
         ):
-            kind, bytes_max = format_of(self._settings, name), self._feed.limits.source_bytes
-            if reading.keeps_validators and (
-                found := compare_bytes(file, kind, reading, bytes_max)
-            ):
-                yield found
-                if isinstance(found, NotModified):
+            files, path, pattern = self._locate(reading)
+            if self._settings.parts:
+                yield from self._parts(files, pattern, allowance)
+            elif self._is_pattern and not files.exists(path):
+                yield from self._whole(files, self._newest(files.matching(pattern)), allowance)
+            else:
+                yield from self._whole(files, files.named(path), allowance)
+
+    def _locate(self, reading: ReadRequest) -> tuple[_Files, str, str]:
+        """Give the scope's file system, and its path there: as a name, and as a pattern."""
+        settings, secrets = self._settings, self._secrets
+        values = reading.days | {"scope": path_step(reading.scope)}
+        path = secrets.fill(settings.path, values)
+        pattern = secrets.fill(settings.path, {name: glob.escape(values[name]) for name in values})
+        if not is_remote(path):
+            return LocalFiles(self._feed.folder), expanduser(path), expanduser(pattern)
+        system, inner = filesystem(path, settings.options, secrets)
+        if pattern == path:
+            return RemoteFiles(system), inner, inner
+        return RemoteFiles(system), inner, filesystem(pattern, settings.options, secrets)[1]
+
+    def _newest(self, matches: list[Listed]) -> Listed:
+        newest = self._settings.newest
+        if newest is None and (part := next(filter(is_part, (m.name for m in matches)), None)):
+            raise SettingsError(
+                f"{self._feed.path}: {self._secrets.scrub(part)!r} looks like one part of an "
+                "export: under [source], set parts = true to read all the files as one snapshot, "
+                'or newest = "modified" to read the latest alone'
+            )
+        if newest == "name":
+            return matches[-1]
+        if any(match.modified is None for match in matches):
+            raise PollFailed('this file system gives no times: set newest = "name" under [source]')
+        return max(reversed(matches), key=lambda match: match.modified or 0)
+
+    def _whole(self, files: _Files, listed: Listed, allowance: Allowance) -> Items:
+        reading, kind = allowance.reading, format_of(self._settings, listed.path)
+        with files.opened(listed.path, allowance) as file:
+            if reading.keeps_validators:
+                notices = self._version(file, listed, kind, reading)
+                yield from notices
+                if notices == [NotModified()]:
                     return
             yield from self._reader.rows(file, kind, allowance, {})
         # Only now, since a file's rows may be in any order.
         yield PageEnd()
 
-    @contextmanager
-    def _opened(
-        self, reading: ReadRequest, allowance: Allowance
-    ) -> Iterator[tuple[IO[bytes], str]]:
-        """Open the scope's file, and give it with its name. A file named as the pattern wins."""
-        settings, secrets, folder = self._settings, self._secrets, self._feed.folder
-        values = reading.days | {"scope": path_step(reading.scope)}
-        place = secrets.fill(settings.path, values)
-        pattern = secrets.fill(settings.path, {name: glob.escape(values[name]) for name in values})
-        by_name = settings.newest == "name"
-        if is_remote(place):
-            system, name = filesystem(place, settings.options, secrets)
-            if self._is_pattern and not system.exists(name):
-                place = name = newest_remote(
-                    *filesystem(pattern, settings.options, secrets), by_name=by_name
-                )
-            with downloaded(system, name, allowance) as copy:
-                yield copy, place
-            return
-        path = folder / Path(place).expanduser()
-        if self._is_pattern and not path.exists():
-            path = newest_local(folder, str(Path(pattern).expanduser()), by_name=by_name)
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise PollFailed("it is not a regular file")
-        with LocalFile(path) as file:
-            yield file, path.name
+    def _version(
+        self, file: IO[bytes], listed: Listed, kind: str | None, reading: ReadRequest
+    ) -> list[NotModified | CacheValidators | FileVersion]:
+        """Say which version of the file this is, or that it is the one that was read last."""
+        by_name = self._settings.newest == "name"
+        label = self._secrets.scrub(listed.name)
+        order = Listed(self._secrets.scrub(listed.path), None, None).name_order if by_name else ()
+        version, size = FileVersion(label, listed.modified, order), file.seek(0, os.SEEK_END)
+        is_open_ended = may_be_cut(file, kind)
+        if size > self._feed.limits.source_bytes or not (is_open_ended or size >= BYTES_MIN):
+            return [version]
+        digest, now, last = hash_of(file, kind, reading), time.time(), reading.validators
+        version = replace(version, sha256=digest, may_be_cut=is_open_ended)
+        if size < BYTES_MIN:
+            return [version]
+        if last.get("sha256") == digest and 0 <= now - float(last["at"]) < SECONDS_MAX:
+            return [NotModified()]
+        return [CacheValidators({"sha256": digest, "at": repr(now)}, size), version]
+
+    def _parts(self, files: _Files, pattern: str, allowance: Allowance) -> Items:
+        matches = files.matching(pattern)
+        if not (parts := [part for part in matches if part.size != 0]):
+            raise PollFailed("every part is empty")
+        names = [self._secrets.scrub(without_run_id(part.path)) for part in parts]
+        if allowance.reading.keeps_validators:
+            kind = format_of(self._settings, parts[-1].path)
+            sizes = [part.size for part in parts]
+            yield FileVersion(
+                shown(self._settings.path, allowance.reading.scope),
+                max(part.modified or 0 for part in matches) or None,
+                sha256=sha256(repr((names, sizes)).encode()).hexdigest(),
+                may_be_cut=kind is not None and FORMATS[kind].is_open_ended,
+                parts=tuple(names),
+            )
+        for part, name in zip(parts, names, strict=True):
+            with self._secrets.naming(part.name), files.opened(part.path, allowance) as file:
+                kind = format_of(self._settings, part.path)
+                for item in self._reader.rows(file, kind, allowance, {}):
+                    if isinstance(item, NoLineEnd) and part is not parts[-1]:
+                        reason = f"the part {name} has lost its last line end, so it may be cut"
+                        yield Contradiction(reason, f"unended {name}".encode(errors="replace"))
+                    else:
+                        yield item
+        if files.matching(pattern) != matches:
+            raise PollFailed(
+                "a part was written to, came or went while the parts were read: write each export "
+                "to another folder, and rename that into place"
+            )
+        yield PageEnd()

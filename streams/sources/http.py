@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from email.utils import formatdate
 from functools import partial
 from hashlib import sha256
 from tempfile import SpooledTemporaryFile
@@ -10,6 +11,7 @@ from typing import IO
 import httpx2
 import msgspec
 
+from streams.clients.http.waits import http_date
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.rows.canonical import parse_only
 from streams.core.rows.keys import key_of
@@ -18,19 +20,21 @@ from streams.feed.places import failing_poll
 from streams.feed.secrets import shown
 from streams.feed.source_settings import HttpSource
 from streams.service.deadline import Deadline
-from streams.sources.formats.blocks import RowBlock, Unreadable
+from streams.sources.formats.blocks import RowBlock, Unreadable, record_count
 from streams.sources.formats.content import Allowance
 from streams.sources.formats.envelope import PARENTS, reported_failure
 from streams.sources.formats.items import (
     CacheValidators,
     Contradiction,
+    FileVersion,
+    Inconsistent,
     Items,
     NotModified,
     PageEnd,
     ReadRequest,
     Source,
 )
-from streams.sources.formats.registry import RowReader, format_of
+from streams.sources.formats.registry import RowReader, format_of, hash_of, may_be_cut
 from streams.sources.http_paging import Page, PagePointer, Pager, next_link
 from streams.sources.http_requests import Revalidation, open_client, page_call, requesting
 
@@ -102,6 +106,8 @@ class HttpReader(Source):
                         raise PollFailed("the server answered 304 to a request without a condition")
                     yield NotModified()
                     return
+                if number == 2 and not is_cursor_feed:
+                    yield Inconsistent()
                 if page.response.status_code in also:
                     break
                 yield from self._rows(body, page, allowance)
@@ -117,6 +123,8 @@ class HttpReader(Source):
             raise PollFailed(
                 f"there are more than {limits.pages:,} pages: raise `pages` in [limits]"
             )
+        if not is_cursor_feed and (counted := pager.counted()):
+            yield counted
         if not is_cursor_feed and (reason := pager.contradiction()):
             yield Contradiction(reason)
         elif self.conditional and number == 1 and (values := self._cache.validators(page.response)):
@@ -134,11 +142,15 @@ class HttpReader(Source):
             or format_of(self._settings, page.response.url.path)
             or "json"
         )
+        if allowance.reading.keeps_validators and not self._settings.paging:
+            yield _version(body, kind, page.response, allowance.reading)
         first: RowBlock | Unreadable | None = None
         last = first
-        for item in self._reader.rows(body, kind, allowance, page.found):
+        for item in self._reader.rows(
+            body, kind, allowance, page.found, page.response.charset_encoding
+        ):
             if isinstance(item, RowBlock | Unreadable):
-                page.rows += len(item.records) if isinstance(item, RowBlock) else 1
+                page.rows += record_count(item)
                 first, last = first or item, item
             yield item
         page.parents = page.found.get(PARENTS) if self._settings.carry else None
@@ -165,6 +177,18 @@ def _keep(
         body.write(chunk)
     body.seek(0)
     return Page(response)
+
+
+def _version(
+    body: IO[bytes], kind: str, response: httpx2.Response, reading: ReadRequest
+) -> FileVersion:
+    modified = http_date(response.headers.get("Last-Modified"))
+    version = FileVersion(
+        "the reply" if modified is None else formatdate(modified, usegmt=True), modified
+    )
+    if may_be_cut(body, kind):
+        return replace(version, sha256=hash_of(body, kind, reading), may_be_cut=True)
+    return version
 
 
 def _token(position: PagePointer) -> str:

@@ -13,12 +13,14 @@ from streams.feed.source_settings import HttpSource, Paging
 from streams.sources.formats.envelope import (
     ENVELOPE,
     MORE,
+    claimed_counts,
     flag,
     more_to_come,
     next_among,
     partial_result,
     plain_name,
 )
+from streams.sources.formats.items import Counted
 
 PagePointer = str | int | httpx2.URL | None
 """A cursor, a page number, an offset or a link; None is the address as the feed file has it."""
@@ -99,6 +101,8 @@ class Pager:
         total_at = (paging and paging.total_at) or settings.total_at
         self._rows, self._items = Count(total_at, "rows"), Count(total_at, "rows")
         self._pages = Count(paging.pages_at if paging else None, "pages")
+        self._claims: dict[str, int] = {}
+        self._has_total = total_at is not None
         self._was_promised = False
         self._doubt: str | None = None
         self._unread: str | None = None
@@ -116,6 +120,8 @@ class Pager:
         self._rows.add(page, page.rows)
         self._items.add(page, page.size)
         self._pages.add(page, 1)
+        for at, count in claimed_counts(envelope, page.response.headers).items():
+            self._claims[at] = max(count, self._claims.get(at, 0))
         if path := partial_result(envelope, is_empty=not page.size):
             self._doubt = f"the reply says at `{path}` that it left rows out"
         elif self._items.left != 0 and self._belies_page_count(page):
@@ -129,6 +135,12 @@ class Pager:
         """Say why the pages that were read may not be the whole snapshot."""
         miscount = self._items.contradiction() and self._rows.contradiction()
         return self._doubt or miscount or self._pages.contradiction(or_more=True) or self._unread
+
+    def counted(self) -> Counted | None:
+        """Give the numbers that may be the source's count, where `total_at` names none."""
+        if self._has_total or not self._claims:
+            return None
+        return Counted(self._claims, self._items.counted)
 
     def _belies_page_count(self, page: Page) -> bool:
         """Whether a page that the source counts is empty, or one that it does not has rows."""

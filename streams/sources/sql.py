@@ -19,7 +19,7 @@ from streams.service.deadline import Deadline, Expired, cut_socket
 from streams.sources.detached import detached
 from streams.sources.formats.columns import Columns
 from streams.sources.formats.content import Allowance
-from streams.sources.formats.items import Items, ReadRequest, Source
+from streams.sources.formats.items import Inconsistent, Items, ReadRequest, Source
 from streams.sources.formats.values import PAGE_ROWS, table_items
 
 with needing_extra("sql"):
@@ -198,6 +198,10 @@ class SqlReader(Source):
             if self._columns.missing(labels, nested=True):
                 raise self._columns.lack(labels, nested=True)
             names = self._columns.names(labels, reading.spellings)
+            # Other levels read each row as it is when the scan gets there.
+            level = (self._settings.isolation or "").lower()
+            if result.context.dialect.name == "mssql" and level not in ("snapshot", "serializable"):
+                yield Inconsistent()
             tables = _tables(result, names, reading.memory)
             yield from table_items(tables, allowance, paged=self.is_sorted)
 

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from streams.admin.drafting.layout import Layout
-from streams.sources.formats.envelope import MORE, is_token, next_among, plain_name
+from streams.sources.formats.envelope import (
+    MORE,
+    TOTAL,
+    TOTAL_HEADERS,
+    is_token,
+    next_among,
+    plain_name,
+)
 
 Paging = dict[str, Any]
 
 _NEXT = re.compile(
     r"next(page|records)?(url|link|uri|href|cursor|token)?|continuation(token)?|endcursor|after"
-)
-_TOTAL = re.compile(
-    r"total(count|results|items|records|features|rows|entries|size|elements)?|count"
-    r"|numbermatched|filteredtablerowscount"
 )
 _PAGES = re.compile(r"(total|last|num|nb)pages?|pages|pagecount")
 _OFFSETS = ("offset", "$offset", "skip", "$skip", "start", "startindex", "startat")
@@ -56,7 +59,7 @@ class _Signs:
         }
         flags = [path for path in self._at(MORE, bool) if plain_name(path) != "truncated"]
         self._more = {"more_at": flags[0]} if flags else {}
-        total_at = self._count(_TOTAL, "x-total-count", "x-total", "x-wp-total")
+        total_at = self._count(TOTAL, *TOTAL_HEADERS)
         total = int(self._values[total_at]) if total_at else -1
         self._is_short = total > len(layout.items)
         # A `count` that equals a first page's length may be only that page's.

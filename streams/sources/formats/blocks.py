@@ -77,6 +77,11 @@ class RowBlock:
             yield replace(self, records=self.records[part], lines=self.lines[part])
 
 
+def record_count(item: object) -> int:
+    """Count the source's records in one of its items."""
+    return len(item.records) if isinstance(item, RowBlock) else int(isinstance(item, Unreadable))
+
+
 def in_blocks(
     items: Iterable[tuple[int, bytes] | _Other],
 ) -> Generator[RowBlock | _Other, None, None]:

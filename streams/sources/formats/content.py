@@ -1,7 +1,11 @@
 """The bytes of a file or a reply: decompressed, counted against limits, and read as lines."""
 
 import codecs
+import re
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from typing import IO
 
 from streams.core.errors import PollFailed
@@ -13,6 +17,7 @@ CHUNK_BYTES = 1 << 18
 HELD_BYTES_MAX = 32 << 20
 """The longest row that is held in memory: twice the highest `row_bytes`."""
 TOO_LONG = f"a row is longer than {HELD_BYTES_MAX >> 20} MiB, or the format is not the one expected"
+_SAYS_ITS_CHARSET = re.compile(rb"\xef\xbb\xbf|\s*<\?xml[^>]*\sencoding")
 
 
 class Allowance:
@@ -46,7 +51,26 @@ class Content:
         self._member = member
         self._file = file
         self.encoding = codecs.lookup(encoding).name
-        self._is_utf8 = self.encoding in ("utf-8", "utf-8-sig")
+
+    def heed_charset(self, charset: str) -> None:
+        """Take a reply's charset, unless the feed file or the text itself gives one.
+
+        Servers put their default charset on UTF-8 too, so text that is UTF-8 stays that.
+        """
+        try:
+            "a".encode(charset)
+        except (LookupError, ValueError):
+            return
+        if self.encoding != "utf-8" or (named := codecs.lookup(charset).name) == "utf-8":
+            return
+        with unpacked(self._file, self._member) as (file, _, _):
+            chunks = iter(partial(file.read, CHUNK_BYTES), b"")
+            start = next(chunks, b"")
+            if not _SAYS_ITS_CHARSET.match(start):
+                try:
+                    deque(codecs.iterdecode(chain([start], chunks), "utf-8"), maxlen=0)
+                except UnicodeDecodeError:
+                    self.encoding = named
 
     def verify(self) -> str:
         """Check a compressed file, and give its name if it is in a zip archive.
@@ -68,7 +92,7 @@ class Content:
 
     def utf8(self) -> Iterator[bytes]:
         """Give the chunks as UTF-8. Bytes that do not decode stay invalid, to fail in their row."""
-        chunks = self.chunks() if self._is_utf8 else self._recoded()
+        chunks = self.chunks() if self.encoding in ("utf-8", "utf-8-sig") else self._recoded()
         first = next(chunks, b"")
         if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise PollFailed('it is not UTF-8: set encoding = "utf-16" under [source]')

@@ -16,6 +16,8 @@ ENVELOPE = ""
 """Want this path to get the members of the objects that lead to the rows, by their paths."""
 PARENTS = "*"
 """Found at this path: how many items the first `*` in `rows_at` stood for."""
+ROOT = "<"
+"""Found at this path: the name of an XML document's root element."""
 INDEX = re.compile(r"-?[0-9]{1,4}")
 ERROR_REPLY_NAMES = {
     *("error", "errors", "ok", "success"),
@@ -25,11 +27,19 @@ ERROR_REPLY_NAMES = {
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 ERRORS, _SUCCESSES = ("error", "errors"), ("ok", "success")
 _FAILED = ("error", "fail", "failed", "failure")
+_FAILED_CODES = ("400", "401", "403", "404", "408", "429", "500", "502", "503", "504")
 # Names as `plain_name` gives them.
 MORE = re.compile(
     r"(has)?more(records|results|items|pages|data|available)?|hasnext(page)?"
     r"|exceededtransferlimit|(is)?truncated|moreitemsincollection"
 )
+TOTAL = re.compile(
+    r"total(count|results|items|records|features|rows|entries|size|elements)?|count"
+    r"|numbermatched|filteredtablerowscount|numfound|(record|result)s?count"
+)
+TOTAL_HEADERS = ("x-total-count", "x-total", "x-wp-total")
+_STATUS = re.compile(r"(response)?(status(code)?|stat|result|code)")
+_ABOUT_THE_REPLY = re.compile(r"(response)?(meta(data)?|header|status)?|result")
 _LAST = re.compile(r"(is)?last(page)?|endofstream")
 _NEXT = re.compile(
     r"next(page|records|continuation)?(url|link|uri|cursor|token|offset|marker)|nextpage"
@@ -95,13 +105,39 @@ def reported_failure(
                 members |= {f"{path}.{name}": inner for name, inner in value.items()}
         usual = ERRORS + _SUCCESSES
         failures = {p: v for p, v in members.items() if p.rpartition(".")[2].lower() in usual}
-    for path, value in sorted(failures.items(), key=lambda it: plain_name(it[0])):
+    for path, value in sorted(failures.items(), key=lambda pair: plain_name(pair[0])):
         if flag(value) is False if plain_name(path) in _SUCCESSES else is_filled(value):
             words = (is_filled(value) and error_words(value)) or error_words(envelope)
-            said = f": {words}" if words and quote else ""
-            advice = "" if error_at else " (if that is no failure, set error_at = false)"
-            return f"the source reports a failure at `{path}`{said}{advice}"
+            return _failure(path, words if quote else None, is_guess=not error_at)
+    return None if error_at else failed_status(found, quote)
+
+
+def failed_status(found: Mapping[str, Any], quote: bool) -> str | None:
+    """Return the source's words, if the status of the document as a whole is a failure."""
+    envelope = found.get(ENVELOPE, {})
+    for path, value in envelope.items():
+        inner = value.items() if isinstance(value, dict) else ()
+        for at, status in [(path, value), *((f"{path}.{name}", item) for name, item in inner)]:
+            if not isinstance(status, str | int) or not _STATUS.fullmatch(plain_name(at)):
+                continue
+            parents = at.split(".")[ROOT in found : -1]
+            is_whole = all(_ABOUT_THE_REPLY.fullmatch(plain_name(name)) for name in parents)
+            if is_whole and str(status).strip().lower() in _FAILED + _FAILED_CODES:
+                return _failure(at, error_words(envelope) if quote else None, is_guess=True)
     return None
+
+
+def _failure(path: str, words: str | None, *, is_guess: bool) -> str:
+    said = f": {words}" if words else ""
+    advice = " (if that is no failure, set error_at = false)" if is_guess else ""
+    return f"the source reports a failure at `{path}`{said}{advice}"
+
+
+def claimed_counts(envelope: Mapping[str, Any], headers: Mapping[str, str]) -> dict[str, int]:
+    """Give the whole numbers that have a usual name for a count of rows, by their paths."""
+    values = {path: v for path, v in _about_pages(envelope) if TOTAL.fullmatch(plain_name(path))}
+    values |= {f"header:{name}": headers.get(name) for name in TOTAL_HEADERS}
+    return {path: int(v) for path, v in values.items() if re.fullmatch("[0-9]{1,18}", str(v))}
 
 
 def is_filled(value: Any) -> bool:

@@ -27,13 +27,18 @@ class Unpacked(NamedTuple):
     """Its name in a zip archive."""
 
 
-@contextmanager
-def unpacked(file: IO[bytes], member: str | None) -> Iterator[Unpacked]:
-    """Open what `file` holds, from its start. Damage that shows in the block fails the poll."""
+def packing_of(file: IO[bytes]) -> re.Match[bytes] | None:
+    """Match a file's first bytes, if it is compressed or an archive. It is left at its start."""
     file.seek(0)
     magic = _MAGIC.match(file.read(10))
     file.seek(0)
-    if magic is None:
+    return magic
+
+
+@contextmanager
+def unpacked(file: IO[bytes], member: str | None) -> Iterator[Unpacked]:
+    """Open what `file` holds, from its start. Damage that shows in the block fails the poll."""
+    if (magic := packing_of(file)) is None:
         yield Unpacked(file, False)
         return
     from lzma import LZMAError

@@ -14,7 +14,7 @@ from streams.core.errors import PollFailed
 from streams.core.rows.canonical import NESTING_MAX, encode_exact
 from streams.sources.formats.blocks import ENCODING_HINT, Unreadable, in_blocks
 from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
-from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, is_about_pages
+from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, ROOT, is_about_pages
 from streams.sources.formats.items import Items
 from streams.sources.formats.source_file import SourceFile
 
@@ -206,6 +206,8 @@ class _Walk:
     def _enter(self, name: str, attributes: dict[str, str]) -> bool:
         """Take an element that is in no row, and say whether it is a row."""
         path = f"{self._above[-1]}.{name}" if self._above else name
+        if not self._above:
+            self._file.found[ROOT] = name
         self._rows_at = self._rows_at or ("" if self._above else _FEEDS.get(name, ""))
         if len(self._counts) < _PATHS_MAX or self._leads_to_rows(path):
             self._counts[path] += 1

@@ -135,6 +135,7 @@ class Poll:
                 polled.outcome = "failed"
                 polled.reason = withheld = str(error)[:REASON_CHARS_MAX]
                 wrong_settings = error if isinstance(error, SettingsError) else None
+            self._memory.source.upgraded &= polled.outcome != "finished"
             deletes_allowed = polled.outcome == "finished" and not withheld
             writer.end(polled.outcome, deletes_allowed, withheld, polled.unchanged, self._forecast)
         try:
