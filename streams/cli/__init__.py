@@ -1,12 +1,12 @@
 """The command line: parse, call, print."""
 
-import gc
 import sys
 
 
 def main() -> None:
-    # Our batches are many small objects without cycles, which the default would scan too often.
-    gc.set_threshold(100_000)
+    from streams.service.processes import tune
+
+    tune()
     from streams.cli.app import app
     from streams.cli.exits import complain
     from streams.core.errors import SettingsError, StreamsError

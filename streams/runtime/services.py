@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -19,6 +19,7 @@ from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode, Service
+from streams.modes.stage_process import FeedSize, MovingStage
 from streams.runtime.pipeline import open_poller
 from streams.service.backoff import Backoff
 from streams.service.poll_log import log_storm
@@ -73,6 +74,7 @@ class Launch:
     delay: float = 0.0
     """Spreads a process's feeds: by how much to put off each `cron` time, and the first start."""
     is_first: bool = True
+    size: FeedSize = field(default_factory=FeedSize)
 
     def again(self) -> "Launch":
         """The same for a restart, without the flags that were meant for the first start."""
@@ -89,9 +91,8 @@ class _PollerService:
     def __init__(self, launch: Launch) -> None:
         self.backoff = Backoff(launch.feed.name, "poller", launch.stop)
         self._launch = launch
-        self._schedule = Schedule(
-            launch.feed, launch.options, self.backoff, launch.stop, launch.delay
-        )
+        options = launch.size.watching(launch.options)
+        self._schedule = Schedule(launch.feed, options, self.backoff, launch.stop, launch.delay)
 
     def run(self) -> None:
         self.backoff.retry(self._session)
@@ -108,7 +109,7 @@ def _poller(feed: Feed, mode: Mode) -> Makers:
 
 def _stage(stage: Stage, feed: Feed, mode: Mode) -> Makers:
     def make(launch: Launch) -> Service:
-        return mode.service(stage, feed, launch.stop, rebuild=launch.rebuild)
+        return MovingStage(mode, stage, feed, launch.stop, launch.size, rebuild=launch.rebuild)
 
     return {stage: make} if stage in mode.stages else {}
 

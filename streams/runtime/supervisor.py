@@ -2,11 +2,9 @@
 
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import PurePath
 
 from streams.core.errors import StreamsError
 from streams.core.health import STAGES, Code, Finding
@@ -15,7 +13,7 @@ from streams.modes.mode import Mode, Service
 from streams.runtime.services import Kinds, Launch, Makers
 from streams.service.backoff import Pauses
 from streams.service.deadline import Deadline, Expired
-from streams.service.log import log
+from streams.service.log import explain, log
 from streams.store.ledger import findings
 
 EXPIRY_SECONDS = 300
@@ -211,12 +209,3 @@ def _makers(kind: str, makers: Callable[[Feed, Mode], Makers], launch: Launch) -
 
 def _fail(error: StreamsError, launch: Launch) -> Service:
     raise error.with_traceback(None)
-
-
-def explain(error: BaseException) -> str:
-    """An error's message. Another library's may hold a secret, so only its place is given."""
-    if isinstance(error, StreamsError):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)[-3:]
-    places = " < ".join(f"{PurePath(at.filename).name}:{at.lineno}" for at in reversed(frames))
-    return f"an unexpected {type(error).__name__} at {places}"

@@ -7,11 +7,15 @@ lines if that is a terminal.
 
 import logging
 import sys
+import traceback
 from collections.abc import Callable, MutableMapping
 from functools import cache
+from pathlib import PurePath
 from typing import Any
 
 import orjson
+
+from streams.core.errors import StreamsError
 
 hushed: set[str] = set()
 """Events that a command shows in its own way."""
@@ -22,6 +26,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def explain(error: BaseException) -> str:
+    """An error's message. Another library's may hold a secret, so only its place is given."""
+    if isinstance(error, StreamsError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = " < ".join(f"{PurePath(at.filename).name}:{at.lineno}" for at in reversed(frames))
+    return f"an unexpected {type(error).__name__} at {places}"
 
 
 def _plain(start: str, fields: MutableMapping[str, Any]) -> str:

@@ -49,6 +49,10 @@ def log_poll(reports: Sequence[Report]) -> None:
         log.warning("poll.deletes_withheld", **fields, advice=WITHHELD_ADVICE)
     else:
         log.info("poll.changed" if summary.deltas else "poll.no_change", **fields)
+    tell_listeners(reports)
+
+
+def tell_listeners(reports: Sequence[Report]) -> None:
     for listener in tuple(_listeners):
         listener(reports)
 

@@ -40,6 +40,7 @@ from streams.runtime.serve import serve
 from streams.runtime.services import SERVICES
 from streams.service.log import hushed, log
 from streams.service.poll_log import POLL_EVENTS, listening
+from streams.service.processes import spare_process
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import poll_once, unpaused
 
@@ -183,10 +184,12 @@ def run_command(
         timed = given if at is None else replace(given, at=feed_time(feed, at))
         return report(run_once(feed, mode, timed, stop, only_scope=scope), json)
 
-    if once:
-        refuse_port(metrics_port)
-        each_once(feeds, options, poll, sinks=True)
     with ExitStack() as stack:
+        if "differ" in choose_mode().stages:
+            stack.enter_context(spare_process())
+        if once:
+            refuse_port(metrics_port)
+            each_once(feeds, options, poll, sinks=True)
         if console is not None:
             from streams.web.server import serving
 

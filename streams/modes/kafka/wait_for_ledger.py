@@ -1,21 +1,19 @@
 """One poll in Kafka mode, with a differ and a ledger writer that last as long as it does."""
 
-import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 from streams.core.errors import StreamsError, Unavailable
+from streams.core.health import Stage
 from streams.core.protocol.records import Report
 from streams.core.protocol.summary import is_whole
-from streams.feed.file import Feed
-from streams.modes.kafka.differ_process import DifferProcess
 from streams.modes.kafka.snapshot_log import KafkaLog
-from streams.modes.mode import Mode, Service
+from streams.modes.mode import Mode
+from streams.modes.stage_process import SIZING_SECONDS, FeedSize, MovingStage
 from streams.service.deadline import ThreadGroup
-from streams.service.log import log
+from streams.service.processes import cores
 from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.stages.poller.schedule import poll_once
@@ -24,8 +22,7 @@ from streams.store.state.redis_state import RedisServer
 from streams.store.tables import quarantine
 
 STALL_SECONDS = 60
-LARGE_ROWS = 15_000
-_SIZING_SECONDS = 10
+_STAGES: tuple[Stage, ...] = ("differ", "ledger writer")
 _QUARANTINE_SECONDS = 5
 _PAUSE_SECONDS = 0.02
 
@@ -34,56 +31,32 @@ def poll_to_ledger(
     mode: Mode, redis: RedisServer, poller: Poller, scopes: list[str], options: PollOptions
 ) -> list[Polled]:
     """Both join their groups, so they share the work with any services that are running."""
-    done = threading.Event()
+    done, size = threading.Event(), FeedSize()
+    stages = {stage: MovingStage(mode, stage, poller.feed, done, size) for stage in _STAGES}
+
+    def run(stage: MovingStage) -> None:
+        size.is_settled.wait(SIZING_SECONDS if cores() > 1 else 0)  # a move would cost a rebalance
+        stage.run()
+
     with ThreadGroup(done) as threads:
         redis.check()
-        differ = _ChosenDiffer(mode, poller.feed, done, options.progress)
         if isinstance(poller.snapshot_log, KafkaLog):
-            poller.snapshot_log.needs_differ = differ.is_needed
-        writer = mode.service("ledger writer", poller.feed, done, rebuild=False)
-        threads.start("the differ", differ.run)
-        threads.start("the ledger writer", writer.run)
+            poller.snapshot_log.needs_differ = size.is_settled
+        for name, stage in stages.items():
+            threads.start(f"the {name}", partial(run, stage))
         try:
-            polled = poll_once(poller, scopes, replace(options, progress=differ.count_rows))
+            polled = poll_once(poller, scopes, size.watching(options))
         finally:
-            differ.is_needed.set()
+            size.is_settled.set()
         arrival = _Arrival(poller, redis, [poll.poll_id for poll in polled])
         while not done.is_set() and not arrival.is_complete():
             if poller.stop.wait(_PAUSE_SECONDS):
                 raise StreamsError("stopped; the poll is on the topic, and will be handled later")
             if arrival.stalled_seconds() > STALL_SECONDS:
-                cause = (
-                    differ.service.backoff.cause or writer.backoff.cause or "see `streams status`"
-                )
+                causes = (stage.backoff.cause for stage in stages.values())
+                cause = next(filter(None, causes), "see `streams status`")
                 raise Unavailable(f"the poll has come no further for {STALL_SECONDS} s: {cause}")
     return polled
-
-
-class _ChosenDiffer:
-    """Runs in a thread or, if the source soon gives many rows, in a process of its own."""
-
-    def __init__(
-        self, mode: Mode, feed: Feed, stop: threading.Event, progress: Callable[[int], None] | None
-    ) -> None:
-        self.service: Service = mode.service("differ", feed, stop, rebuild=False)
-        self.is_needed = threading.Event()
-        self._process = DifferProcess(feed, mode.connections, stop)
-        self._progress = progress
-        self._rows = 0
-
-    def count_rows(self, rows: int) -> None:
-        self._rows += rows
-        if self._rows >= LARGE_ROWS:
-            self.is_needed.set()
-        if self._progress:
-            self._progress(rows)
-
-    def run(self) -> None:
-        if log.owns_process and (os.cpu_count() or 1) > 1:
-            self.is_needed.wait(_SIZING_SECONDS)
-            if self._rows >= LARGE_ROWS:
-                self.service = self._process
-        self.service.run()
 
 
 class _Arrival:

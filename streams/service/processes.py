@@ -1,0 +1,169 @@
+"""The one way to use another core: a function in a child process, which lives no longer than we do.
+
+A new interpreter needs half a second for its imports, and forking is unsafe once there are threads.
+So a command that may need children forks a spare process first. The spare only waits, and forks
+again for each child. Without one, a child is a new interpreter.
+"""
+
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn, Self
+
+from streams.service.deadline import Deadline, in_thread
+from streams.service.log import hushed, log
+
+STOP_SECONDS = 20
+_START_SECONDS = 60
+_LOOK_SECONDS = 0.02
+_spares: list[socket.socket] = []
+
+Work = Callable[[Callable[[Any], None], threading.Event], None]
+"""What a child does. It is given a way to tell its parent things, and the signal to stop."""
+
+
+def cores() -> int:
+    """How many cores children may use. Inside another program we start none."""
+    if not log.owns_process:
+        return 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def tune() -> None:
+    """Suit the interpreter to our work, in a process that is ours."""
+    # Our batches are many small objects without cycles, which the default would scan too often.
+    gc.set_threshold(100_000)
+    # A thread that writes to a database needs the GIL only briefly, and should get it at once.
+    sys.setswitchinterval(0.0005)
+
+
+@contextmanager
+def spare_process() -> Iterator[None]:
+    """Keep a spare, where forking is safe. Enter this before any thread or connection is made."""
+    if sys.platform != "linux" or cores() < 2 or threading.active_count() > 1:
+        yield
+        return
+    ours, theirs = socket.socketpair()
+    sys.stdout.flush()
+    gc.freeze()  # or a collection would copy every page that the processes share
+    if not (spare := os.fork()):
+        ours.close()
+        _exit_after(lambda: _fork_on_request(theirs))
+    theirs.close()
+    _spares.append(ours)
+    try:
+        yield
+    finally:
+        _spares.pop().close()
+        Deadline.after(STOP_SECONDS).until(lambda: os.waitpid(spare, os.WNOHANG)[0], 0.002)
+
+
+class Child:
+    """Runs `work`, which must be fit to pickle. It shares our log."""
+
+    def __init__(self, work: Work) -> None:
+        ours, theirs = socket.socketpair()
+        self._interpreter: subprocess.Popen[bytes] | None = None
+        with theirs:
+            try:
+                socket.send_fds(_spares[-1], [b"!"], [theirs.fileno()])
+            except (IndexError, OSError):
+                command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+                self._interpreter = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                )
+        self._line = _line(ours.detach())
+        self._pid: int | None = None
+        with suppress(OSError, EOFError):
+            self._line.send((work, hushed))
+            self._pid = self._line.recv() if self._line.poll(_START_SECONDS) else None
+
+    def messages(self, stop: threading.Event) -> Iterator[Any]:
+        """What it tells us, until it ends. Once `stop` is set it has `STOP_SECONDS` for that."""
+        deadline = None
+        try:
+            while self._pid and not (deadline and deadline.expired):
+                if stop.is_set() and not deadline:
+                    deadline = Deadline.after(STOP_SECONDS)
+                    self._line.send(None)
+                if self._line.poll(_LOOK_SECONDS):
+                    yield self._line.recv()
+        except (OSError, EOFError):
+            self._pid = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Kill it, unless it has ended."""
+        if self._pid:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+        self._line.close()
+        if self._interpreter:
+            self._interpreter.kill()
+            self._interpreter.wait()
+
+
+def _line(descriptor: int) -> Any:
+    from multiprocessing.connection import Connection  # slow to import, and seldom needed
+
+    return Connection(descriptor)
+
+
+def _fork_on_request(requests: socket.socket) -> None:
+    """The spare's work: a child for each socket that it is sent, until the parent has gone."""
+    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        if not os.fork():
+            requests.close()
+            _exit_after(lambda: _work(descriptors[0]))
+        os.close(descriptors[0])
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
+
+
+def _work(descriptor: int) -> None:
+    line, stop, telling = _line(descriptor), threading.Event(), threading.Lock()
+    work, parents_hushed = line.recv()
+    hushed.update(parents_hushed)
+
+    def tell(message: Any) -> None:
+        with telling, suppress(OSError):
+            line.send(message)
+
+    def mind_parent() -> None:
+        line.poll(None)  # it asks us to stop, or has died
+        stop.set()
+        Deadline().sleep(STOP_SECONDS)
+        os._exit(1)
+
+    tell(os.getpid())
+    in_thread(mind_parent)
+    work(tell, stop)
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    """Run a process's work. The parent alone takes signals, and runs the handlers at exit."""
+    try:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        work()
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    tune()
+    log.write_to_standard_error()
+    _exit_after(lambda: _work(int(sys.argv[1])))
