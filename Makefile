@@ -3,8 +3,10 @@ BIN := .venv/bin
 WITH_STACK := ops/stack up && eval "$$(ops/stack env)" &&
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
+# More workers than cores, since most tests wait for a server.
+TESTS ?= -n 5 --dist worksteal --ignore tests/interop -m "not long"
 
-.PHONY: demo console test interop lowest lint simulate fuzz chaos bench bench-features
+.PHONY: demo console test quick test-long interop lowest lint simulate fuzz chaos bench bench-features
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart/demo.py
@@ -13,14 +15,19 @@ console: .venv/installed-console
 	$(BIN)/python examples/console/demo.py $(PORT)
 
 test: .venv/installed-dev
-	$(WITH_STACK) $(BIN)/pytest -q -n 3 --dist worksteal --ignore tests/interop
+	$(WITH_STACK) $(BIN)/pytest -q $(TESTS)
+
+quick: .venv/installed-dev
+	$(BIN)/pytest -q -n 3 --dist worksteal --ignore tests/interop -m "not slow and not long"
+
+test-long: .venv/installed-dev
+	$(WITH_STACK) $(BIN)/pytest -q --ignore tests/interop -m long
 
 interop: .venv/installed-dev
 	$(WITH_STACK) $(BIN)/pytest -q tests/interop
 
 # The same tests, with each dependency at the lowest version that pyproject.toml allows.
 LOWEST := .venv/lowest
-TESTS ?= -n 3 --dist worksteal --ignore tests/interop
 lowest: | $(BIN)/python
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(PYTHON) ops/lowest.py > $(LOWEST)/constraints.txt

@@ -3,6 +3,7 @@
 import gc
 import os
 from contextlib import closing
+from functools import cache
 
 import pytest
 from harness import Project
@@ -10,9 +11,28 @@ from hypothesis import settings
 from sources.rig import Server
 
 SERVER_SETTINGS = ("STREAMS_KAFKA", "STREAMS_REDIS_URL", "STREAMS_DATABASE_URL")
+ON_A_SERVER = ("kafka", "postgres", "postgresql", "mariadb")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Mark the tests that need a server, ours or their own, so that `make quick` leaves them."""
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+        if (
+            "servers" in item.fixturenames
+            or any(isinstance(value, str) and value in ON_A_SERVER for value in parameters)
+            or item.path.parent.name in ("faults", "ops", "upgrade")
+            or "from ops.servers" in _source(item.path)
+        ):
+            item.add_marker("slow")
+
+
+@cache
+def _source(path):
+    return path.read_text(encoding="utf-8")
 
 
 def pytest_collection_finish():

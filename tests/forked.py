@@ -6,9 +6,11 @@ in the test's own. A fork is as separate as a new process, and spares the half s
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from streams.cli import main
@@ -24,29 +26,67 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
+class Process:
+    """`streams ARGUMENTS`, running, with what the tests use of `subprocess.Popen`."""
+
+    def __init__(self, arguments, cwd, env, out, err):
+        for path in (out, err):
+            path.touch()
+        self.args = list(map(str, arguments))
+        self._process = _CONTEXT.Process(target=_run, args=(self.args, cwd, env, out, err))
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def start(arguments, cwd, env, out, err):
+    """Start `streams ARGUMENTS`, with its output in the files `out` and `err`."""
+    if "PYTHONPATH" not in env:
+        return Process(arguments, cwd, env, out, err)
+    # Perhaps another release, which only a new process imports.
+    return spawn([sys.executable, "-m", "streams", *map(str, arguments)], cwd, env, out, err)
+
+
+def spawn(command, cwd, env, out, err):
+    """Start any program as `start` does ours."""
+    with out.open("w") as stdout, err.open("w") as stderr:
+        return subprocess.Popen(command, cwd=cwd, env=env, stdout=stdout, stderr=stderr)
+
+
 def streams(*arguments, cwd=None, env=None, timeout=180):
     """`streams ARGUMENTS`, as `subprocess.run` would give it, with its output as text."""
-    arguments = list(map(str, arguments))
-    if env and "PYTHONPATH" in env:  # perhaps another release, which only a new process imports
-        command = [sys.executable, "-m", "streams", *arguments]
-        return subprocess.run(
-            command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=timeout
-        )
+    env = dict(os.environ if env is None else env)
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
-        given = arguments, cwd or os.getcwd(), dict(os.environ if env is None else env), out, err
-        process = _CONTEXT.Process(target=_run, args=given)
-        process.start()
+        process = start(arguments, cwd or os.getcwd(), env, out, err)
         try:
-            process.join(timeout)
-            status = process.exitcode
+            status = process.wait(timeout)
         finally:
-            if process.is_alive():
-                process.kill()
-                process.join()
-            process.close()
+            process.kill()
         stdout, stderr = out.read_text("utf-8"), err.read_text("utf-8")
-    assert status is not None, f"{arguments} did not end in {timeout} s: {stderr[-2000:]}"
     return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
 
@@ -55,7 +95,7 @@ def _run(arguments, cwd, env, out, err):
     os.environ.clear()
     os.environ.update(env)
     for number, path in enumerate((out, err), 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+        os.dup2(os.open(path, os.O_WRONLY), number)
     sys.stdout = open(1, "w", encoding="utf-8", closefd=False)  # noqa: SIM115
     sys.argv = ["streams", *arguments]
     main()

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -39,12 +38,9 @@ def json_lines(text):
 class Service:
     """A command that is left running."""
 
-    def __init__(self, command, folder, environment):
+    def __init__(self, begin, command, folder, environment):
         self._out, self._err = (folder / f"{uuid.uuid4().hex}.{end}" for end in ("out", "err"))
-        with self._out.open("w") as out, self._err.open("w") as err:
-            self.process = subprocess.Popen(
-                command, cwd=folder, env=environment, stdout=out, stderr=err
-            )
+        self.process = begin(command, folder, environment, self._out, self._err)
 
     @property
     def stdout(self):
@@ -125,10 +121,10 @@ class Project:
         return json_lines(self.call(words, *flags, "--json", status=status).stdout)
 
     def start(self, words, *flags):
-        return self.spawn(self.command(words, *flags))
+        return self.spawn([*words.split(), self.file, *flags], forked.start)
 
-    def spawn(self, command):
-        self._services.append(Service(command, self.folder, self.environment))
+    def spawn(self, command, begin=forked.spawn):
+        self._services.append(Service(begin, command, self.folder, self.environment))
         return self._services[-1]
 
     def poll(self, rows=None, **options):

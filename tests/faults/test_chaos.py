@@ -12,6 +12,7 @@ from ops.chaos.embedded_run import EmbeddedRun
 from ops.chaos.kafka_run import KafkaRun
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_each_fault_once_on_three_brokers(tmp_path):
     with closing(KafkaRun(tmp_path, 1, "at-least-once")) as run:
