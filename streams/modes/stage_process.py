@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from streams.core.errors import StreamsError
+from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import Stage
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
@@ -26,6 +26,8 @@ from streams.stages.poller.poll import PollOptions
 LARGE_ROWS = 15_000
 SIZING_SECONDS = 10
 _TELL_SECONDS = 0.2
+_READY = None, True
+"""A stage's `cause` and `started` when it has reached its servers."""
 
 
 class FeedSize:
@@ -76,25 +78,24 @@ class MovingStage:
         try:
             self._here.run()
             if self._move.is_due and not self._stop.is_set():
-                self._run_in_child()
+                self.backoff = Backoff(self._feed.name, self._stage, self._stop)
+                self.backoff.retry(self._run_in_child)
         finally:
             self._move.end()
 
     def _run_in_child(self) -> None:
-        self.backoff = Backoff(self._feed.name, self._stage, self._stop)
         with processes.Child(self._work) as child:
             for kind, content in child.messages(self._stop):
                 if kind == "error":
                     raise content
                 if kind == "poll":
                     tell_listeners(content)
+                elif content == _READY:
+                    self.backoff.end()
                 else:
                     self.backoff.cause, self.backoff.started = content
         if not self._stop.is_set():
-            raise StreamsError(
-                f"the {self._stage}'s process has ended. What is on the topics will be handled "
-                "when it runs again"
-            )
+            raise Unavailable(f"the {self._stage}'s process has ended, and is started again")
 
 
 @cache

@@ -68,7 +68,7 @@ def test_a_running_feed_moves_when_it_grows_and_a_killed_child_is_replaced(kafka
     first = moved(run)["ledger writer"]
     os.kill(first, signal.SIGKILL)
     eventually(lambda: moved(run)["ledger writer"] != first)
-    assert "process has ended" in run.events("service.failed")[0]["reason"]
+    assert "process has ended" in run.events("stage.waiting")[0]["reason"]
     run.stop(signal.SIGKILL)
     eventually(lambda: not any(map(is_running, moved(run).values())))
 
