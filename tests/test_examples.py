@@ -51,7 +51,7 @@ def test_grant_portal(project: Project, monkeypatch: pytest.MonkeyPatch) -> None
     [changed] = [delta for delta in project.ledger() if delta.op == "changed"]
     assert list(changed.changed_fields) == ["amount"]
     [quarantined] = project.results("quarantine list")
-    assert "status: 'unknown'" in quarantined["reason"]
+    assert 'status: "unknown"' in quarantined["reason"]
 
 
 def test_hotel_inventory(project: Project) -> None:

@@ -61,6 +61,15 @@ def is_part(name: str) -> bool:
     return bool(_PART_NUMBER.search(name))
 
 
+def parts_pattern(name: str) -> str | None:
+    """Give the pattern that matches a part's name and those of the other parts, if it is one."""
+    if _NO_DATA.search(name) or not (number := _PART_NUMBER.search(name)):
+        return None
+    before = name[: number.start()] + re.split("[0-9]", number[0])[0]
+    extension = "".join(re.findall(r"(?:\.[A-Za-z]+[0-9]?)+$", name))
+    return f"{glob.escape(before)}*{extension}"
+
+
 def without_run_id(path: str) -> str:
     """Give a part's path as it is in every export."""
     return _RUN_ID.sub("", path)

@@ -1,5 +1,6 @@
 """Reads a source twice, and puts what it learned into the text of a feed file."""
 
+import glob
 import os
 import re
 import textwrap
@@ -20,6 +21,7 @@ from streams.feed.file import NAME
 from streams.feed.places import is_remote
 from streams.feed.secrets import shown
 from streams.service.log import printable
+from streams.sources.file_versions import parts_pattern
 
 _WHY = {
     "ignore": "These changed in nearly every row. Deltas still carry them.",
@@ -39,7 +41,7 @@ class InitOptions:
     key: tuple[str, ...]
     headers: list[str]
     body: str | None = None
-    settings: dict[str, str]
+    settings: dict[str, Any]
     wait: float | None
 
 
@@ -66,7 +68,7 @@ def draft(addresses: Sequence[str], options: InitOptions) -> Draft:
         request |= {"method": "POST", "body": body_table(options.body, vault)}
     sources = [_source(address, request, vault) for address in addresses]
     os.environ.update(vault.values)
-    layouts = [samples.look_at(source, options.settings) for source in sources]
+    layouts = samples.look_at_all(sources, options.settings)
     _skip_trailer(layouts)
     source, layout = sources[-1], layouts[-1]
     place = shown(source.get("url") or source["path"])
@@ -88,7 +90,10 @@ def draft(addresses: Sequence[str], options: InitOptions) -> Draft:
         )
         raise SettingsError(f"{place}: {what}; a row has {', '.join(list(new.rows[0])[:20])}")
     rows = f"{len(new.rows):,} rows" if new.whole else f"the first {len(new.rows):,} rows"
-    notes = [*layout.notes, *(f"A poll will report: {trouble}." for trouble in new.troubles)]
+    notes = [
+        *dict.fromkeys(layout.notes),
+        *(f"A poll will report: {trouble}." for trouble in new.troubles),
+    ]
     notes += _doubts(proposal)
     if "path" in source and not is_remote(place):
         source = source | {"path": _relative(source["path"], options.output)}
@@ -102,7 +107,7 @@ def draft(addresses: Sequence[str], options: InitOptions) -> Draft:
         proposal=proposal,
         variables=used,
         notes=notes,
-        needs_editing=bool(proposal.repeats) or layout.partial,
+        needs_editing=bool(proposal.repeats) or layout.lacks_pages,
     )
 
 
@@ -117,7 +122,7 @@ def _source(address: str, request: dict[str, Any], vault: Vault) -> dict[str, An
     if is_remote(address):
         return {"type": "file", "path": without_secrets(address, vault)}
     path = os.path.expanduser(address)
-    if not os.path.exists(path):
+    if not (os.path.exists(path) or glob.glob(path, recursive=True)):
         raise SettingsError(
             f"{address.rpartition('@')[2].partition('?')[0]}: there is no such file. An address "
             "begins with https://"
@@ -126,7 +131,18 @@ def _source(address: str, request: dict[str, Any], vault: Vault) -> dict[str, An
         path.encode()
     except UnicodeEncodeError:
         raise SettingsError("the file's name is not UTF-8: rename it") from None
-    return {"type": "file", "path": path}
+    return {"type": "file", "path": _with_other_parts(Path(path)) or path}
+
+
+def _with_other_parts(path: Path) -> str | None:
+    """Give the pattern of a whole export, for its folder or for one of its parts."""
+    folder = path if path.is_dir() else path.parent
+    for part in sorted(folder.iterdir()) if path.is_dir() else [path] if path.exists() else []:
+        if (pattern := parts_pattern(part.name)) and (
+            path.is_dir() or len([*folder.glob(pattern)]) > 1
+        ):
+            return os.path.join(glob.escape(str(folder)), pattern)
+    return None
 
 
 def _read(source: dict[str, Any], layout: Layout) -> samples.SourceSample:
@@ -155,7 +171,7 @@ def _read(source: dict[str, Any], layout: Layout) -> samples.SourceSample:
     del layout.settings["paging"]
     # With the count, a poll of the first page alone says that it is not the whole.
     layout.settings |= {"total_at": pagings[0]["total_at"]} if "total_at" in pagings[0] else {}
-    layout.partial = True
+    layout.lacks_pages = True
     layout.notes.append(f"Only the first page is read: add [source.paging]. {failures[0]}.")
     return samples.read(source, layout)
 

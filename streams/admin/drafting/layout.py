@@ -10,17 +10,20 @@ from typing import IO, Any
 
 import msgspec
 
+from streams.admin.drafting.first_line import reads_like_a_row
 from streams.admin.drafting.json_rows import NOT_ROWS, find_rows, outside
-from streams.core.errors import PollFailed
+from streams.core.errors import PollFailed, SettingsError
 from streams.feed.secrets import uncut
 from streams.feed.source_settings import Formatted
+from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.columns import Columns
 from streams.sources.formats.content import Allowance, Content
+from streams.sources.formats.csv_dialect import CsvTable
 from streams.sources.formats.delimited import read_delimited
 from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, pick, reported_failure
 from streams.sources.formats.registry import FORMATS, format_of, read_as
 from streams.sources.formats.source_file import SourceFile
-from streams.sources.formats.workbook import read_workbook
+from streams.sources.formats.workbook import SHEETS, read_workbook
 from streams.sources.formats.xml_document import RowsNotFound, read_xml
 
 _LINES_KEPT = 200
@@ -124,7 +127,10 @@ class Layout:
     """The ways of paging that are still to be tried."""
     ends: Ends | None = None
     width: int = 0
-    partial: bool = False
+    sheet: str | None = None
+    other_sheets: list[str] = field(default_factory=list)
+    """The visible sheets of a workbook that are not read."""
+    lacks_pages: bool = False
     """Whether there are pages that the settings do not reach."""
     notes: list[str] = field(default_factory=list)
 
@@ -133,7 +139,7 @@ class _AnyColumns(Columns):
     """Before a key is known, the header is the first row that is about as full as most."""
 
     def __init__(self) -> None:
-        self._required, self._compared, self._declared = [], (), []
+        self.required, self._compared, self._declared = [], (), []
         self.with_comma = ()
         self.header: list[str] = []
 
@@ -155,6 +161,12 @@ class _AnyColumns(Columns):
         filled = [sum(bool(cell.strip()) for cell in ways[way]) for ways in lines]
         index = next(i for i, count in enumerate(filled) if count > min(width, max(filled)) / 2)
         self.header = [cell.strip() for cell in lines[index][way] if cell.strip()]
+        if reads_like_a_row(lines[index][way], [ways[way] for ways in lines[index + 1 :]]):
+            raise SettingsError(
+                f"line {index + 1} reads like a row, not like a header: name the table's "
+                f"{len(lines[index][way])} columns with --columns, as in --columns id,name,price. "
+                "If that line is the header, give its own names"
+            )
         return index, way
 
 
@@ -162,7 +174,7 @@ def find_layout(
     file: IO[bytes],
     allowance: Allowance,
     named: str | None,
-    given: dict[str, str],
+    given: dict[str, Any],
     *,
     ends: bool = True,
 ) -> Layout:
@@ -199,18 +211,25 @@ def find_layout(
         _read_json(content(), layout, named)
         return layout
     columns = _AnyColumns()
+    settings = Formatted(sheet=given.get("sheet"), columns=tuple(given.get("columns", ())))
+    table = SourceFile(content(), settings, columns)
     if layout.format == "xlsx":
-        rows = read_workbook(SourceFile(content(), Formatted(sheet=given.get("sheet")), columns))
+        rows = read_workbook(table)
     elif named in ("json", "jsonl"):
         raise PollFailed("it is not JSON" if text else "it is empty")
     else:
-        rows = read_delimited(SourceFile(content(), Formatted(), columns), ",;\t|")
+        rows = read_delimited(table, ",;\t|")
     with closing(rows):
-        next(rows, None)
+        first = next((item for item in rows if isinstance(item, RowBlock)), None)
+    layout.sheet = table.memory.sheet
+    layout.other_sheets = [name for name in table.found.get(SHEETS, ()) if name != layout.sheet]
+    if layout.other_sheets:
+        layout.settings["sheet"] = layout.sheet
+        layout.notes.append(f"Other sheets, for --sheet: {', '.join(layout.other_sheets)}.")
     layout.first_column, layout.width = columns.header[0], len(columns.header)
     if ends and layout.format != "xlsx":
         layout.ends = Ends.of(content())
-    if len(columns.header) > 1 and b"|".join(n.encode() for n in columns.header[:2]) in text:
+    if first and isinstance(first.table, CsvTable) and first.table.dialect.delimiter == "|":
         layout.settings["delimiter"] = "|"
     return layout
 

@@ -1,12 +1,13 @@
 """A first look at a source, and then some of its rows, through the readers that a poll uses."""
 
+import glob
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 
@@ -18,9 +19,10 @@ from streams.feed.file import Feed
 from streams.feed.places import failing_poll, filesystem, is_remote
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import FileSource, Formatted, HttpSource
+from streams.sources.file_versions import Listed, LocalFiles, RemoteFiles, is_part
 from streams.sources.formats.blocks import RowBlock, Unreadable
 from streams.sources.formats.content import Allowance
-from streams.sources.formats.items import Contradiction, PageEnd, ReadRequest
+from streams.sources.formats.items import Contradiction, PageEnd, Partial, ReadRequest
 from streams.sources.formats.registry import format_of
 from streams.sources.registry import open_source
 
@@ -51,7 +53,21 @@ def _reading() -> ReadRequest:
     return ReadRequest("", time.monotonic() + _READ_SECONDS)
 
 
-def look_at(source: dict[str, Any], given: dict[str, str], *, ends: bool = True) -> Layout:
+def look_at_all(
+    sources: Sequence[dict[str, Any]], given: dict[str, Any], *, ends: bool = True
+) -> list[Layout]:
+    """Find the layouts of several exports. Each is read at the first one's sheet, if it has it."""
+    layouts = [look_at(source, given, ends=ends) for source in sources]
+    sheet = layouts[0].sheet
+    return [
+        look_at(source, given | {"sheet": sheet}, ends=ends)
+        if sheet in layout.other_sheets
+        else layout
+        for source, layout in zip(sources, layouts, strict=True)
+    ]
+
+
+def look_at(source: dict[str, Any], given: dict[str, Any], *, ends: bool = True) -> Layout:
     """Find the layout of a [source] table's address. `given` is what the user adds to it.
 
     Without `ends`, a table in a file is not read to its end for its last lines.
@@ -60,9 +76,18 @@ def look_at(source: dict[str, Any], given: dict[str, str], *, ends: bool = True)
     allowance = Allowance(reading, feed.limits.source_bytes)
     if isinstance(feed.source, HttpSource):
         return _look_at_reply(feed, feed.source, reading, allowance, given)
-    named = format_of(Formatted(), source["path"])
-    with _opened(source["path"]) as file:
-        layout = find_layout(file, allowance, named, given, ends=ends)
+    with _listing(source["path"]) as (files, matches):
+        latest = max(reversed(matches), key=lambda match: (bool(match.size), match.modified or 0))
+        with files.opened(latest.path, allowance) as file:
+            layout = find_layout(
+                file, allowance, format_of(Formatted(), latest.path), given, ends=ends
+            )
+    named = format_of(Formatted(), latest.path)
+    if glob.has_magic(source["path"]) and any(is_part(match.name) for match in matches):
+        layout.settings["parts"] = True
+        layout.notes.append("The files are read together, as the parts of one export.")
+    elif len(matches) > 1:
+        layout.notes.append("The newest file is read. If they make one export, set parts = true.")
     return _naming_format(layout, named)
 
 
@@ -74,19 +99,19 @@ def _naming_format(layout: Layout, named: str | None) -> Layout:
 
 
 @contextmanager
-def _opened(template: str) -> Iterator[IO[bytes]]:
+def _listing(template: str) -> Iterator[tuple[LocalFiles | RemoteFiles, list[Listed]]]:
+    """Give the file that a path names, or else those that it matches, with their file system."""
     secrets = Secrets(Path.cwd())
     with secrets.naming(shown(template)), failing_poll(secrets, "cannot read"):
-        place = secrets.fill(template)
-        if is_remote(place):
-            system, path = filesystem(place, {}, secrets)
-            with system.open(path, "rb") as file:
-                yield file
-        elif Path(place).exists() and not Path(place).is_file():
+        path = secrets.fill(template)
+        files: LocalFiles | RemoteFiles = LocalFiles(Path.cwd())
+        if is_remote(path):
+            system, path = filesystem(path, {}, secrets)
+            files = RemoteFiles(system)
+        elif Path(path).exists() and not Path(path).is_file():
             raise SettingsError(f"{template}: name one file, not a folder, a pipe or a device")
-        else:
-            with Path(place).open("rb") as file:
-                yield file
+        is_pattern = glob.has_magic(path) and not files.exists(path)
+        yield files, files.matching(path) if is_pattern else [files.named(path)]
 
 
 def _look_at_reply(
@@ -94,7 +119,7 @@ def _look_at_reply(
     settings: HttpSource,
     reading: ReadRequest,
     allowance: Allowance,
-    given: dict[str, str],
+    given: dict[str, Any],
 ) -> Layout:
     from streams.sources.http_requests import open_client, page_call, requesting
 
@@ -141,6 +166,9 @@ def read(source: dict[str, Any], layout: Layout) -> SourceSample:
                 line, reason = getattr(troubles[0], "line", None), troubles[0].reason
                 sample.troubles.append(f"line {line}: {reason}" if line else reason)
             sample.doubted |= isinstance(item, Contradiction)
+            if isinstance(item, Partial):
+                layout.settings["partial"] = True
+                layout.notes.append("It lists only its latest items, so none is ever deleted.")
             pages += isinstance(item, PageEnd)
             if len(sample.rows) >= ROWS_MAX or size > _BYTES_MAX or pages > _PAGES_MAX:
                 sample.whole = False

@@ -45,6 +45,9 @@ def init_command(
     rows_at: Annotated[
         str | None, typer.Option(metavar="PATH", help="Where the rows are in JSON or XML.")
     ] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="The columns of a table without a header.")
+    ] = None,
     sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
     member: Annotated[str | None, typer.Option(help="The file in a zip archive.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The charset, if not UTF-8.")] = None,
@@ -65,7 +68,13 @@ def init_command(
     if output.exists() and not (force and output.suffix == ".toml"):
         advice = ", or pass --force" if output.suffix == ".toml" else ""
         raise SettingsError(f"{output} exists: name another file with --output{advice}")
-    given = {"rows_at": rows_at, "sheet": sheet, "member": member, "encoding": encoding}
+    given: dict[str, object] = {
+        "rows_at": rows_at,
+        "sheet": sheet,
+        "member": member,
+        "encoding": encoding,
+    }
+    given["columns"] = columns and [name.strip() for name in columns.split(",")]
     options = InitOptions(
         output=output,
         name=name or (output.stem if output.stem != "feed" and output.stem.isalnum() else None),

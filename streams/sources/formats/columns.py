@@ -55,7 +55,7 @@ class Columns:
         origins = (transform.origins(name) if transform else [name] for name in needed)
         self._choices = list(filter(None, origins))
         """For each field that a row needs, the columns that can give it."""
-        self._required = [name for names in self._choices for name in names]
+        self.required = [name for names in self._choices for name in names]
         self._may_quote = not feed.hides_values
         policy, documents = feed.policy, feed.documents
         optional = [
@@ -68,7 +68,7 @@ class Columns:
         self._compared = () if transform else policy.only
         self.with_comma = policy.numbers if policy.decimal == "," else ()
         """The columns whose numbers are compared with a decimal comma."""
-        self._declared = list(dict.fromkeys([*self._required, *filter(None, optional)]))
+        self._declared = list(dict.fromkeys([*self.required, *filter(None, optional)]))
 
     def missing(self, cells: Sequence[str], nested: bool = False) -> list[str]:
         """List the key columns that `cells` lacks. With `nested`, a key may lead into one."""
@@ -81,7 +81,7 @@ class Columns:
         ]
 
     def key_places(self, names: list[str]) -> list[int]:
-        return [at for at, name in enumerate(names) if name in self._required]
+        return [at for at, name in enumerate(names) if name in self.required]
 
     def lack(self, cells: Sequence[str], nested: bool = False) -> PollFailed:
         names = ", ".join(f"`{name}`" for name in self.missing(cells, nested))
@@ -90,6 +90,12 @@ class Columns:
             return PollFailed(f"it is empty: expected a header with {names or 'its columns'}")
         found = f"; found {found}" if self._may_quote else ""  # the line may be a row
         return PollFailed(f"there is no column {names}, which the feed file names{found}")
+
+    def given(self, names: Sequence[str]) -> list[str]:
+        """Check the names that `columns` gives to a table without a header."""
+        if self.missing(names):
+            raise PollFailed(f"`columns` under [source] lacks `{self.missing(names)[0]}`")
+        return list(names)
 
     def find_header(self, readings: Iterable[Sequence[list[str]]]) -> tuple[int, int]:
         """Say which of the first rows is the header, and which of the ways to read that row.
@@ -114,7 +120,7 @@ class Columns:
         cells, above = rival[2], best[2]
         if _filled(above) == 1 and _filled(cells) > 1:
             return True
-        if rival[0] != best[0] and not self._required:  # nothing tells a wide row from a header
+        if rival[0] != best[0] and not self.required:  # nothing tells a wide row from a header
             return False
         # A later row split by another delimiter is only a cell that happens to hold the key's name.
         if rival[0] != best[0] and rival[1] != best[1]:
@@ -124,7 +130,7 @@ class Columns:
         return _reach(cells) > (_reach(above) if padded else len(above))
 
     def _spelled(self, cells: list[str]) -> int:
-        return sum(name in cells for name in self._required)
+        return sum(name in cells for name in self.required)
 
     def _likeness(self, cells: list[str]) -> tuple[int, int]:
         return -len(self.missing(cells)), _filled(cells)

@@ -31,6 +31,7 @@ from streams.sources.formats.source_file import SourceFile
 
 _HEADER_SEARCH_BYTES = 1 << 20
 _CELLS_MAX = 1 << 20
+_PIECES_MAX = 20
 _LOST_SECTOR = bytes(512)
 _NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
 _BAD_QUOTE = (
@@ -40,6 +41,10 @@ _BAD_QUOTE = (
 _SWALLOWED = (
     "a quoted cell seems to hold other rows or cells: under [source], set quote = false if "
     "quotes are ordinary characters in this file, or quote = true if the cell is meant so"
+)
+_IN_PIECES = (
+    "these short lines together have the header's width, so they may be one row: put quotes around "
+    "a cell that holds a line break, or give each row all its delimiters"
 )
 
 
@@ -70,6 +75,10 @@ def _find_table(file: SourceFile, lines: Lines, delimiters: str) -> CsvTable:
         texts.append(_text(line[:_HEADER_SEARCH_BYTES]) + "\n")
         size += len(line)
     dialects = [Dialect(mark, file.settings.quote is not False) for mark in delimiters]
+    if columns := file.settings.columns:
+        rows = [text for text in texts if text.strip() and not skips(text[:-1])]
+        header = Header(file.columns, file.columns.given(columns), file.spellings)
+        return CsvTable(header, _fitting(dialects, rows, len(columns)))
     try:
         index, way = file.columns.find_header(
             [[] if skips(text[:-1]) else _first(dialect, texts[at:]) for dialect in dialects]
@@ -95,6 +104,21 @@ def _find_table(file: SourceFile, lines: Lines, delimiters: str) -> CsvTable:
     return CsvTable(Header(file.columns, cells, file.spellings), dialect)
 
 
+def _fitting(dialects: list[Dialect], lines: list[str], width: int) -> Dialect:
+    """Choose the dialect of a table without a header: that by which most lines have its width."""
+
+    def full_lines(dialect: Dialect) -> int:
+        return sum(len(cells) == width for cells in dialect.cells(lines, strict=False))
+
+    best = max(dialects, key=full_lines)
+    if lines and not full_lines(best):
+        raise PollFailed(
+            f"no line has the {width} cells that `columns` under [source] names: correct it, or "
+            "set `delimiter`"
+        )
+    return best
+
+
 class _Body:
     """The lines below the header."""
 
@@ -117,6 +141,8 @@ class _Body:
         self._unclosed_before = 0
         """A quote that opens above this line is known not to close. So no line is scanned twice."""
         self._lacks_line_end = False
+        self._short_row: tuple[int, str] = (0, "")
+        """The line of the last row that was short, and what its key looks like."""
 
     def items(self) -> Items:
         lines = self._lines
@@ -165,6 +191,9 @@ class _Body:
             cells = self._cells(record)
             if not self._header.is_row(cells):
                 return None
+            if length == 1 and (pieces := self._further_pieces(cells, number)):
+                record = b"\n".join([record, *lines.take(pieces)])
+                raise BadRow(_IN_PIECES)
             if self._file.settings.skip_lines != "" and is_prose(cells, self._header.width):
                 # The guard knows a last object without a key by its words: its digits may change.
                 self._notes.append(Unreadable(encode_exact({"(line)": cells[0]}), PROSE, number))
@@ -175,6 +204,37 @@ class _Body:
         except BadRow as error:
             return Unreadable.recoded(record, error, number, self._file.content.encoding)
         return None
+
+    def _further_pieces(self, cells: list[str], number: int) -> int:
+        """Count the next lines that make a short line a whole row, if a cell broke between them.
+
+        Among other short rows, those whose keys look alike are rows too.
+        """
+        width, reached, keys = self._header.width, len(cells), [self._key_look(cells)]
+        if reached >= width:
+            return 0
+        above, self._short_row = self._short_row, (number, keys[0])
+        while reached < width and len(keys) < _PIECES_MAX:
+            if (piece := self._short_line(len(keys) - 1)) is None:
+                return 0
+            reached += max(len(piece), 1) - 1
+            keys.append(self._key_look(piece))
+        below = self._short_line(len(keys) - 1)
+        has_neighbour = above == (number - 1, keys[0]) or self._key_look(below or []) == keys[0]
+        are_rows = has_neighbour and "9" in keys[0] and len(set(keys)) == 1
+        return len(keys) - 1 if reached == width and not are_rows else 0
+
+    def _short_line(self, ahead: int) -> list[str] | None:
+        line = self._lines.ahead(ahead)
+        if line is None or len(line) > _HEADER_SEARCH_BYTES or self._skips(_text(line)):
+            return None
+        cells = next(self._dialect.cells([_text(line)], strict=False), [])
+        return cells if len(cells) < self._header.width else None
+
+    def _key_look(self, cells: list[str]) -> str:
+        """Give a row's key with each run of digits as 9, and each run of letters as a."""
+        key = ",".join(cells[at][:80] for at in self._header.key_places or [0] if at < len(cells))
+        return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", key))
 
     def _record_length(self) -> int | None:
         """Count the lines of the next record. Give None if its quotes are broken."""

@@ -45,6 +45,10 @@ class Shape:
 
     def take_header(self, run: Run) -> int:
         """Learn the names of this run's columns. Returns how many of its items were no rows."""
+        if columns := self._file.settings.columns:
+            if self._names is None:
+                self._use(list(columns))
+            return 0
         if self._columns_at:
             given = run.carried.get(self._columns_at)
             if self._names is None or given != self._given:

@@ -1,17 +1,13 @@
 """One sheet of an xlsx workbook. Cells become the text that a CSV export would hold."""
 
 import datetime
-import fnmatch
-import io
 import itertools
-import re
-import zipfile
-import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from streams.core.errors import PollFailed
-from streams.core.rows.canonical import number_text
+from streams.core.errors import BadRow, PollFailed
+from streams.core.rows.canonical import encode_exact, number_text
 from streams.feed.tables import needing_extra
 from streams.sources.formats.blocks import Unreadable, in_blocks
 from streams.sources.formats.columns import (
@@ -22,17 +18,12 @@ from streams.sources.formats.columns import (
     skipper,
     totals_among,
 )
-from streams.sources.formats.content import Content
 from streams.sources.formats.items import Items
 from streams.sources.formats.source_file import SourceFile
+from streams.sources.formats.workbook_cells import CELLS_MAX, prepared
 
-# A sheet is held in memory whole, so `source_bytes` alone would be no bound.
-UNPACKED_BYTES_MAX = 1 << 30
-CELLS_MAX = 50_000_000
-_EXTENT = re.compile(rb'<(?:\w+:)?dimension ref="\w+:([A-Z]{1,3})([0-9]{1,9})"')
-_EXTENT_WITHIN_BYTES = 4096
-_ERROR_CELL = re.compile(rb'(<(?:\w+:)?c\s[^<>]*?\bt=)"e"')
-_TOO_LARGE = f"the workbook unpacks to more than {UNPACKED_BYTES_MAX >> 30} GiB: export it as CSV"
+SHEETS = "sheets"
+"""Found at this path: the names of the visible sheets."""
 _Rows = Iterator[Sequence[object]]
 
 
@@ -50,8 +41,11 @@ def _numbered(file: SourceFile) -> Iterator[tuple[int, bytes] | Unreadable]:
         if line % 4096 == 0:
             file.content.allowance.check(0)
         texts = _texts(cells, commas)
-        if header.is_row(texts) and not skips(",".join(texts)):
-            last.append((line, texts))
+        try:
+            if not skips(",".join(texts)) and header.is_row(texts):
+                last.append((line, texts))
+        except BadRow as error:
+            yield Unreadable(encode_exact(texts), str(error), line)
         if len(last) > FOOTER_ROWS:
             line, texts = last.popleft()
             yield line, header.to_json(texts)
@@ -62,99 +56,76 @@ def _numbered(file: SourceFile) -> Iterator[tuple[int, bytes] | Unreadable]:
         yield (line, row) if totals is None or index < totals else Unreadable(row, TOTALS, line)
 
 
-def _find_table(file: SourceFile) -> tuple[int, list[str], _Rows]:
-    """Give the header's row number, its cells and the rows below it.
+class _Table(NamedTuple):
+    header_line: int
+    titles: list[str]
+    rows: _Rows
 
-    The sheet is the named one, or the first, or else the only other that has the key's columns.
+
+def _find_table(file: SourceFile) -> _Table:
+    """Find the sheet and its header, and have the scope keep to that sheet.
+
+    It is the named one, or the one that was read before, or the first, or else the only other
+    that has the key's columns.
     """
-    skips = skipper(file.settings.skip_lines)
-    found: dict[str, tuple[int, list[str], _Rows]] = {}
-    failure = None
-    for name, rows in _sheets(_unpackable(file.content), file.settings.sheet):
-        first = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
-        try:
-            index, _ = file.columns.find_header(
-                [[] if skips(",".join(texts)) else texts] for texts in map(_texts, first)
-            )
-        except PollFailed as error:
-            failure = failure or error
-            continue
-        found[name] = index + 1, _texts(first[index]), itertools.chain(first[index + 1 :], rows)
-        if failure is None or len(found) > 1:
-            break
-    if len(found) == 1:
-        return found.popitem()[1]
-    both = f"the sheets {' and '.join(map(repr, found))} both have the key's columns"
-    cause = both if found else failure or "it has no visible sheet"
-    raise PollFailed(f"{cause}; `sheet` under [source] chooses the sheet")
-
-
-def _unpackable(content: Content) -> io.BytesIO:
-    file = io.BytesIO()
-    for chunk in content.chunks():
-        if file.write(chunk) and file.tell() > UNPACKED_BYTES_MAX:
-            raise PollFailed(_TOO_LARGE)
-    try:
-        archive = zipfile.ZipFile(file)
-        size = sum(member.file_size for member in archive.infolist())
-        if size > UNPACKED_BYTES_MAX:
-            raise PollFailed(_TOO_LARGE)
-        content.allowance.check(size - file.getbuffer().nbytes)
-        if archive.testzip():  # the library reads no checksum
-            raise zipfile.BadZipFile
-        with_errors = {}
-        for name in fnmatch.filter(archive.namelist(), "xl/worksheets/*.xml"):
-            sheet = archive.read(name)
-            _check_extent(sheet[:_EXTENT_WITHIN_BYTES])
-            if b't="e"' in sheet:
-                # The library gives an error as an empty cell, but a formula's text as it is.
-                with_errors[name] = _ERROR_CELL.sub(rb'\1"str"', sheet)
-        if with_errors:
-            with zipfile.ZipFile(file := io.BytesIO(), "w") as copy:
-                for name in dict.fromkeys(archive.namelist()):
-                    copy.writestr(name, with_errors.get(name) or archive.read(name))
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError):
-        raise PollFailed(
-            "it is cut short or damaged, has a password, or is no xlsx workbook: "
-            "save it as xlsx or CSV"
-        ) from None
-    file.seek(0)
-    return file
-
-
-def _check_extent(sheet_start: bytes) -> None:
-    """Empty cells take memory too, so one stray cell in a far corner would use it all up."""
-    if match := _EXTENT.search(sheet_start):
-        columns = sum((letter - 64) * 26**place for place, letter in enumerate(match[1][::-1]))
-        if columns * int(match[2]) > CELLS_MAX:
-            raise PollFailed(
-                f"a sheet reaches to {(match[1] + match[2]).decode()}, over {CELLS_MAX:,} cells: "
-                "delete its unused rows and columns, or export it as CSV"
-            )
-
-
-def _sheets(file: io.BytesIO, wanted: str | None) -> Iterator[tuple[str, _Rows]]:
-    """Give the wanted sheet, or else each visible one, with its name."""
     with needing_extra("xlsx"):
         import python_calamine as calamine
 
+    workbook, memory, wanted = prepared(file.content), file.memory, file.settings.sheet
     try:
-        book = calamine.CalamineWorkbook.from_filelike(file)
+        book = calamine.CalamineWorkbook.from_filelike(workbook.file)
         visible = calamine.SheetVisibleEnum.Visible
+        shown = file.found[SHEETS] = [s.name for s in book.sheets_metadata if s.visible == visible]
         if wanted and wanted not in book.sheet_names:
             raise PollFailed(f"there is no sheet {wanted!r}; found {', '.join(book.sheet_names)}")
-        shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+        wanted = wanted or (memory.sheet if memory.sheet in book.sheet_names else None)
+        tables: dict[str, _Table] = {}
+        failure = None
         for name in [wanted] if wanted else shown:
-            sheet = book.get_sheet_by_name(name)
-            yield name, sheet.iter_rows() if sheet.height else iter(())
+            try:
+                tables[name] = _table_of(file, _rows_of(book, name, workbook.too_wide))
+            except PollFailed as error:
+                failure = failure or error
+                continue
+            # If the sheet that was read before has gone, the first has no claim to take its place.
+            if len(tables) > 1 or not (failure or memory.sheet):
+                break
     except calamine.CalamineError as error:
         raise PollFailed(f"the workbook cannot be read: {error}") from None
+    if len(tables) == 1:
+        memory.sheet, table = tables.popitem()
+        return table
+    both = f"the sheets {' and '.join(map(repr, tables))} both have the key's columns"
+    cause = both if tables else failure or "it has no visible sheet"
+    raise PollFailed(f"{cause}; `sheet` under [source] chooses the sheet")
+
+
+def _rows_of(book: Any, name: str, too_wide: dict[str, str]) -> _Rows:
+    if name in too_wide:
+        raise PollFailed(
+            f"the sheet {name!r} reaches to {too_wide[name]}, over {CELLS_MAX:,} cells: "
+            "delete its stray cells, or export it as CSV"
+        )
+    sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+    rows: _Rows = sheet.iter_rows() if sheet.height else iter(())
+    return rows
+
+
+def _table_of(file: SourceFile, rows: _Rows) -> _Table:
+    first = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
+    if file.settings.columns:
+        return _Table(0, file.columns.given(file.settings.columns), itertools.chain(first, rows))
+    skips = skipper(file.settings.skip_lines)
+    index, _ = file.columns.find_header(
+        [[] if skips(",".join(texts)) else texts] for texts in map(_texts, first)
+    )
+    return _Table(index + 1, _texts(first[index]), itertools.chain(first[index + 1 :], rows))
 
 
 def _texts(cells: Sequence[object], commas: Sequence[int] = ()) -> list[str]:
     texts = [cell if type(cell) is str else _text(cell) for cell in cells]
     for at in commas:
-        if isinstance(cells[at], float):
+        if at < len(cells) and isinstance(cells[at], float):
             texts[at] = texts[at].replace(".", ",")
     return texts
 

@@ -3,105 +3,30 @@
 import re
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
-from html import escape
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
+from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from streams.core.errors import PollFailed
+from streams.core.errors import BadRow, PollFailed
 from streams.core.rows.canonical import NESTING_MAX, encode_exact
 from streams.sources.formats.blocks import ENCODING_HINT, Unreadable, in_blocks
 from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
 from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, ROOT, is_about_pages
-from streams.sources.formats.items import Items
+from streams.sources.formats.items import Items, Partial
 from streams.sources.formats.source_file import SourceFile
+from streams.sources.formats.xml_rows import Prefixes, RowMaker, attribute_fields, declared, local
 
-TEXT_FIELD = "#text"
-_SPACE = " \t\r\n"
-_BREAK = re.compile("[\r\n]")
 _FEEDS = {"rss": "rss.channel.item", "feed": "feed.entry", "RDF": "RDF.item"}
 _SOAP_FAULTS = ("Envelope.Body.Fault.faultstring", "Envelope.Body.Fault.Reason.Text")
 _DECLARED_CHARSET = re.compile(rb"""^(...<\?xml[^>]*?)\sencoding=["'][\w-]+["']""")
-_ELEMENTS_MAX = 200_000
+_TAGS_MAX = 1_000_000
+_UNKNOWN_ENTITY = re.compile(r"&(?!#|(?:amp|lt|gt|apos|quot);)([^\s&;<>]{1,80});")
 _PATHS_MAX = 1000
 _VALUE_CHARS_MAX = 1 << 16
 _Carried = dict[tuple[str, int], str]
 """A carried field's value, by its name and the number of the parent that has it."""
-
-
-@dataclass(slots=True)
-class Element:
-    name: str
-    attributes: dict[str, str]
-    content: "list[Element | str]" = field(default_factory=list)
-
-
-def local(name: str) -> str:
-    return name.rpartition(":")[2]
-
-
-def attribute_fields(attributes: dict[str, str]) -> dict[str, str]:
-    """Name each attribute without its prefix, unless that would give two of them one name."""
-    kept = {name: text for name, text in attributes.items() if name.partition(":")[0] != "xmlns"}
-    if len(set(map(local, kept))) < len(kept):
-        return {f"@{name}": text for name, text in kept.items()}
-    return {f"@{local(name)}": text for name, text in kept.items()}
-
-
-def unindented(text: str) -> str:
-    """Drop the white space at each end, if it holds a line break."""
-    core = text.strip(_SPACE)
-    before, _, after = text.partition(core) if core else (text, "", "")
-    return _kept(before) + core + _kept(after)
-
-
-def _kept(space: str) -> str:
-    return "" if _BREAK.search(space) else space
-
-
-def as_row(element: Element, lists: Container[str]) -> dict[str, Any]:
-    """`lists` holds the paths, from the row, of the children that are lists even when single."""
-    value = _value(element, lists, "")
-    return value if isinstance(value, dict) else {TEXT_FIELD: value}
-
-
-def _value(element: Element, lists: Container[str], above: str) -> Any:
-    fields: dict[str, Any] = attribute_fields(element.attributes)
-    children = [part for part in element.content if isinstance(part, Element)]
-    text = "".join(part for part in element.content if isinstance(part, str))
-    if not element.content and fields.get("@nil") in ("true", "1") and len(fields) == 1:
-        return None
-    if not children or text.strip(_SPACE):
-        # Where text and elements are mixed, their order matters, so they stay markup.
-        text = unindented(_markup(element) if children else text)
-        return (fields | {TEXT_FIELD: text} if text else fields) if fields else text
-    groups: dict[str, list[Any]] = {}
-    for child in children:
-        groups.setdefault(child.name, []).append(_value(child, lists, f"{above}{child.name}."))
-    for name, values in groups.items():
-        if len(values) > 1 or above + name in lists:
-            fields[name] = values
-        elif isinstance(values[0], dict) and TEXT_FIELD in values[0]:
-            # So that <guid isPermaLink="false">7</guid> is the same key as <guid>7</guid>.
-            fields[name] = values[0].pop(TEXT_FIELD)
-            fields |= {f"{name}.{attribute}": text for attribute, text in values[0].items()}
-        else:
-            fields[name] = values[0]
-    return fields
-
-
-def _markup(element: Element) -> str:
-    parts = []
-    for part in element.content:
-        if isinstance(part, str):
-            parts.append(escape(part, quote=False))
-        else:
-            attributes = sorted(attribute_fields(part.attributes).items())
-            listed = "".join(f' {name[1:]}="{escape(text)}"' for name, text in attributes)
-            parts.append(f"<{part.name}{listed}>{_markup(part)}</{part.name}>")
-    return "".join(parts)
 
 
 def read_xml(file: SourceFile) -> Items:
@@ -110,7 +35,10 @@ def read_xml(file: SourceFile) -> Items:
     if file.settings.carry:
         # A parent's fields may follow its rows, so a first pass looks for them alone.
         list(_Walk(file, carried, builds=False).rows())
-    yield from in_blocks(_Walk(file, carried, builds=True).rows())
+    walk = _Walk(file, carried, builds=True)
+    yield from in_blocks(walk.rows())
+    if walk.is_news_feed and file.settings.partial is None:
+        yield Partial()
 
 
 def _plain(path: str) -> str:
@@ -127,7 +55,8 @@ class _Walk:
         self._carried = carried
         self._builds = builds
         self._rows_at = _plain(settings.rows_at or "")
-        self._lists = set(map(_plain, settings.lists))
+        lists = {*map(_plain, settings.lists), *settings.lists}
+        self._maker = RowMaker(lists, file.memory, file.columns.required)
         self._carry = {name: self._with_parent(_plain(at)) for name, at in settings.carry.items()}
         self._wanted = {*file.wanted, *_SOAP_FAULTS, *(at for at, _ in self._carry.values())}
         self._wanted.discard(ENVELOPE)  # an element named `:` has that path
@@ -136,17 +65,28 @@ class _Walk:
         self._counts: Counter[str] = Counter()
         self._texts: dict[str, str] = {}
         self._envelope: dict[str, Any] = {}
-        self._open: list[Element] = []
-        self._depth = self._elements = self._line = self._held_from = 0
-        self._too_large = False
+        self._prefixes: list[Prefixes] = [()]
+        """Those that are declared inside each of them, after those of the document."""
+        self._held_from = self._tags_held = 0
+        self._has_dtd = False
         self._done: list[tuple[int, bytes] | Unreadable] = []
         # Unless the feed names a charset, the document's own declaration counts.
         self._is_recoded = file.content.encoding != "utf-8"
         self._parser = parser = expat.ParserCreate("utf-8" if self._is_recoded else None)
         parser.buffer_text = parser.specified_attributes = True
-        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
-        parser.CharacterDataHandler = self._text
         parser.EntityDeclHandler = parser.SkippedEntityHandler = self._refuse_entity
+        parser.StartDoctypeDeclHandler = self._note_dtd
+        self._leave_row()
+        # Where a DTD might declare it, the parser drops an unknown entity from an attribute. So
+        # a second one is given no handler for tags, and then passes them on as they are written.
+        self._tag_reader = tags = expat.ParserCreate("utf-8" if self._is_recoded else None)
+        tags.DefaultHandler = self._check_tag
+        tags.CharacterDataHandler = tags.CommentHandler = lambda _text: None
+
+    @property
+    def is_news_feed(self) -> bool:
+        """Whether the rows are those of RSS or Atom, which list only the latest."""
+        return self._rows_at in _FEEDS.values()
 
     def rows(self) -> Iterator[tuple[int, bytes] | Unreadable]:
         content, size = self._file.content, 0
@@ -158,9 +98,14 @@ class _Walk:
                     chunk = chunk.lstrip().replace(b"?>", b"?>" + space, 1)
                 if not size and chunk.startswith(BOM_UTF8):  # it outranks the declaration
                     chunk = _DECLARED_CHARSET.sub(rb"\1", chunk)
+                is_prolog = not self._counts
                 self._parser.Parse(chunk)
+                if self._has_dtd or (is_prolog and not self._counts):
+                    self._tag_reader.Parse(chunk)
+                is_held = self._held_from < size
+                self._tags_held = self._tags_held + chunk.count(b"<") if is_held else 0
                 size += len(chunk)
-                if size - self._held_from > HELD_BYTES_MAX:
+                if size - self._held_from > HELD_BYTES_MAX or self._tags_held > _TAGS_MAX:
                     raise PollFailed(f"line {self._parser.CurrentLineNumber}: {TOO_LONG}")
                 yield from self._done
                 self._done.clear()
@@ -188,20 +133,27 @@ class _Walk:
         return path, ".".join(step for step, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def _start(self, name: str, attributes: dict[str, str]) -> None:
-        name = local(name)
-        if not self._depth:
-            self._held_from = self._parser.CurrentByteIndex
-            if not self._enter(name, attributes):
-                return
-            self._elements, self._line, self._too_large = 0, self._parser.CurrentLineNumber, False
-        self._depth += 1
-        self._elements += 1
-        self._too_large |= self._depth > NESTING_MAX or self._elements > _ELEMENTS_MAX
-        if self._builds and not self._too_large:
-            element = Element(name, attributes)
-            if self._open:
-                self._open[-1].content.append(element)
-            self._open.append(element)
+        parser = self._parser
+        self._held_from = parser.CurrentByteIndex
+        if not self._enter(local(name), attributes):
+            return
+        builder, line = TreeBuilder(), parser.CurrentLineNumber
+        row, close = builder.start(name, attributes), builder.end
+
+        def end(tag: str) -> None:
+            if close(tag) is row:
+                self._leave_row()
+                if self._builds:
+                    self._done.append(self._finished(row, line))
+
+        # Within a row, the parser hands all but the end tags straight to the builder.
+        parser.StartElementHandler, parser.CharacterDataHandler = builder.start, builder.data
+        parser.EndElementHandler = end
+
+    def _leave_row(self) -> None:
+        parser = self._parser
+        parser.StartElementHandler, parser.CharacterDataHandler = self._start, self._text
+        parser.EndElementHandler = self._end
 
     def _enter(self, name: str, attributes: dict[str, str]) -> bool:
         """Take an element that is in no row, and say whether it is a row."""
@@ -216,6 +168,7 @@ class _Walk:
         if len(self._above) > NESTING_MAX:
             raise PollFailed(f"the XML is nested more than {NESTING_MAX} levels deep")
         self._above.append(path)
+        self._prefixes.append(self._prefixes[-1] + declared(attributes.items()))
         fields = attribute_fields(attributes)
         if self._leads_to_rows(path):
             self._keep({f"{path}.{name}".replace(".@", "."): t for name, t in fields.items()})
@@ -244,31 +197,21 @@ class _Walk:
             self._envelope |= members
 
     def _text(self, text: str) -> None:
-        if not self._depth:
-            self._held_from = self._parser.CurrentByteIndex
-            for path, before in self._texts.items():
-                if len(before) < _VALUE_CHARS_MAX:
-                    self._texts[path] = (before + text)[:_VALUE_CHARS_MAX]
-        elif self._open and not self._too_large:
-            self._open[-1].content.append(text)
+        self._held_from = self._parser.CurrentByteIndex
+        for path, before in self._texts.items():
+            if len(before) < _VALUE_CHARS_MAX:
+                self._texts[path] = (before + text)[:_VALUE_CHARS_MAX]
 
     def _end(self, _name: str) -> None:
-        if not self._depth:
-            if (path := self._above.pop()) in self._texts:
-                self._note(path, self._texts.pop(path).strip())
-            return
-        self._depth -= 1
-        if self._depth and not self._too_large:
-            del self._open[-1:]
-        elif not self._depth and self._builds:
-            self._done.append(self._finished(self._open[0]))
-            self._open.clear()
+        self._prefixes.pop()
+        if (path := self._above.pop()) in self._texts:
+            self._note(path, self._texts.pop(path).strip())
 
-    def _finished(self, element: Element) -> tuple[int, bytes] | Unreadable:
-        if self._too_large:
-            reason = f"the row has over {_ELEMENTS_MAX:,} elements, or {NESTING_MAX} levels of them"
-            return Unreadable(encode_exact([element.name, element.attributes]), reason, self._line)
-        row: dict[str, Any] = as_row(element, self._lists)
+    def _finished(self, element: Element, line: int) -> tuple[int, bytes] | Unreadable:
+        try:
+            row = self._maker.row(element, self._prefixes[-1])
+        except BadRow as error:
+            return Unreadable(encode_exact([local(element.tag), element.attrib]), str(error), line)
         for name, (_, parent) in self._carry.items():
             if name in row:
                 raise PollFailed(
@@ -276,7 +219,7 @@ class _Walk:
                 )
             if (value := self._carried.get((name, self._counts[parent]))) is not None:
                 row[name] = value
-        return self._line, encode_exact(row)
+        return line, encode_exact(row)
 
     def _note(self, path: str, text: str) -> None:
         if path in _SOAP_FAULTS:
@@ -288,11 +231,16 @@ class _Walk:
             if at == path:
                 self._carried.setdefault((name, self._counts[parent]), text)
 
+    def _note_dtd(self, *_: object) -> None:
+        self._has_dtd = True
+
+    def _check_tag(self, markup: str) -> None:
+        is_tag = markup.startswith("<") and not markup.startswith("<?")
+        if is_tag and (entity := _UNKNOWN_ENTITY.search(markup)):
+            raise _not_expanded(entity[1], self._tag_reader.CurrentLineNumber)
+
     def _refuse_entity(self, name: str, *_: object) -> None:
-        raise PollFailed(
-            f"line {self._parser.CurrentLineNumber}: the entity &{name}; is not expanded, as none "
-            "is but the five of XML itself: replace it with its text"
-        )
+        raise _not_expanded(name, self._parser.CurrentLineNumber)
 
     def _check_path(self) -> None:
         """Tell a list that is empty from a `rows_at` that is wrong, or an error page."""
@@ -304,6 +252,13 @@ class _Walk:
         repeated = (path for path, count in counts.items() if count > 1)
         cause = f"there is no `{self._rows_at}`" if self._rows_at else "it is no RSS or Atom feed"
         raise RowsNotFound(cause, next(repeated, next(reversed(counts)).rpartition(".")[0]))
+
+
+def _not_expanded(entity: str, line: int) -> PollFailed:
+    return PollFailed(
+        f"line {line}: the entity &{entity}; is not expanded, as none is but the five of XML "
+        "itself: replace it with its text"
+    )
 
 
 class RowsNotFound(PollFailed):

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import threading
 import tomllib
 import zipfile
@@ -18,6 +19,7 @@ import pytest
 from typer.testing import CliRunner
 
 from streams.admin.drafting.address import Vault, without_secrets
+from streams.admin.drafting.first_line import reads_like_a_row
 from streams.cli.app import app
 from streams.core.errors import StreamsError
 from streams.feed.connections import Connections
@@ -308,3 +310,61 @@ def test_whatever_may_be_a_secret_leaves_the_address(rest, secret):
 )
 def test_a_plain_address_stays_as_it_is(rest):
     assert without_secrets(f"https://api.example{rest}", Vault()) == f"https://api.example{rest}"
+
+
+def test_a_table_without_a_header_needs_its_columns_named():
+    save("a.csv", "101,red,5\n102,blue,6\n103,green,7\n")
+    with pytest.raises(StreamsError, match=r"line 1 reads like a row.*3 columns with --columns"):
+        init("a.csv")
+    written = init("a.csv", "--columns", "id, colour,n")
+    assert (written["key"], written["source"]["columns"]) == (["id"], ["id", "colour", "n"])
+    assert poll().new == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "is_row"),
+    [
+        ("A-1|red\nA-2|blue\n", True),
+        ("ann,red\nbob,red\n", True),
+        ("2026-01-01;1,5\n2026-01-02;2\n", True),
+        ("2001,ann\n7,bob\n", True),
+        ("country,2019,2020\nFR,5,6\nDE,7,8\n", False),
+        ("size,1,2,3\nS,5,6,9\nM,7,8,2\n", False),
+        ("id,500,1000\n1,5,6\n2,7,8\n", False),
+        ("name,q1\nann,5\nbob,6\n", False),
+        ("name,address1\nann,12b\nbob,Elm\n", False),
+        ("name,city\nann,Oslo\nname,city\n", False),
+    ],
+)
+def test_which_first_lines_read_like_a_row(text, is_row):
+    first, *below = (re.split("[;|]" if re.search("[;|]", text) else ",", n) for n in text.split())
+    assert reads_like_a_row(first, below) is is_row
+
+
+@pytest.mark.parametrize("address", ["out", "out/*.csv", "out/part-00001-c000.csv"])
+def test_an_export_in_parts(address):
+    Path("out").mkdir()
+    for name in ("_SUCCESS", ".part-00000-c000.csv.crc"):
+        save(f"out/{name}", "")
+    for number in range(2):
+        save(f"out/part-0000{number}-c000.csv", f"id,n\n{number}1,5\n{number}2,5\n")
+    assert init(address)["source"]["parts"] is True
+    assert poll().new == 4
+
+
+def test_the_sheet_is_written_down_where_there_are_several():
+    for name, order in (("old.xlsx", "AB"), ("new.xlsx", "BA")):
+        book = openpyxl.Workbook()
+        del book["Sheet"]
+        for title in order:
+            book.create_sheet(title).append(["id"])
+            book[title].append([title])
+        book.save(name)
+    written = init("old.xlsx", "new.xlsx")
+    assert written["source"]["sheet"] == "A"
+    assert "for --sheet: B" in written["said"]
+
+
+def test_a_news_feed_is_partial():
+    save("a.rss", "<rss><channel><item><guid>1</guid></item></channel></rss>")
+    assert init("a.rss")["source"]["partial"] is True
