@@ -32,7 +32,7 @@ from streams.stages.poller.documents import points_at_document
 from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.store.db.database import Database
-from streams.store.ledger import entries, epochs, erasures, holds, polls
+from streams.store.ledger import decisions, entries, epochs, erasures, holds, polls
 from streams.store.tables.scopes import Memory, ScopeRecord
 from streams.store.topology import Topology
 
@@ -74,6 +74,7 @@ def reprocess(
             raise SettingsError(f"{feed.path}: both feeds must have a [cursor], or neither")
         target = choose_mode(Connections(home=Path(scratch))) if dry_run else mode
         with open_poller(replace(feed, documents=None), target, stop, NoSource()) as poller:
+            decisions.record(poller.database, feed.name, epochs.REPROCESSED, {"from": live})
             theirs = holds.in_force(holds.events(poller.database, feed.name))
             for event in held:
                 if event.key_bytes not in theirs:

@@ -9,7 +9,7 @@ from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.position import Earlier, SinkPosition
 from streams.core.protocol.records import DeltaRecord
 from streams.feed.file import Feed
-from streams.feed.sink_settings import KafkaSettings, SinkSettings, SqlSettings
+from streams.feed.sink_settings import KafkaSettings, SinkSettings
 from streams.modes.mode import Mode, Positions
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, epochs, lineage, timeline
@@ -42,7 +42,7 @@ def skip(
 ) -> DeltaRecord:
     """Pass over the delta that a sink or a stopped group is at, and keep it as a dead letter."""
     with mode.open_database() as database:
-        if sink_named(feed, name):
+        if sink_named(feed, name) or sink_states.load(database, feed.name, name):
             return _skip_in_sink(database, feed.name, name, delta_id, reason, by)
         positions.check_group(name)
         skipped = []
@@ -116,7 +116,7 @@ def remove(feed: Feed, name: str, mode: Mode, *, reason: str) -> None:
 def move_sink_back(database: Database, feed: str, name: str, seqs: list[int], epoch: Epoch) -> None:
     """Move a sink back, even while it runs. Dead letters that it will meet again go."""
     while state := sink_states.load(database, feed, name):
-        moved = sink_states.first_position(epoch, seqs)
+        moved = sink_states.first_position(epoch, seqs, state.position.moves + 1)
         if state.position.epoch == epoch.number:
             moved = state.position.moved_back(seqs)
         with database.transaction(f"sink {feed} {name}"):
@@ -158,7 +158,7 @@ def resend(
     if not letters:
         return
     _record_letters(database, feed.name, "dead_letters.resent", name, letters, why, by)
-    if isinstance(sink, SqlSettings) or (isinstance(sink, KafkaSettings) and sink.format == "rows"):
+    if sink.keeps_rows:
         # An old row must not land on a newer one, so all that followed it is applied again.
         epoch = epochs.required(database, feed.name, state.position.epoch)
         if any(letter.epoch != epoch.number for letter in letters):  # from before `feed move`
@@ -210,8 +210,8 @@ class Move(msgspec.Struct, frozen=True):
 
 def replay(feed: Feed, group: str, since: str | None, mode: Mode, *, dry_run: bool) -> list[Move]:
     """Move a sink or a stopped group back to the first poll since a time, or to the start."""
-    if sink_named(feed, group):
-        with mode.open_database() as database:
+    with mode.open_database() as database:
+        if sink_named(feed, group) or sink_states.load(database, feed.name, group):
             return _replay_sink(database, feed.name, group, since, dry_run)
     positions.check_group(group)
     moves: list[Move] = []
@@ -243,6 +243,12 @@ def _replay_sink(
     database: Database, feed: str, name: str, since: str | None, dry_run: bool
 ) -> list[Move]:
     state = sink_states.load(database, feed, name)
+    latest = epochs.required(database, feed)
+    if state is None and (time := epochs.reprocessed_at(database, latest)):
+        past_history = timeline.seqs_before(database, latest, time)
+        state = sink_states.SinkState(sink_states.first_position(latest, past_history))
+        if not dry_run:
+            sink_states.create(database, feed, name, state.position)
     if state is None:
         raise SettingsError(f"the sink {name} has not run yet, so it has nothing to get again")
     epoch = epochs.required(database, feed, state.position.epoch)
@@ -266,3 +272,26 @@ def _target(database: Database, epoch: Epoch, since: str | None) -> tuple[Earlie
         for left in line[line.index(start) : -1]
         for n, head in enumerate(timeline.seqs_before(database, left, None))
     ]
+
+
+def relay_as_sink(feed: Feed, settings: KafkaSettings, mode: Mode) -> None:
+    """Give a new relay the position that release 0.1 kept in a group of its name."""
+    with mode.open_database() as database:
+        epoch = epochs.required(database, feed.name)
+
+        def adopt(epoch: Epoch, stored: Positions) -> None:
+            if not stored:
+                return
+            if any(at.earlier for at in stored.values()):
+                raise StreamsError(
+                    f"the group {settings.name} is still reading from before a move: let the "
+                    "earlier release catch up, or remove it with `streams subscriber remove`"
+                )
+            epoch = epochs.required(database, feed.name, max(at.epoch for at in stored.values()))
+            seqs = [stored[n].seq if n in stored else 0 for n in range(epoch.partitions)]
+            position = sink_states.first_position(epoch, seqs)
+            sink_states.create(database, feed.name, settings.name, position)
+
+        if not sink_states.load(database, feed.name, settings.name):
+            mode.move_group(database, epoch, settings.name, adopt)
+            mode.remove_group(database, epoch, settings.name)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from streams.core.protocol.delta_filter import EVERYTHING, DeltaFilter
 from streams.core.protocol.records import Op
 from streams.feed.source_settings import Auth, Text, Tls
 from streams.feed.tables import Duration, Positive, Table
@@ -12,6 +13,7 @@ from streams.feed.tables import Duration, Positive, Table
 ColumnType = Literal["text", "integer", "decimal", "float", "boolean", "timestamp", "date", "json"]
 TopicFormat = Literal["json", "rows", "debezium", "confluent-avro"]
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_ONLY_FOR_DELTAS = ("ops", "fields", "when", "batch", "template", "dead_letter_after")
 _TABLE = re.compile(r"([^.\0]{1,63}\.)?[^.\0]{1,63}")
 
 
@@ -26,11 +28,35 @@ class SinkTable(Table, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
             raise ValueError("a sink's `name` takes up to 100 letters, digits, '.', '_' and '-'")
+        filters = (getattr(self, name, None) for name in ("ops", "fields", "when"))
+        if self.must_be_whole and (self.start == "now" or any(filters)):
+            raise ValueError("this target must be whole: take out `ops`, `fields`, `when`, `start`")
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether the target holds each key's last row, and must never get an old one last."""
+        return False
+
+    @property
+    def must_be_whole(self) -> bool:
+        return self.keeps_rows
+
+    @property
+    def sends_findings(self) -> bool:
+        return False
+
+    def filter(self) -> DeltaFilter:
+        """Raises if `when` is wrong, which stops this sink and not its feed."""
+        return EVERYTHING
 
 
 class FilteredSinkTable(SinkTable, frozen=True, kw_only=True):
     ops: Annotated[tuple[Op, ...], msgspec.Meta(min_length=1)] | None = None
     fields: Annotated[tuple[Text, ...], msgspec.Meta(min_length=1)] | None = None
+    when: Text | None = None
+
+    def filter(self) -> DeltaFilter:
+        return DeltaFilter(ops=self.ops or (), fields=self.fields or (), when=self.when)
 
 
 class SqlSettings(SinkTable, tag="sql", frozen=True, kw_only=True):
@@ -48,13 +74,17 @@ class SqlSettings(SinkTable, tag="sql", frozen=True, kw_only=True):
             raise ValueError("the table streams_sinks holds the sinks' positions: choose another")
         if len(set(names)) < len(names):
             raise ValueError("`history_table` must differ from `table`")
-        if self.start == "now":
-            raise ValueError("a table must hold every row, so it begins with the current ones")
+
+    @property
+    def keeps_rows(self) -> bool:
+        return True
 
 
 class WebhookSettings(FilteredSinkTable, tag="webhook", frozen=True, kw_only=True):
     url: Text
+    send: Literal["deltas", "findings"] = "deltas"
     secret: Text | None = None
+    concurrency: Annotated[int, msgspec.Meta(ge=1, le=128)] = 1
     batch: Annotated[int, msgspec.Meta(ge=1, le=10_000)] | None = None
     format: Literal["standard", "slack", "teams"] | None = None
     template: Text | None = None
@@ -68,6 +98,13 @@ class WebhookSettings(FilteredSinkTable, tag="webhook", frozen=True, kw_only=Tru
         super().__post_init__()
         if self.template and self.format == "standard":
             raise ValueError('`template` is for format = "slack" or "teams"')
+        for name in _ONLY_FOR_DELTAS if self.sends_findings else ():
+            if getattr(self, name):
+                raise ValueError(f'`{name}` is for deltas, not for send = "findings"')
+
+    @property
+    def sends_findings(self) -> bool:
+        return self.send == "findings"
 
 
 class FilesSettings(FilteredSinkTable, tag="files", frozen=True, kw_only=True):
@@ -75,10 +112,9 @@ class FilesSettings(FilteredSinkTable, tag="files", frozen=True, kw_only=True):
     format: Literal["jsonl", "parquet", "ledger"] = "jsonl"
     options: dict[str, Any] = msgspec.field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.format == "ledger" and (self.ops or self.fields or self.start == "now"):
-            raise ValueError("a chain must be whole: take out `ops`, `fields` and `start`")
+    @property
+    def must_be_whole(self) -> bool:
+        return self.format == "ledger"
 
 
 class KafkaSettings(FilteredSinkTable, tag="kafka", frozen=True, kw_only=True):
@@ -90,8 +126,10 @@ class KafkaSettings(FilteredSinkTable, tag="kafka", frozen=True, kw_only=True):
         super().__post_init__()
         if self.with_schema and self.format != "debezium":
             raise ValueError('`with_schema` is for format = "debezium"')
-        if self.format == "rows" and (self.ops or self.fields or self.start == "now"):
-            raise ValueError("this topic must hold every row: take out `ops`, `fields` and `start`")
+
+    @property
+    def keeps_rows(self) -> bool:
+        return self.format == "rows"
 
 
 SinkSettings = SqlSettings | WebhookSettings | FilesSettings | KafkaSettings

@@ -120,17 +120,20 @@ def stale_head(
 
 def add_sinks(status: Status, feed: Feed, database: Database, epoch: Epoch) -> None:
     """Add a group for each sink, and the findings that only the ledger's tables show."""
-    heads = [entries.head(database, place).seq for place in epoch.places] if feed.sink else []
-    for settings in feed.sink:
-        name, state = settings.name, sink_states.load(database, feed.name, settings.name)
+    names = {settings.name: settings for settings in feed.sink}
+    relays = [name for name in sink_states.names(database, feed.name) if name.endswith(".relay")]
+    heads = [entries.head(database, one).seq for one in epoch.places] if names or relays else []
+    for name in dict.fromkeys([*names, *relays]):
+        settings, state = names.get(name), sink_states.load(database, feed.name, name)
         if state is None:
-            start = heads if settings.start == "now" else None
-            state = SinkState(sink_states.first_position(epoch, start), None)
-        lags = [_lag(database, epoch, state, n, head, status.at) for n, head in enumerate(heads)]
-        group = Group(name=name, role="sink", members=None, partitions=lags)
-        if group.messages:
-            group.members = int(database.is_leased(sink_states.lease_name(feed.name, name)))
-        status.groups.append(group)
+            start = heads if settings and settings.start == "now" else None
+            state = SinkState(sink_states.first_position(epoch, start))
+        if not (state.announced or (settings and settings.sends_findings)):
+            lags = [_lag(database, epoch, state, *head, status.at) for head in enumerate(heads)]
+            group = Group(name=name, role="sink", members=None, partitions=lags)
+            if group.messages:
+                group.members = int(database.is_leased(sink_states.lease_name(feed.name, name)))
+            status.groups.append(group)
         if failure := state.failure:
             message, step = f"the sink {name} cannot deliver", command("sink", feed, "--once")
             if failure.delta:

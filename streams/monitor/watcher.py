@@ -91,7 +91,8 @@ class Watcher:
         watched = self._compare(status.groups)
         usual = status.polls.usual_seconds if status.polls else 0
         status.findings += verdicts.of_polls(feed, status, self._listed(status))
-        for group in status.groups:
+        failing = {finding.group for finding in status.findings if finding.code == "sink_failing"}
+        for group in (group for group in status.groups if group.name not in failing):
             status.findings += verdicts.of_group(feed, group, watched[group.name], usual)
         return status
 

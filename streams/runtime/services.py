@@ -15,12 +15,12 @@ from streams.core.protocol.records import Report
 from streams.core.protocol.storm import is_storm
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import time_text
-from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode, Service
 from streams.modes.stage_process import FeedSize, MovingStage
 from streams.runtime.pipeline import open_poller
+from streams.runtime.sinks import runner_for
 from streams.service.backoff import Backoff
 from streams.service.poll_log import log_storm
 from streams.stages.poller.poll import PollOptions
@@ -118,7 +118,7 @@ def _sinks(feed: Feed, mode: Mode) -> Makers:
     now = time_text(datetime.now(UTC))  # before the poller starts
 
     def make(settings: SinkSettings, launch: Launch) -> Service:
-        return SinkRunner(feed, settings, mode, launch.stop, now)
+        return runner_for(feed, settings, mode, launch.stop, now)
 
     return {f"sink {settings.name}": partial(make, settings) for settings in feed.sink}
 

@@ -34,6 +34,7 @@ MIGRATIONS = {  # PostgreSQL's and SQLite's. A ledger records only how many it h
     "008_paging.sql": ["c5cc1980851e", "f2dfb7b1ba36"],
     "009_retention.sql": ["2c337bccc2de", "9d8420cb95d5"],
     "010_outlines.sql": ["48d40eaed1b3", "80c26af7477d"],
+    "011_announcements.sql": ["072d5cee4556", "072d5cee4556"],
 }
 # Those without a `format` are only in the ledger, whose version is its number of migrations.
 RECORDS = {
@@ -41,7 +42,7 @@ RECORDS = {
     '"earlier":{"epoch":1,"seqs":[5]}}',
     FeedPosition: '{"format":1,"feed":"f","epoch":1,"seqs":[3],"history":"h","last_id":"ab"}',
     SinkPosition: '{"format":1,"epoch":1,"began_at":"t","seqs":[3,0],"moves":1,"last":[0,"ab"],'
-    '"replay_to":[4,0]}',
+    '"replay_to":[4,0],"ahead":[[0,5,6]]}',
     Epoch: '{"feed":"f","number":2,"key_fields":["id"],"partitions":1,"topic_ids":{"deltas":"x"},'
     '"began_at":"t","cluster":"c","inherited":[7]}',
     Statement: '{"at":"t","by":"ada","reason":"r","detail":{"scope":""}}',

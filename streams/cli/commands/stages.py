@@ -29,7 +29,6 @@ from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import time_text
-from streams.delivery.sinks.runner import catch_up
 from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
@@ -38,6 +37,7 @@ from streams.queries.page import feed_time
 from streams.runtime.pipeline import open_poller, run_once
 from streams.runtime.serve import serve
 from streams.runtime.services import SERVICES
+from streams.runtime.sinks import catch_up
 from streams.service.log import hushed, log
 from streams.service.poll_log import POLL_EVENTS, listening
 from streams.service.processes import spare_process

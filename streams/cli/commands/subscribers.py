@@ -1,5 +1,6 @@
 """The commands for subscribers, sinks and their dead letters."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated
@@ -12,6 +13,7 @@ from streams.admin.subscribers import (
     chosen_letters,
     drop,
     next_deltas,
+    relay_as_sink,
     remove,
     replay,
     resend,
@@ -25,14 +27,12 @@ from streams.cli.output import brief, key_label, print_json, print_table, say
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.records import delta_object
 from streams.core.rows.instants import time_text
-from streams.delivery.sinks.relay import Relay
-from streams.delivery.sinks.topic_formats import encoder
-from streams.feed.sink_settings import TopicFormat
-from streams.modes.reader import Request
+from streams.delivery.sinks.runner import SinkRunner
+from streams.feed.sink_settings import KafkaSettings, TopicFormat
 from streams.monitor.watcher import Watcher
 from streams.queries.page import typed_time
 from streams.queries.status import feed_status
-from streams.service.log import log
+from streams.service.deadline import Expired
 from streams.store.tables import dead_letters
 
 GroupName = Annotated[
@@ -221,31 +221,26 @@ def relay_command(
         typer.Option("--with-schema", help="Add Connect's schema, from the feed's JSON Schema."),
     ] = False,
     group: Annotated[
-        str | None, typer.Option("--group", help="Its group; by default, TOPIC.relay.")
-    ] = None,
-    epoch: Annotated[
-        int | None, typer.Option("--epoch", min=1, help="Go on into this new epoch.")
+        str | None, typer.Option("--group", help="Its name as a sink; by default, TOPIC.relay.")
     ] = None,
     no_follow: NoFollow = False,
 ) -> None:
-    """Republish the deltas in another tool's format, each once, in Kafka transactions.
+    """Run a Kafka sink that the feed file does not declare, in another tool's format.
 
     confluent-avro needs STREAMS_REGISTRY_URL.
 
     Example: streams relay feed.toml --format debezium --topic inventory-changes
     """
-    loaded = context.feed
-    if with_schema and format is not RelayFormat.debezium:
-        raise SettingsError("--with-schema is for --format debezium")
+    feed, mode = context.feed, context.mode
     form: TopicFormat = "debezium" if format is RelayFormat.debezium else "confluent-avro"
-    encode = encoder(loaded, topic, form, with_schema=with_schema)
-    request = Request(
-        feed=loaded.name,
-        group=f"{topic}.relay" if group is None else group,
-        epoch=epoch,
-        follow=not no_follow,
-        stop=stop_on_signal(),
-    )
-    running = Relay(loaded, context.mode, request, topic, encode)
-    running.run()
-    log.info("relay.stopped", feed=loaded.name, topic=topic, deltas=running.count)
+    try:
+        settings = KafkaSettings(
+            name=group or f"{topic}.relay", topic=topic, format=form, with_schema=with_schema
+        )
+    except ValueError as error:
+        raise SettingsError(f"--group or --with-schema: {error}") from None
+    runner = SinkRunner(feed, settings, mode, stop_on_signal(), time_text(datetime.now(UTC)))
+    runner.make_sink()
+    relay_as_sink(feed, settings, mode)
+    with suppress(Expired):
+        return runner.catch_up() if no_follow else runner.run()

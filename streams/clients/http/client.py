@@ -55,7 +55,7 @@ class Client:
         self.secrets = secrets
         self._options = options
         self._on_retry = on_retry
-        self._pace = Pace(options.requests_per_second)
+        self.pace = Pace(options.requests_per_second)
         self._credentials = Credentials(options, secrets, self._post_for_token)
         self._lock = threading.Lock()
         self._pools: dict[bool, ConnectionPool] = {}
@@ -152,7 +152,7 @@ class Client:
 
     @contextmanager
     def _send(self, call: Call, deadline: Deadline, trusted: bool) -> Iterator[httpx2.Response]:
-        self._pace.wait(origin(call.url), deadline)
+        self.pace.wait(origin(call.url), deadline)
         headers = httpx2.Headers(_DEFAULT_HEADERS, encoding="utf-8")
         for name, value in (call.headers | call.conditions(call.url)).items():
             if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
@@ -163,7 +163,7 @@ class Client:
         try:
             with self._pool(trusted).exchange(request, self._options.timeout, deadline) as response:
                 if wait := _wait_asked(response):
-                    self._pace.hold(origin(call.url), wait)
+                    self.pace.hold(origin(call.url), wait)
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, UnicodeError) as error:
             if response is not None:  # not the connection's, but that of whoever used the reply

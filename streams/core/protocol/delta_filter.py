@@ -28,11 +28,15 @@ class DeltaFilter(msgspec.Struct, frozen=True, kw_only=True):
         if self.when is not None:
             condition(self.when)  # so that a mistake shows before anything is read
 
+    @property
+    def is_set(self) -> bool:
+        return self != EVERYTHING
+
     def passes(self, delta: DeltaRecord) -> bool:
         return self.has_time(delta.polled_at) and self.matches(delta)
 
     def passing(self, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
-        return deltas if self == EVERYTHING else list(filter(self.passes, deltas))
+        return list(filter(self.passes, deltas)) if self.is_set else deltas
 
     def matches(self, change: Change) -> bool:
         """Whether a change meets every condition but those on time."""

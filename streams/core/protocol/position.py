@@ -200,11 +200,27 @@ class SinkPosition(msgspec.Struct, frozen=True, kw_only=True):
     last: tuple[int, str] | None = None
     """The partition and id of the last delta, which a ledger restored from a backup may lack."""
     replay_to: tuple[int, ...] | None = None
+    ahead: tuple[tuple[int, int, int], ...] = ()
+    """What was delivered beyond `seqs`, out of turn: each a partition, a first and a last `seq`."""
 
     def after(self, delta: DeltaRecord) -> Self:
         seqs = list(self.seqs)
         seqs[delta.partition] = delta.seq
-        return msgspec.structs.replace(self, seqs=tuple(seqs), last=(delta.partition, delta.id))
+        ahead = tuple(span for span in self.ahead if span[2] > seqs[span[0]])
+        last = delta.partition, delta.id
+        return msgspec.structs.replace(self, seqs=tuple(seqs), last=last, ahead=ahead)
+
+    def with_ahead(self, deltas: list[DeltaRecord]) -> Self:
+        """Return the position after a batch was delivered out of turn."""
+        if not self.undelivered(deltas):
+            return self
+        span = deltas[0].partition, deltas[0].seq, deltas[-1].seq
+        return msgspec.structs.replace(self, ahead=(*self.ahead, span))
+
+    def undelivered(self, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
+        for partition, first, last in self.ahead:
+            deltas = [d for d in deltas if d.partition != partition or not first <= d.seq <= last]
+        return deltas
 
     def moved_back(self, seqs: list[int]) -> Self:
         """Return the position after a replay, which never moves a partition forward."""
@@ -212,6 +228,7 @@ class SinkPosition(msgspec.Struct, frozen=True, kw_only=True):
             self,
             seqs=tuple(map(min, self.seqs, seqs)),
             moves=self.moves + 1,
+            ahead=(),
             last=None,
             replay_to=tuple(map(max, self.seqs, self.replay_to or self.seqs)),
         )

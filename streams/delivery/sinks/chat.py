@@ -10,7 +10,9 @@ from streams.core.rows.paths import lookup
 
 DEFAULT_TEMPLATE = "{feed}: {key} {op} {changes}"
 _VALUE_CHARS_MAX = 300
-_MESSAGE_CHARS_MAX = 12_000
+_ROOM_BYTES = {"slack": 24_000, "teams": 26_000}
+"""For the encoded lines of a message. Teams takes 28 KB, and JSON may spell a byte with six."""
+_LINE_BYTES = {"slack": 0, "teams": 70}
 _CHANGES_MAX = 10
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _WHOLE = ("feed", "scope", "op", "version", "polled_at", "id", "key", "changed_fields", "changes")
@@ -18,7 +20,7 @@ _ROWS = ("row", "before", "after", "key")
 _SLACK_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
-class ChatMessage:
+class Chat:
     """Fills a template's `{placeholders}` in one pass, so that no value is itself expanded."""
 
     def __init__(self, service: str, template: str | None) -> None:
@@ -33,15 +35,23 @@ class ChatMessage:
                     f"{', '.join(known)}"
                 )
 
-    def body(self, deltas: list[DeltaRecord]) -> dict[str, Any]:
-        """Return one message, with a line for each delta that there is room for."""
-        lines, room = [], _MESSAGE_CHARS_MAX
-        for number, delta in enumerate(deltas):
-            line = self._line(delta)[:_MESSAGE_CHARS_MAX]
-            if (room := room - len(line)) < 0:
-                lines.append(f"… and {len(deltas) - number:,} more")
+    def text(self, lines: list[str]) -> dict[str, Any]:
+        """Return a message of lines that no template has shaped."""
+        return self.body([self._escaped(line) for line in lines])
+
+    def body(self, lines: list[str]) -> dict[str, Any]:
+        """Return one message, with as many of the lines as there is room for."""
+        kept: list[str] = []
+        room = _ROOM_BYTES[self._service]
+        for number, line in enumerate(lines):
+            line = line.encode()[: _ROOM_BYTES[self._service] // 6].decode(errors="ignore")
+            if (room := room - len(encode_exact(line)) - _LINE_BYTES[self._service]) < 0 and kept:
+                kept.append(f"… and {len(lines) - number:,} more")
                 break
-            lines.append(line)
+            kept.append(line)
+        return self._message(kept)
+
+    def _message(self, lines: list[str]) -> dict[str, Any]:
         if self._service == "slack":
             off = dict.fromkeys(("mrkdwn", "unfurl_links", "unfurl_media"), False)
             return {"text": "\n".join(lines), **off}
@@ -54,7 +64,7 @@ class ChatMessage:
         kind = "application/vnd.microsoft.card.adaptive"
         return {"type": "message", "attachments": [{"contentType": kind, "content": card}]}
 
-    def _line(self, delta: DeltaRecord) -> str:
+    def line(self, delta: DeltaRecord) -> str:
         before, after = decode_exact(delta.before or "{}"), decode_exact(delta.after or "{}")
         rows = {"before": before, "after": after, "row": after or before, "key": delta.key}
         changes = (
@@ -75,10 +85,13 @@ class ChatMessage:
                 text = _text(lookup(rows[name], path))
             else:
                 text = made[name] if name in made else str(getattr(delta, name))
-            text = " ".join(text.splitlines())  # or a row could forge another delta's line
-            return text.translate(_SLACK_ESCAPES) if self._service == "slack" else text
+            return self._escaped(text)
 
         return _PLACEHOLDER.sub(fill, self._template).strip() or "(empty)"
+
+    def _escaped(self, text: str) -> str:
+        text = " ".join(text.splitlines())  # or a row could forge another delta's line
+        return text.translate(_SLACK_ESCAPES) if self._service == "slack" else text
 
 
 def _text(value: Any) -> str:

@@ -20,6 +20,7 @@ _SINKS: dict[type, tuple[str, str]] = {
 
 
 def make_sink(settings: SinkSettings, context: SinkContext) -> Sink:
+    settings.filter()
     module, name = _SINKS[type(settings)]
     sink: Sink = getattr(import_module(f"streams.delivery.sinks.{module}"), name)(settings, context)
     return sink

@@ -1,22 +1,21 @@
-"""Runs sinks of every type: as a service, or until they have caught up."""
+"""Runs one sink of any type: as a service, or until it has caught up."""
 
-import random
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent import futures
+from collections.abc import Callable
 from contextlib import suppress
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.delivery.sinks.delivery import Delivery, Moved
 from streams.delivery.sinks.registry import make_sink
-from streams.delivery.sinks.sink import AskedToWait, Refused, Sink, SinkContext
+from streams.delivery.sinks.sink import AskedToWait, NotYet, Refused, Sink, SinkContext
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode
-from streams.service.backoff import Backoff
-from streams.service.deadline import Deadline, Expired, in_thread
+from streams.service.backoff import Backoff, Pauses
+from streams.service.deadline import Deadline, Expired
 from streams.service.log import log
+from streams.store import moves
 from streams.store.db.database import Database
 from streams.store.ledger import epochs, lineage, timeline
 from streams.store.ledger.epochs import Epoch
@@ -25,13 +24,13 @@ from streams.store.tables.sink_states import Failure, SinkState, first_position
 
 PAUSE_SECONDS = (0.25, 60.0)
 """The first wait after a failure, and the longest."""
-PATIENCE_SECONDS = 10.0
+GIVE_UP_SECONDS = 10.0
 """For how long `catch_up` goes on trying without any progress."""
+CHECK_SECONDS = 10.0
+"""How often an idle sink asks whether its target still looks whole."""
 _IDLE_SECONDS = 0.25
 _LINGER_SECONDS = 1.0
 _LEASE_SECONDS = 86_400
-SILENT_SECONDS = 120
-"""A sink that neither moves nor fails for this long is left behind."""
 
 
 class SinkRunner:
@@ -52,7 +51,7 @@ class SinkRunner:
         self._names = feed.name, settings.name
         self._now = now
         self._sink: Sink | None = None
-        self._pause = 0.0
+        self._pauses = Pauses(*PAUSE_SECONDS)
 
     def run(self) -> None:
         """Deliver until stopped. Wrong settings raise; after any other failure it tries again."""
@@ -64,19 +63,7 @@ class SinkRunner:
         If a service holds the sink's lease, this waits for that service.
         """
         with self._context.mode.open_database() as database:
-            latest = epochs.required(database, self._names[0])
-            heads = timeline.seqs_before(database, latest, None)
-
-            def has_arrived() -> bool:
-                state = sink_states.load(database, *self._names)
-                at = state and (state.position.epoch, state.position.seqs)
-                return (
-                    at is not None
-                    and at[0] >= latest.number
-                    and (at[0] > latest.number or all(map(int.__ge__, at[1], heads)))
-                    and not dead_letters.has_resends(database, *self._names)
-                )
-
+            has_arrived = self._arrival(database)
             seen = None
             for _ in self._deadline.tries(_IDLE_SECONDS):
                 with database.lease(sink_states.lease_name(*self._names), _LEASE_SECONDS) as ours:
@@ -87,9 +74,29 @@ class SinkRunner:
                 state = sink_states.load(database, *self._names)
                 if state and state.position != seen:
                     seen, self.active_at = state.position, time.monotonic()
-                elif state and state.failure and self._idle_seconds > PATIENCE_SECONDS:
+                elif state and state.failure and self._idle_seconds > GIVE_UP_SECONDS:
                     raise Unavailable(state.failure.reason)
             raise Expired
+
+    def make_sink(self) -> Sink:
+        """Return the sink, which connects nowhere yet. Wrong settings raise."""
+        self._sink = self._sink or make_sink(self._settings, self._context)
+        return self._sink
+
+    def _arrival(self, database: Database) -> Callable[[], bool]:
+        """Return the test of whether the sink has all that the ledger holds now."""
+        latest = epochs.required(database, self._names[0])
+        heads = timeline.seqs_before(database, latest, None)
+
+        def has_arrived() -> bool:
+            state = sink_states.load(database, *self._names)
+            if state is None or state.failure or state.position.epoch < latest.number:
+                return False
+            at = state.position
+            is_past = at.epoch > latest.number or all(map(int.__ge__, at.seqs, heads))
+            return is_past and not dead_letters.has_resends(database, *self._names)
+
+        return has_arrived
 
     @property
     def _idle_seconds(self) -> float:
@@ -98,13 +105,12 @@ class SinkRunner:
     def _work_until(self, database: Database, has_arrived: Callable[[], bool]) -> None:
         while not self._deadline.expired:
             try:
-                self._work(database, linger=0)
-                if has_arrived():
+                if self._work(database, linger=0) and has_arrived():
                     return
             except (Unavailable, Refused) as error:
                 pause = self._next_pause(error)
-                hopeless = isinstance(error, Refused) and error.final
-                if hopeless or self._idle_seconds + pause > PATIENCE_SECONDS:
+                hopeless = isinstance(error, NotYet) or (isinstance(error, Refused) and error.final)
+                if hopeless or self._idle_seconds + pause > GIVE_UP_SECONDS:
                     raise
                 self._deadline.sleep(pause)
         raise Expired
@@ -126,15 +132,23 @@ class SinkRunner:
 
     def _follow(self, database: Database) -> None:
         due = True  # once at the start, since the target may have been dropped or restored
+        check_at = 0.0
         while not self._deadline.expired:
+            if not due and self._sink and time.monotonic() > check_at:
+                check_at = time.monotonic() + CHECK_SECONDS
+                with suppress(Unavailable):  # such as a DuckDB file that a person has open
+                    due = not self._sink.looks_whole()
             if not (due or self._has_work(database)):
                 self._deadline.sleep(_IDLE_SECONDS)
                 continue
             try:
                 due = not self._work(database, _LINGER_SECONDS)
+                check_at = time.monotonic() + CHECK_SECONDS
                 self._progress()
                 self._deadline.sleep(_IDLE_SECONDS if due else 0)
-            except (Unavailable, Refused) as error:
+            except (Unavailable, Refused, SettingsError) as error:
+                if self._sink is None and isinstance(error, SettingsError):
+                    raise
                 self._wait(database, error)
                 due = True
 
@@ -148,12 +162,13 @@ class SinkRunner:
         pause.until(lambda: sink_states.load(database, *self._names) != before, 1)
 
     def _next_pause(self, error: StreamsError) -> float:
-        self._pause = min(max(self._pause * 2, PAUSE_SECONDS[0]), PAUSE_SECONDS[1])
-        asked = error.seconds if isinstance(error, AskedToWait) else 0
-        return max(self._pause * random.uniform(0.5, 1), asked)
+        if isinstance(error, NotYet):
+            return _LINGER_SECONDS
+        return max(self._pauses.next(), error.seconds if isinstance(error, AskedToWait) else 0)
 
     def _progress(self) -> None:
-        self.active_at, self._pause = time.monotonic(), 0
+        self.active_at = time.monotonic()
+        self._pauses.reset()
         self.backoff.end()
 
     def _has_work(self, database: Database) -> bool:
@@ -170,66 +185,43 @@ class SinkRunner:
         known = epochs.listed(database, self._names[0])
         if not known:
             return False
-        state = sink_states.load(database, *self._names) or self._enrol(database, known[-1])
-        try:
-            sink = self._sink = self._sink or make_sink(self._settings, self._context)
-        except SettingsError as error:
-            sink_states.set_failure(database, *self._names, Failure(reason=str(error)))
-            raise
+        state, sink = self._begin(database, known[-1])
         epoch = known[state.position.epoch - 1]
         # A sink that keeps rows passes over the epochs whose rows a later one has replaced.
         first = lineage.of(database, known[-1])[0]
-        starts_afresh = sink.keeps_rows and epoch.number < first.number
+        starts_afresh = self._settings.keeps_rows and epoch.number < first.number
         if epoch != known[-1] and (
             starts_afresh or not sink_states.has_work(database, epoch, state.position)
         ):
             epoch = first if starts_afresh else known[epoch.number]
-            if not sink_states.move(database, *self._names, state.position, first_position(epoch)):
+            position = first_position(epoch, moves=state.position.moves)
+            if not sink_states.move(database, *self._names, state.position, position):
                 return False
-            state = SinkState(first_position(epoch), None)
+            state = SinkState(position)
             if starts_afresh:  # they were of rows that are gone
                 dead_letters.remove(database, dead_letters.listed(database, *self._names))
         with suppress(Moved):
             Delivery(
                 sink, self._settings, database, epoch, state, self._deadline, self._progress
             ).run(linger)
-            return True
+            return epoch == known[-1]
         return False
 
+    def _begin(self, database: Database, latest: Epoch) -> tuple[SinkState, Sink]:
+        """Return the sink and its state. During a move, the ledger has only a part of the feed."""
+        if moves.seal_of(database, latest):
+            raise NotYet(moves.left(latest.feed, latest.number))
+        state = sink_states.load(database, *self._names) or self._enrol(database, latest)
+        try:
+            return state, self.make_sink()
+        except SettingsError as error:
+            sink_states.set_failure(database, *self._names, Failure(reason=str(error)))
+            raise
+
     def _enrol(self, database: Database, epoch: Epoch) -> SinkState:
-        now = self._settings.start == "now"
-        if now:
+        if self._settings.start == "now":
             position = first_position(epoch, timeline.seqs_before(database, epoch, self._now))
         else:
             position = sink_states.first_of_lineage(database, epoch)
         sink_states.create(database, *self._names, position)
-        return SinkState(position, None)
-
-
-def catch_up(
-    sinks: Iterable[tuple[Feed, SinkSettings]], mode: Mode, stop: threading.Event, now: str
-) -> dict[tuple[str, str], str]:
-    """Run each sink to the ledger's end. Returns, by feed and sink, "" or what stopped it."""
-    started = []
-    for feed, settings in sinks:
-        runner = SinkRunner(feed, settings, mode, stop, now)
-        started.append((feed, settings, runner, in_thread(runner.catch_up)))
-    return {
-        (feed.name, settings.name): _outcome(runner, future, stop)
-        for feed, settings, runner, future in started
-    }
-
-
-def _outcome(runner: SinkRunner, future: "futures.Future[None]", stop: threading.Event) -> str:
-    while not futures.wait([future], 1).done:
-        if stop.is_set():
-            return "it was stopped"
-        if time.monotonic() - runner.active_at > SILENT_SECONDS:
-            return f"it has not moved for {SILENT_SECONDS} s"
-    try:
-        future.result()
-    except StreamsError as error:
-        return str(error)
-    except Expired:
-        return "it was stopped"
-    return ""
+        return SinkState(position)

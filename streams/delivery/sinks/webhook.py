@@ -1,21 +1,25 @@
-"""The `webhook` sink: one signed request at a time, as Standard Webhooks describes."""
+"""The `webhook` sink: signed requests, as Standard Webhooks describes."""
 
 import base64
 import hmac
+import math
+import re
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from http.client import responses
 from typing import Any
 
 import msgspec
 
-from streams.clients.http.addresses import Call, ClientOptions
+from streams.clients.http.addresses import Call, ClientOptions, origin
 from streams.clients.http.client import Client
 from streams.clients.http.errors import RateLimited, RequestFailed
-from streams.clients.http.waits import retry_after
+from streams.clients.http.waits import Pace, retry_after
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord, delta_object, identity
-from streams.delivery.sinks.chat import ChatMessage
+from streams.delivery.sinks.chat import Chat
 from streams.delivery.sinks.sink import AskedToWait, Refused, Sink, SinkContext
 from streams.feed.secrets import Secrets
 from streams.feed.sink_settings import WebhookSettings
@@ -26,67 +30,71 @@ _ABOUT_THE_DELTA = {400, 409, 413, 422, 500}
 _REPLY_BYTES_MAX = 1 << 16
 # A 401 is left to the client, which renews an OAuth token.
 _STATUSES = frozenset(range(200, 600)) - {401}
+_TEAMS_PER_SECOND = 4
+_TEAMS_FAILURE = re.compile(rb"returned HTTP error ([45]\d\d)")
+_GONE = ", so the sink has stopped: give it another `url`, or start it again"
 
 
 class WebhookSink(Sink):
+    """It also posts the events of `send = "findings"`, through `post`."""
+
     batch_chars = 1 << 20
 
     def __init__(self, settings: WebhookSettings, context: SinkContext) -> None:
         self.batch_deltas = settings.batch or 1
+        self.concurrency = settings.concurrency
+        form = settings.format or ("slack" if settings.template else "standard")
+        self.chat = None if form == "standard" else Chat(form, settings.template)
         self._settings = settings
         self._deadline = context.deadline
         self._secrets = Secrets(context.feed.folder)
-        self._client: Client | None = None
-        self._not_before = 0.0
-        form = settings.format or ("slack" if settings.template else "standard")
-        self._chat = None if form == "standard" else ChatMessage(form, settings.template)
+        self._is_teams = form == "teams"
+        self._pace = Pace(settings.requests_per_second or _TEAMS_PER_SECOND * self._is_teams)
+        given = {name: getattr(settings, name) for name in ("url", "headers", "auth", "tls")}
+        options = ClientOptions(**given, timeout=settings.timeout, retries=0)
         self._keys()
-        self._connect().close()
+        self._client = Client(options, self._secrets)
+
+    def wait_turn(self) -> None:
+        server = origin(self._client.home())
+        try:
+            self._client.pace.wait(server, self._deadline.within(2 * self._settings.timeout))
+        except RateLimited as error:
+            raise AskedToWait(str(error), error.seconds) from None
+        self._pace.wait(server, self._deadline)
 
     def deliver(self, deltas: list[DeltaRecord], position: SinkPosition) -> None:
-        if not deltas:
-            return
-        if not self._deadline.sleep(max(self._not_before - time.monotonic(), 0)):
-            raise Expired
-        status, wait = self._post(deltas)
+        if deltas:
+            ids = [delta.id for delta in deltas]
+            message_id = identity("webhook/1", *ids) if self._settings.batch else ids[0]
+            self.post(message_id, self._body(deltas))
+
+    def post(self, message_id: str, body: dict[str, Any]) -> None:
+        """Send one request, and raise unless the receiver has taken it."""
+        status, wait = self._exchange(message_id, msgspec.json.encode(body))
         if 200 <= status < 300:
             return
         # Not the reply's own words, which may quote the row.
         answer = f"the receiver answered {status} {responses.get(status, '')}".rstrip()
+        if status == 410:
+            raise AskedToWait(answer + _GONE, math.inf)
         if wait is not None:
-            self._not_before = time.monotonic() + wait
             raise AskedToWait(answer, wait)
         if status in _ABOUT_THE_DELTA:
-            raise Refused(answer, final=False)
+            raise Refused(answer, final=False, may_be_outage=status == 500)
         advice = ": set `url` to where it leads" if status < 400 else ""
         raise Unavailable(answer + advice)
 
     def close(self) -> None:
-        if self._client:
-            self._client.close()
-        self._client = None
+        self._client.close()
 
-    def _connect(self) -> Client:
-        names = ("url", "headers", "auth", "tls", "timeout", "requests_per_second")
-        given = {name: getattr(self._settings, name) for name in names}
-        return Client(ClientOptions(**given, retries=0), self._secrets)
-
-    def _post(self, deltas: list[DeltaRecord]) -> tuple[int, float | None]:
+    def _exchange(self, message_id: str, body: bytes) -> tuple[int, float | None]:
         """Return the reply's status, and the wait that it asks for."""
-        client = self._client = self._client or self._connect()
-        body = msgspec.json.encode(self._body(deltas))
-        ids = [delta.id for delta in deltas]
-        message_id = identity("webhook/1", *ids) if self._settings.batch else ids[0]
-        call = Call(client.home(), "POST", body, self._headers(message_id, body), follow=False)
-
-        def use(response: Any, chunks: Any) -> tuple[int, float | None]:
-            room = _REPLY_BYTES_MAX  # a reply that was read leaves its connection open
-            all((room := room - len(chunk)) > 0 for chunk in chunks)
-            return response.status_code, retry_after(response.headers)
-
+        headers = self._headers(message_id, body)
+        call = Call(self._client.home(), "POST", body, headers, follow=False)
         try:
-            deadline = self._deadline.within(2 * self._settings.timeout + self._pace_seconds)
-            return client.fetch(call, deadline, use, _STATUSES)
+            deadline = self._deadline.within(2 * self._settings.timeout)
+            return self._client.fetch(call, deadline, self._read_reply, _STATUSES)
         except RateLimited as error:
             raise AskedToWait(str(error), error.seconds) from None
         except RequestFailed as error:
@@ -94,16 +102,19 @@ class WebhookSink(Sink):
         except Expired:
             if self._deadline.expired:
                 raise
-            raise Unavailable("the receiver did not finish its answer in time") from None
+            raise Unavailable("the receiver did not answer in time") from None
 
-    @property
-    def _pace_seconds(self) -> float:
-        rate = self._settings.requests_per_second
-        return 1 / rate if rate else 0
+    def _read_reply(self, response: Any, chunks: Iterator[bytes]) -> tuple[int, float | None]:
+        """The status counts, however the body ends. Only Teams puts its failures in a 200."""
+        text = b""
+        with suppress(RequestFailed, Expired):  # a reply that was read leaves its connection open
+            all(len(text := text + chunk) < _REPLY_BYTES_MAX for chunk in chunks)
+        failure = _TEAMS_FAILURE.search(text) if self._is_teams else None
+        return int(failure[1]) if failure else response.status_code, retry_after(response.headers)
 
     def _body(self, deltas: list[DeltaRecord]) -> dict[str, Any]:
-        if self._chat:
-            return self._chat.body(deltas)
+        if self.chat:
+            return self.chat.body([self.chat.line(delta) for delta in deltas])
         events = [
             {"type": f"row.{delta.op}", "timestamp": delta.polled_at, "data": delta_object(delta)}
             for delta in deltas

@@ -14,6 +14,7 @@ from streams.store.ledger import decisions
 from streams.store.ledger.chained_tables import chain_epoch
 
 CLUSTER_SEEN = "cluster.seen"
+REPROCESSED = "feed.reprocessed"
 
 
 class Epoch(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,6 +100,12 @@ def with_cluster(database: Database, epoch: Epoch) -> Epoch:
     if epoch.cluster is None:
         seen = decisions.latest(database, epoch.feed, CLUSTER_SEEN, str(epoch.number))
     return replace(epoch, cluster=seen.statement.detail["cluster"]) if seen else epoch
+
+
+def reprocessed_at(database: Database, epoch: Epoch) -> str | None:
+    """Return when `reprocess` began to fill the feed. Earlier polls are another feed's history."""
+    decision = decisions.latest(database, epoch.feed, REPROCESSED)
+    return decision.statement.at if decision else None
 
 
 def begin(database: Database, epoch: Epoch) -> Epoch:

@@ -54,7 +54,7 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             scopes_at_once=feed.scopes.concurrency if feed.scopes else None,
             cursor_order=feed.cursor.order if feed.cursor else None,
             masked=feed.transform.mask if feed.transform else (),
-            sinks={sink.name: sink.start for sink in feed.sink},
+            sinks={sink.name: "now" if sink.sends_findings else sink.start for sink in feed.sink},
         )
 
     def feed(self, name: str) -> Feed:

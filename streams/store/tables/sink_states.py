@@ -22,23 +22,25 @@ class Failure(msgspec.Struct, frozen=True, kw_only=True):
 
 class SinkState(NamedTuple):
     position: SinkPosition
-    failure: Failure | None
+    failure: Failure | None = None
+    announced: str | None = None
+    """The record of a sink that sends findings."""
 
 
 def lease_name(feed: str, name: str) -> str:
     return f"sink {feed} {name}"
 
 
-def first_position(epoch: Epoch, seqs: list[int] | None = None) -> SinkPosition:
+def first_position(epoch: Epoch, seqs: list[int] | None = None, moves: int = 0) -> SinkPosition:
     start = tuple(seqs or [0] * epoch.partitions)
-    return SinkPosition(epoch=epoch.number, began_at=epoch.began_at, seqs=start)
+    return SinkPosition(epoch=epoch.number, began_at=epoch.began_at, seqs=start, moves=moves)
 
 
 def load(database: Database, feed: str, name: str) -> SinkState | None:
-    sql = f"SELECT position, failure FROM sinks WHERE {_AT_SINK}"
-    for position, failure in database.query(sql, feed, name):
+    sql = f"SELECT position, failure, announced FROM sinks WHERE {_AT_SINK}"
+    for position, failure, announced in database.query(sql, feed, name):
         failed = msgspec.json.decode(failure, type=Failure) if failure else None
-        return SinkState(SinkPosition.parse(position), failed)
+        return SinkState(SinkPosition.parse(position), failed, announced)
     return None
 
 
@@ -48,7 +50,7 @@ def names(database: Database, feed: str) -> list[str]:
 
 
 def create(database: Database, feed: str, name: str, position: SinkPosition) -> None:
-    sql = "INSERT INTO sinks VALUES (?, ?, ?, NULL) ON CONFLICT DO NOTHING"
+    sql = "INSERT INTO sinks (feed, name, position) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
     database.execute(sql, feed, name, position.text)
 
 
@@ -61,6 +63,11 @@ def move(database: Database, feed: str, name: str, old: SinkPosition, new: SinkP
 def set_failure(database: Database, feed: str, name: str, failure: Failure | None) -> None:
     text = failure and msgspec.json.encode(failure).decode()
     database.execute(f"UPDATE sinks SET failure = ? WHERE {_AT_SINK}", text, feed, name)
+
+
+def set_announced(database: Database, feed: str, name: str, record: str) -> None:
+    sql = f"UPDATE sinks SET announced = ?, failure = NULL WHERE {_AT_SINK}"
+    database.execute(sql, record, feed, name)
 
 
 def remove(database: Database, feed: str, name: str) -> bool:
@@ -76,9 +83,10 @@ def has_work(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
     return bool(database.query(lookups, *(x for at, seq in wanted for x in (*at.columns, seq + 1))))
 
 
-def first_of_lineage(database: Database, epoch: Epoch) -> SinkPosition:
+def first_of_lineage(database: Database, epoch: Epoch, moves: int = 0) -> SinkPosition:
     """Where a sink must begin to get all of an epoch's rows, which may be before a move."""
-    return first_position(lineage.of(database, epoch)[0])
+    afresh = [one for one in lineage.of(database, epoch) if not any(one.inherited or [])]
+    return first_position(afresh[-1], moves=moves)
 
 
 def is_at_start(database: Database, epoch: Epoch, position: SinkPosition) -> bool:

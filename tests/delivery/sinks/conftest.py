@@ -11,4 +11,4 @@ def _short_waits(monkeypatch):
 @pytest.fixture
 def impatient(monkeypatch):
     """A sink gives up at its first failure."""
-    monkeypatch.setattr(runner, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(runner, "GIVE_UP_SECONDS", 0)

@@ -5,8 +5,8 @@ import threading
 from datetime import UTC, datetime
 
 from streams.core.rows.instants import time_text
-from streams.delivery.sinks.runner import catch_up
 from streams.monitor.watcher import Watcher
+from streams.runtime.sinks import catch_up
 
 
 def sink(name="out", **settings):

@@ -3,23 +3,13 @@
 import io
 import json
 import signal
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import avro.io
 import avro.schema
-import pytest
 from delivery.subscribers.reading import ONE_PARTITION, admin, ids, messages, rows
 from harness import ROOT, eventually
-
-from streams.clients.kafka.cluster import Cluster
-from streams.clients.kafka.consumer import Member
-from streams.clients.kafka.producer import Sender
-from streams.core.errors import Unavailable
-from streams.delivery.sinks.relay import Relay
-from streams.delivery.sinks.topic_formats import Debezium
-from streams.modes.reader import Request
 
 DELTA_SCHEMA = ROOT / "schemas/delta.avsc"
 
@@ -52,74 +42,19 @@ def test_apache_avro_reads_the_topic_from_the_schema_file_alone(kafka):
     assert (record["id"], record["after"], json.loads(key)) == (delta.id, delta.after, ["", "é"])
 
 
-def test_a_relay_that_dies_in_a_transaction_repeats_nothing(kafka, monkeypatch):
+def test_a_relay_goes_on_from_an_earlier_releases_group_and_outlives_a_kill(kafka):
+    kafka.poll(rows(10))
+    topic = f"{kafka.name}-out"
+    earlier = kafka.results("tail", "--group", f"{topic}.relay", "--no-follow")
     kafka.poll(rows(40))
-    topic, flushes, flush = f"{kafka.name}-out", iter([True, False]), Sender.flush
-
-    def die_once_sent(sender):
-        flush(sender)
-        if not next(flushes):
-            raise KeyboardInterrupt
-
-    request = Request(feed=kafka.name, group=f"{topic}.relay")
-    with monkeypatch.context() as patch:
-        patch.setattr(Sender, "flush", die_once_sent)
-        with pytest.raises(KeyboardInterrupt):
-            Relay(
-                kafka.feed, kafka.mode, request, topic, Debezium(kafka.feed, with_schema=False)
-            ).run()
-    assert 0 < len(messages(kafka, topic)) < 40
-
-    config = kafka.folder / "kafka.properties"
-    config.write_text("session.timeout.ms=6000\n")
-    kafka.settings["STREAMS_KAFKA_CONFIG"] = str(config)
     running = kafka.start("relay", "--format", "debezium", "--topic", topic)
-    eventually(lambda: len(messages(kafka, topic)) == 40)
+    eventually(lambda: admin(kafka).topic(topic) and len(messages(kafka, topic)) == 30)
     kafka.poll(rows(40, value=1))
     running.stop(signal.SIGKILL)
     relayed = [json.loads(value)["source"]["id"] for _, value in relay(kafka)]
-    assert sorted(relayed) == ids(kafka.ledger())
-    assert admin(kafka).members(f"{topic}.relay") == 0
-
-
-def test_a_fenced_relay_goes_on_unless_another_has_its_group(kafka):
-    kafka.poll(rows(1))
-    topic = f"{kafka.name}-out"
-    group = f"{topic}.relay"
-    impatient = "from streams.delivery.sinks import relay\nrelay.TAKEOVER_SECONDS = 3\n"
-    program = impatient + "from streams.cli import main\nmain()"
-    flags = "relay", kafka.file, "--format", "debezium", "--topic", topic
-    running = kafka.spawn([sys.executable, "-c", program, *flags])
-    eventually(lambda: admin(kafka).members(group) and messages(kafka, topic))
-    Sender(Cluster(kafka.connections), f"{kafka.name}.{group}").close()  # as a timeout fences it
-    kafka.poll(rows(2))
-    eventually(lambda: len(messages(kafka, topic)) == 2)
-
-    cluster = Cluster(kafka.connections)
-    with Member(cluster, group, [topic], lambda *_: 0, lambda _: None) as rival:
-        eventually(lambda: rival.fetch() or rival.joined)
-        Sender(cluster, f"{kafka.name}.{group}").close()
-        kafka.poll(rows(3))
-        eventually(lambda: (rival.fetch(), running.process.poll())[1] is not None)
-    assert (running.process.returncode, "another relay" in running.stderr) == (1, True)
-
-
-def test_an_outage_is_not_taken_for_a_rival_by_its_words(kafka, monkeypatch):
-    kafka.poll(rows(1))
-    topic, stop, flush = f"{kafka.name}-out", threading.Event(), Sender.flush
-
-    def stop_once_sent(sender):
-        flush(sender)
-        stop.set()
-
-    def fail_once(_):
-        monkeypatch.setattr(Sender, "flush", stop_once_sent)
-        raise Unavailable("geofenced.deltas: the broker does not answer")
-
-    monkeypatch.setattr(Sender, "flush", fail_once)
-    request = Request(feed=kafka.name, group=f"{topic}.relay", follow=True, stop=stop)
-    Relay(kafka.feed, kafka.mode, request, topic, Debezium(kafka.feed, with_schema=False)).run()
-    assert len(messages(kafka, topic)) == 1
+    assert sorted(relayed + [delta["id"] for delta in earlier]) == ids(kafka.ledger())
+    [listed] = kafka.results("subscriber list")
+    assert (listed["role"], listed["lag_messages"]) == ("sink", 0)
 
 
 def test_what_a_relay_refuses(kafka):

@@ -324,7 +324,7 @@ def test_what_is_stored_beside_the_tables_stays_as_it_is(lite):
         "key": ["id"],
         "erasures": 0,
         "history_table": lite.history,
-        "position": position | {"moves": 0, "last": [0, delta.id], "replay_to": None},
+        "position": position | {"moves": 0, "last": [0, delta.id], "replay_to": None, "ahead": []},
         "columns": {
             "id": {"name": "id", "type": "text"},
             "ID": {"name": "ID_b4d8b0da", "type": "integer"},

@@ -43,7 +43,6 @@ _DIALECTS = {
 
 class SqlSink(Sink):
     batch_deltas = 10_000
-    keeps_rows = True
     _epochs: list[int]
     """Those in which a key names the same row as in the one that is being delivered."""
     _tables: Tables
