@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from streams import testing as testing
+    from streams.api.changes import Change, Changes
+    from streams.api.polling import PollReport, fingerprint, poll, push
+    from streams.api.reading import changes, export, history, status, verify
     from streams.core.errors import PollFailed, SettingsError, StreamsError, Unavailable
     from streams.core.protocol.messages import Document
     from streams.core.protocol.position import Gap, NewEpoch
@@ -15,10 +18,10 @@ if TYPE_CHECKING:
     from streams.delivery.subscribers.delta import Delta
     from streams.delivery.subscribers.subscription import Subscription, subscribe
     from streams.feed.connections import Connections
-    from streams.queries.from_python import export, history, status, verify
-    from streams.runtime.from_python import PollReport, fingerprint, poll
 
 __all__ = [
+    "Change",
+    "Changes",
     "Connections",
     "Delta",
     "Document",
@@ -31,16 +34,20 @@ __all__ = [
     "StreamsError",
     "Subscription",
     "Unavailable",
+    "changes",
     "export",
     "fingerprint",
     "history",
     "poll",
+    "push",
     "status",
     "subscribe",
     "verify",
 ]
 
 _HOMES = {
+    "Change": "api.changes",
+    "Changes": "api.changes",
     "Connections": "feed.connections",
     "Delta": "delivery.subscribers.delta",
     "Document": "core.protocol.messages",
@@ -48,18 +55,20 @@ _HOMES = {
     "NewEpoch": "core.protocol.position",
     "Policy": "core.rows.policy",
     "PollFailed": "core.errors",
-    "PollReport": "runtime.from_python",
+    "PollReport": "api.polling",
     "SettingsError": "core.errors",
     "StreamsError": "core.errors",
     "Subscription": "delivery.subscribers.subscription",
     "Unavailable": "core.errors",
-    "export": "queries.from_python",
-    "fingerprint": "runtime.from_python",
-    "history": "queries.from_python",
-    "poll": "runtime.from_python",
-    "status": "queries.from_python",
+    "changes": "api.reading",
+    "export": "api.reading",
+    "fingerprint": "api.polling",
+    "history": "api.reading",
+    "poll": "api.polling",
+    "push": "api.polling",
+    "status": "api.reading",
     "subscribe": "delivery.subscribers.subscription",
-    "verify": "queries.from_python",
+    "verify": "api.reading",
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelled name

@@ -34,6 +34,8 @@ class SourceMemory(msgspec.Struct, kw_only=True, omit_defaults=True):
     """By a path of `numbers` under [policy], the decimal mark that its values were read with."""
     types: dict[str, DeclaredType] = {}
     """The type of each column, where the source declares one."""
+    arrow_schema: bytes | None = None
+    """The columns of a frame or a Parquet file, as Arrow serialises them."""
     table_version: str | None = None
     """The version that a Singer tap last gave its stream, which is empty if it gave none."""
     topic_id: str | None = None

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
@@ -18,9 +18,8 @@ from streams.feed.file import Feed
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import PythonSource
 from streams.sources.detached import detached
-from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import Items, ReadRequest, Source
-from streams.sources.formats.values import as_items
+from streams.sources.given_rows import row_items, why_no_rows
 
 _importing = threading.Lock()
 
@@ -93,17 +92,15 @@ class PythonReader(Source):
 
     @detached
     def read(self, reading: ReadRequest) -> Items:
-        allowance = Allowance(reading, self._feed.limits.source_bytes)
         with self._secrets.naming(self._settings.function):
-            yield from as_items(self._rows(reading), allowance, self._feed.cursor is not None)
-
-    def _rows(self, reading: ReadRequest) -> Iterator[Any]:
-        options = self._secrets.fill_all(self._settings.options, reading.placeholders)
-        given = {name: getattr(reading, name) for name in self._takes}
-        try:
-            rows = self._function.call(**options, **given)
-            if rows is None or isinstance(rows, Mapping | str | bytes):
-                raise TypeError(f"it must yield rows, but returned {type(rows).__name__}")
-            yield from rows
-        except (Exception, SystemExit) as error:
-            raise PollFailed(self._function.cause(error)) from None
+            options = self._secrets.fill_all(self._settings.options, reading.placeholders)
+            given = {name: getattr(reading, name) for name in self._takes}
+            try:
+                rows = self._function.call(**options, **given)
+                if why_no_rows(rows):
+                    raise TypeError(f"it must yield rows, but returned {type(rows).__name__}")
+                yield from row_items(self._feed, rows, reading)
+            except PollFailed:
+                raise
+            except (Exception, SystemExit) as error:
+                raise PollFailed(self._function.cause(error)) from None

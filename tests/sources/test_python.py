@@ -20,7 +20,7 @@ def test_a_function_gets_what_it_asks_for(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize(
-    "bad", ["7", "{'id': [float('nan')]}", "{'id': Decimal('Inf')}", "{'id': object()}", "{1: 2}"]
+    "bad", ["7", "{'id': [float('inf')]}", "{'id': Decimal('Inf')}", "{'id': object()}", "{1: 2}"]
 )
 def test_a_bad_row_stops_no_other(tmp_path: Path, bad: str) -> None:
     poll = read(python_feed(tmp_path, f"def rows(): return [{bad}, {{'id': 2}}]"))

@@ -42,7 +42,9 @@ def _tables(
         names = batch.schema.names
         if len(set(names)) < len(names):
             raise PollFailed("two columns have the same name: rename one")
-        allowance.reading.memory.types |= declared_types(batch.schema)
+        memory = allowance.reading.memory
+        memory.types |= declared_types(batch.schema)
+        memory.arrow_schema = batch.schema.remove_metadata().serialize().to_pybytes()
         for start in range(0, batch.num_rows, BLOCK_ROWS):
             yield names, list(map(_column, names, batch.slice(start, BLOCK_ROWS).columns))
 
@@ -79,6 +81,8 @@ def values_of(array: Any) -> list[Any]:
     """Give an array's values as a row holds them. Times become ISO 8601 text."""
     kind, types = array.type, pa.types
     if types.is_dictionary(kind):
+        if kind.value_type == pa.string_view():  # as Polars has them, and Arrow cannot decode
+            return values_of(array.dictionary.cast(pa.large_string()).take(array.indices))
         return values_of(array.dictionary_decode())
     if types.is_run_end_encoded(kind):
         return values_of(pc.run_end_decode(array))

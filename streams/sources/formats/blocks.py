@@ -5,8 +5,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from streams.core.errors import PollFailed
-
 BLOCK_ROWS = 1000
 BLOCK_BYTES = 1 << 20
 _BLOCK_SECONDS = 0.25
@@ -106,7 +104,7 @@ def in_blocks(
                 rows, lines, size = [], [], 0
             if not isinstance(item, tuple):
                 yield item
-    except PollFailed:
+    except Exception:
         if rows:
             yield RowBlock(rows, lines)
         raise

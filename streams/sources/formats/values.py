@@ -27,10 +27,35 @@ def _convert(value: Any) -> Any:
         return dict(value)
     if isinstance(value, IPv4Address | IPv6Address | IPv4Network | IPv6Network | PurePath):
         return str(value)
+    if type(value).__module__.partition(".")[0] in ("numpy", "pandas"):
+        return _of_frame(value)
     for kind in (str, int, float):
         if isinstance(value, kind):
             return kind(value)
     raise TypeError(f"a {type(value).__name__} has no JSON form: turn it into text at the source")
+
+
+def _of_frame(value: Any) -> Any:
+    """Give one of pandas' or NumPy's values as its frame would."""
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return list(value)
+    if type(value).__name__ == "NAType" or value != value:  # NaN and NaT differ from themselves
+        return None
+    if hasattr(value, "to_numpy"):  # a Timestamp, which it gives in UTC, or a Timedelta
+        zone = "Z" if getattr(value, "tzinfo", None) else ""
+        return _of_frame(value.to_numpy()) + zone
+    kind = value.dtype.kind if hasattr(value, "dtype") else None
+    if kind == "f" and math.isinf(value):
+        raise ValueError(f"it holds {value}, which is not a JSON number")
+    if kind == "f":
+        return Decimal(str(value))  # 0.1, rather than 0.10000000149011612
+    if kind == "M":
+        text = str(value)
+        return text.rstrip("0").rstrip(".") if "." in text else text
+    if kind == "m":
+        seconds = Decimal(int(value.astype("m8[ns]").astype(int))).scaleb(-9).normalize()
+        return f"{'-' if seconds < 0 else ''}PT{abs(seconds):f}S"
+    return value.item() if kind else str(value)
 
 
 _encoder = msgspec.json.Encoder(decimal_format="number", enc_hook=_convert, order="deterministic")
@@ -40,16 +65,24 @@ def _is_finite(value: float | Decimal) -> bool:
     return value.is_finite() if isinstance(value, Decimal) else math.isfinite(value)
 
 
-def _first_nan(values: Iterable[Any]) -> float | Decimal | None:
-    """Find a NaN or an infinity, which the encoder would write as null."""
+def _is_missing(value: float | Decimal) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _first_nan(values: Iterable[Any], *, but_missing: bool = False) -> float | Decimal | None:
+    """Find a NaN or an infinity, which the encoder would write as null.
+
+    With `but_missing`, a float's NaN is let pass: it is how pandas says that a value is missing.
+    """
     for value in values:
         if type(value) in _PLAIN:
             continue
         if isinstance(value, float | Decimal):
-            if not _is_finite(value):
+            if not _is_finite(value) and not (but_missing and _is_missing(value)):
                 return value
         elif isinstance(value, Mapping | list | tuple | set | frozenset):
-            inner = _first_nan(value.values() if isinstance(value, Mapping) else value)
+            items = value.values() if isinstance(value, Mapping) else value
+            inner = _first_nan(items, but_missing=but_missing)
             if inner is not None:
                 return inner
     return None
@@ -67,12 +100,14 @@ def _spelled(value: Any) -> Any:
 def to_json(row: Any, *, spell_nan: bool = False) -> bytes:
     """Write a mapping as exact JSON, or raise `BadRow`.
 
-    With `spell_nan`, NaN and the infinities become text, as in PostgreSQL's own JSON.
+    With `spell_nan`, NaN and the infinities become text, as in PostgreSQL's own JSON. Without
+    it, a float's NaN is null.
     """
     try:
         if not isinstance(row, Mapping):
             raise TypeError(f"it is a {type(row).__name__}, not a dict")
-        if (nan := _first_nan(row.values())) is not None and not spell_nan:
+        nan = _first_nan(row.values(), but_missing=not spell_nan)
+        if nan is not None and not spell_nan:
             raise ValueError(f"it holds {nan}, which is not a JSON number")
         return _encoder.encode(row if nan is None else _spelled(row))
     except _UNWRITABLE as error:

@@ -26,7 +26,11 @@ def origin_of(feed: Feed) -> Origin:
     if "url" in address:
         address["url"], _, selection["url"] = address["url"].partition("?")
     is_local = "://" not in address.get("path", address.get("url", "")).replace(":///", "")
-    folder = str(feed.folder.resolve()).encode(errors="replace").decode() if is_local else ""
+    folder = (
+        str(feed.folder.resolve()).encode(errors="replace").decode()
+        if is_local and settings
+        else ""
+    )
     return Origin(identity(address), identity(selection), folder)
 
 
