@@ -13,13 +13,13 @@ from streams.core.errors import PollFailed, SettingsError
 from streams.core.rows.canonical import parse
 from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy, Policy, fingerprint_in
-from streams.delivery.sinks.runner import catch_up
 from streams.feed.connections import Connections
 from streams.feed.file import Feed, load_feed
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
 from streams.runtime.context import is_name
 from streams.runtime.pipeline import run_once
+from streams.runtime.sinks import catch_up
 from streams.service.log import log, printable
 from streams.sources.formats.items import Source
 from streams.sources.formats.values import to_json

@@ -44,6 +44,13 @@ Code = Literal[
 ]
 NOTICES: tuple[Code, ...] = ("change_storm", "scope_unlisted")
 """Worth knowing, but the feed is healthy all the same."""
+_WORST_FIRST: tuple[tuple[Code, ...], ...] = (
+    # Something may be lost, or untrue.
+    ("ledger_broken", "document_altered", "discrepancy", "snapshots_lost", "erasure_unfinished"),
+    # No change gets through.
+    ("server_down", "wrong_settings", "service_failed", "feed_file_broken", "poller_dead"),
+    ("poll_failed", "changes_held_back", "consumer_stopped", "consumer_stuck", "sink_failing"),
+)
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -57,6 +64,12 @@ class Finding(msgspec.Struct, frozen=True):
     """What tells it from the feed's other findings with this code: a service, a sink, a scope."""
     since: str | None = None
     """When it was raised, if it is a stored one."""
+
+    @property
+    def rank(self) -> int:
+        """Lower is worse."""
+        ranks = (rank for rank, codes in enumerate(_WORST_FIRST) if self.code in codes)
+        return next(ranks, len(_WORST_FIRST) + (self.code in NOTICES))
 
 
 class ServiceState(Protocol):
@@ -217,6 +230,15 @@ class Status(msgspec.Struct, kw_only=True):
     @property
     def healthy(self) -> bool:
         return all(finding.code in NOTICES for finding in self.findings)
+
+    @property
+    def worst(self) -> Finding | None:
+        return min(self.findings, key=lambda finding: finding.rank, default=None)
+
+    @property
+    def urgency(self) -> tuple[bool, int, str]:
+        """Sorts feeds so that the worst comes first."""
+        return self.worst is None, self.worst.rank if self.worst else 0, self.feed
 
 
 def moment(stamp: str) -> float:

@@ -7,7 +7,6 @@ from typing import Any
 
 from streams.core.errors import PollFailed, SettingsError, StreamsError
 from streams.feed.secrets import Secrets, shown
-from streams.feed.secrets import path_step as path_step
 from streams.feed.tables import needing_extra
 
 _SILENCE_SECONDS = 30

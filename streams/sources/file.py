@@ -10,8 +10,8 @@ from typing import IO
 
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll, filesystem, is_remote, path_step
-from streams.feed.secrets import Secrets, shown
+from streams.feed.places import failing_poll, filesystem, is_remote
+from streams.feed.secrets import Secrets, path_step, shown
 from streams.feed.source_settings import FileSource
 from streams.sources.detached import detached
 from streams.sources.file_versions import Listed, LocalFiles, RemoteFiles, is_part, without_run_id

@@ -103,3 +103,18 @@ def test_the_defaults_can_use_the_name(embedded):
     feed = load_feed(embedded.file)
     assert feed.source.path == f"${{name}}/{embedded.name}.csv"
     assert (feed.sink[0].url, feed.sink[0].template) == (f"${{URL_{embedded.name}}}", "{name}")
+
+
+def test_the_status_of_a_fleet_has_the_worst_first(embedded):
+    (embedded.folder / "_defaults.toml").write_text(
+        'key = ["id"]\n[source]\ntype = "file"\npath = "{name}.jsonl"'
+    )
+    embedded.file.unlink()
+    for name, rows in {"fine": [{"id": 1}], "flawed": [{"id": 1}, "{"], "gone": None}.items():
+        (embedded.folder / f"{name}.toml").write_text(f'name = "{name}"')
+        if rows:
+            embedded.write(rows, f"{name}.jsonl")
+    call(embedded, "run", ".", "--once", status=1)
+    lines, *details = call(embedded, "status", ".", status=3).stdout.split("\n\n")
+    assert [line.split()[0] for line in lines.splitlines()] == ["gone", "flawed", "fine"]
+    assert [part.partition(":")[0] for part in details] == ["gone", "flawed"]

@@ -54,3 +54,11 @@ def test_a_setting_that_all_scopes_share_is_refused(tmp_path):
     source = '[source]\ntype = "sql"\nurl = "${URL_{scope}}"\nquery = "SELECT :scope"'
     with pytest.raises(SettingsError, match="`url` cannot have a secret for each scope"):
         open_source(make_feed(tmp_path, source + SCOPES))
+
+
+def test_a_scope_can_have_its_own_address(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("URL_b", f"{server.url}/rows")
+    server.on("/rows", [{"id": 1}])
+    feed = make_feed(tmp_path, '[source]\ntype = "http"\nurl = "${URL_{scope}}"' + SCOPES)
+    with closing(open_source(feed)) as source:
+        assert drain(source, scope="b").ids == [1]

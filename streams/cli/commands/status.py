@@ -114,6 +114,36 @@ def shown(status: Status, plots: Plots | None = None) -> Iterator[RenderableType
         yield line(("    next:  ", "dim"), (finding.next, "cyan"))
 
 
+def _fleet(statuses: list[Status], plots: Plots | None) -> Iterator[RenderableType]:
+    """A line for each feed, and then the details of those that need a person."""
+    width = max((len(status.feed) for status in statuses), default=0)
+    for status in statuses:
+        word, style = "healthy", "green"
+        if not status.healthy:
+            word, style = "needs attention", "bold red"
+        elif status.removed or status.paused:
+            word, style = "removed" if status.removed else "paused", "yellow"
+        name = f"{status.feed:{width}}  "
+        yield line((name, "bold"), (f"{word:15}  ", style), _gist(status))
+    for status in statuses:
+        if not status.healthy:
+            yield line()
+            yield from shown(status, plots)
+
+
+def _gist(status: Status) -> str:
+    polls = status.polls
+    if status.worst:
+        return status.worst.message
+    if not (polls and polls.last and polls.finished_at):
+        return ""
+    behind = max((group.seconds for group in status.groups if group.messages), default=None)
+    return (
+        f"polled {span(status.at - polls.finished_at)} ago: {polls.last.counts.rows:,} rows, "
+        f"{polls.last.deltas:,} deltas{'' if behind is None else f'; {span(behind)} behind'}"
+    )
+
+
 def _table(status: Status) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("consumer", overflow="fold")
@@ -155,6 +185,8 @@ def status_command(
 ) -> None:
     """Say whether each feed is idle, behind or dead. Exits 3 if one is not healthy.
 
+    Several feeds get a line each, the worst first, and details only where a person is needed.
+
     Example: streams status feed.toml --watch
     """
     mode, stop = choose_mode(), stop_on_signal()
@@ -174,14 +206,17 @@ def _watch(looks: Iterator[list[Status]], json: bool, plotted: bool = True) -> l
     in_place = plotted and not json and sys.stdout.isatty()
     statuses: list[Status] = []
     with Live(console=console(), auto_refresh=False) if in_place else nullcontext() as live:
-        for statuses in looks:
+        for look in looks:
+            statuses = sorted(look, key=lambda status: status.urgency)
             if json:
                 print_json(map(feed_status, statuses))
                 continue
             if plots:
                 for one in statuses:
                     plots.add(one)
-            parts = [part for one in statuses for part in shown(one, plots)]
+            parts = list(
+                shown(statuses[0], plots) if len(statuses) == 1 else _fleet(statuses, plots)
+            )
             if live:
                 live.update(Group(*parts), refresh=True)
             else:

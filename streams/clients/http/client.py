@@ -18,7 +18,7 @@ from streams.clients.http.connections import ConnectionPool, certificate_problem
 from streams.clients.http.errors import RateLimited, RequestFailed, TransientError, error_words
 from streams.clients.http.waits import Pace, quota_reset, retry_after
 from streams.core.errors import SettingsError
-from streams.feed.secrets import Secrets
+from streams.feed.secrets import Secrets, has_scoped_secret
 from streams.service.backoff import Pauses
 from streams.service.deadline import Deadline, Expired
 
@@ -61,7 +61,8 @@ class Client:
         self._pools: dict[bool, ConnectionPool] = {}
         # So that a wrong setting shows now, rather than in each request.
         secrets.fill_all(msgspec.to_builtins([options.auth, options.headers, options.params]))
-        self.home(dict.fromkeys(re.findall(r"(?<!\$)\{(\w+)\}", options.url), "a"))
+        if not has_scoped_secret(options.url):
+            self.home(dict.fromkeys(re.findall(r"(?<!\$)\{(\w+)\}", options.url), "a"))
         self._pool(trusted=True)
 
     def home(self, values: Mapping[str, str] | None = None) -> httpx2.URL:

@@ -97,16 +97,16 @@ def _spelled(value: Any) -> Any:
     return str(Decimal(value)).replace("-NaN", "NaN") if is_nan else value
 
 
-def to_json(row: Any, *, spell_nan: bool = False) -> bytes:
+def to_json(row: Any, *, spell_nan: bool = False, null_nan: bool = True) -> bytes:
     """Write a mapping as exact JSON, or raise `BadRow`.
 
-    With `spell_nan`, NaN and the infinities become text, as in PostgreSQL's own JSON. Without
-    it, a float's NaN is null.
+    With `spell_nan`, NaN and the infinities become text, as in PostgreSQL's own JSON. Else
+    they are refused, except that `null_nan` makes a float's NaN null.
     """
     try:
         if not isinstance(row, Mapping):
             raise TypeError(f"it is a {type(row).__name__}, not a dict")
-        nan = _first_nan(row.values(), but_missing=not spell_nan)
+        nan = _first_nan(row.values(), but_missing=null_nan and not spell_nan)
         if nan is not None and not spell_nan:
             raise ValueError(f"it holds {nan}, which is not a JSON number")
         return _encoder.encode(row if nan is None else _spelled(row))

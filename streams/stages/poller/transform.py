@@ -55,8 +55,8 @@ class Transform:
         self._key = mask_key(feed)
         self._renames = dict(flattened(settings.rename))
         try:
-            self._defaults = _decode(to_json(dict(flattened(settings.default))))
-            wanted = _decode(to_json(dict(flattened(settings.where))))
+            self._defaults = _decode(to_json(dict(flattened(settings.default)), null_nan=False))
+            wanted = _decode(to_json(dict(flattened(settings.where)), null_nan=False))
         except BadRow as error:
             raise SettingsError(f"{feed.path}: under [transform], {error}") from None
         self._conditions = [
