@@ -12,14 +12,15 @@ ARG PACKAGES=
 RUN /opt/streams/bin/pip install --no-cache-dir ".[$EXTRAS]" $PACKAGES
 
 FROM python:3.13-slim-bookworm
-# HTTPS sources are verified against the system's certificates.
+# HTTPS sources are verified against the system's certificates. As the first process, tini reaps
+# what a command source leaves behind.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates \
+    && apt-get install --yes --no-install-recommends ca-certificates tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home streams
 COPY --from=build /opt/streams /opt/streams
 ENV PATH=/opt/streams/bin:$PATH PYTHONUNBUFFERED=1
 USER 10001
 WORKDIR /home/streams
-ENTRYPOINT ["streams"]
+ENTRYPOINT ["tini", "-s", "--", "streams"]
 CMD ["--help"]

@@ -42,9 +42,11 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: feeds, mountPath: /feeds, readOnly: true }
+            - { name: kafka, mountPath: /kafka, readOnly: true }
             - { name: home, mountPath: /home/streams }
             - { name: scratch, mountPath: /tmp }
       volumes:
         - { name: feeds, configMap: { name: streams-feeds } }
+        - { name: kafka, secret: { secretName: streams-kafka-config, optional: true } }
         - { name: home, emptyDir: {} }
         - { name: scratch, emptyDir: {} }

@@ -1,5 +1,6 @@
 """The command line: parse, call, print."""
 
+import io
 import sys
 
 
@@ -13,6 +14,8 @@ def main() -> None:
     from streams.service.log import log
 
     log.write_to_standard_error()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its charset may lack an arrow, or a row's letter
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         for word in sys.argv[1:]:
             if any("\udc80" <= char <= "\udcff" for char in word):

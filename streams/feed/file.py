@@ -20,6 +20,8 @@ from streams.feed.sink_settings import SinkSettings, check_sinks
 from streams.feed.source_settings import (
     KAFKA_DELETED,
     KAFKA_POSITION,
+    SINGER_DELETED,
+    CommandSource,
     Cursor,
     DocumentSettings,
     KafkaSource,
@@ -159,6 +161,10 @@ class Settings(Table, frozen=True, kw_only=True):
             raise ValueError(f"`field` under [window] must be in the key: {', '.join(self.key)}")
         if isinstance(self.source, KafkaSource):
             self._follow_offsets()
+        is_tap = isinstance(self.source, CommandSource) and self.source.is_singer
+        if is_tap and self.cursor and not self.cursor.deleted:
+            cursor = msgspec.structs.replace(self.cursor, deleted=SINGER_DELETED)
+            msgspec.structs.force_setattr(self, "cursor", cursor)
         if self.transform:
             read = [self.window and self.window.field, self.documents and self.documents.field]
             read += [self.cursor.order, self.cursor.deleted] if self.cursor else []

@@ -26,11 +26,19 @@ def filesystem(address: str, options: dict[str, Any], secrets: Secrets) -> tuple
     with needing_extra("remote"):
         from fsspec.core import url_to_fs
 
+    options = secrets.fill_all(options)
+    if sftp := re.search(r"(?:^|::)(sftp|ssh)://", address):
+        from streams.feed.host_keys import with_host_key_check
+
+        if sftp.start():  # in a chain of file systems, each has a table of its own
+            options[sftp[1]] = with_host_key_check(options.get(sftp[1], {}), secrets.folder)
+        else:
+            options = with_host_key_check(options, secrets.folder)
     try:
-        system, path = url_to_fs(address, **secrets.fill_all(options))
+        system, path = url_to_fs(address, **options)
         if _has_dropped(system):
             system.clear_instance_cache()
-            system, path = url_to_fs(address, **secrets.fill_all(options))
+            system, path = url_to_fs(address, **options)
     except (ImportError, ValueError, TypeError) as error:
         place = secrets.scrub(shown(address))
         raise SettingsError(f"{place}: {secrets.describe(error)}") from None

@@ -219,6 +219,7 @@ class KafkaSource(Table, tag="kafka", frozen=True, kw_only=True):
 
 KAFKA_POSITION, KAFKA_DELETED = "_position", "_deleted"
 """The fields that a Kafka source adds to its rows, which make it a cursor feed like any other."""
+SINGER_DELETED = "_sdc_deleted_at"
 
 SourceSettings = FileSource | HttpSource | SqlSource | PythonSource | CommandSource | KafkaSource
 

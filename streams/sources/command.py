@@ -153,7 +153,7 @@ class CommandReader(Source):
                         yield from self._rows(self._reader, output, reading)
                     else:
                         stream = settings.stream and secrets.fill(settings.stream, values)
-                        yield from in_blocks(read_singer(output, stream, state))
+                        yield from in_blocks(read_singer(output, stream, state, reading.memory))
             except ProgramFailed as error:
                 raise PollFailed(f"{error}{self._last_words(error.said)}") from None
 

@@ -1,6 +1,7 @@
 """A source that is a Kafka topic of JSON rows. Offsets are the cursor, and null is a delete."""
 
 import heapq
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from streams.clients.kafka.merged import Stretches
 from streams.clients.kafka.topics import END, FIRST, Admin, may_be_same
 from streams.core.errors import BadRow, PollFailed, SettingsError, StreamsError
 from streams.core.rows.canonical import decode_exact, encode_exact
+from streams.core.source_memory import SourceMemory
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
 from streams.feed.secrets import Secrets
@@ -35,6 +37,8 @@ class _Cursor(msgspec.Struct):
     """The next to read, by partition."""
     times: dict[int, int] = msgspec.field(default_factory=dict)
     """The latest timestamp so far, by partition."""
+    caught_up_at: float | None = None
+    """When the last poll that read to the end began, as a Unix time."""
 
     def page_end(self) -> PageEnd:
         return PageEnd(msgspec.json.encode(self).decode())
@@ -56,6 +60,7 @@ class KafkaReader(Source):
         if settings.config:
             where = replace(where, kafka_config=feed.folder / secrets.fill(settings.config))
         self._cluster = Cluster(where)
+        self._tombstone_seconds: dict[str, float | None] = {}
 
     @cached_property
     def _admin(self) -> Admin:
@@ -75,35 +80,60 @@ class KafkaReader(Source):
     def _rows(
         self, topic: str, reading: ReadRequest
     ) -> Iterator[tuple[int, bytes] | Unreadable | PageEnd]:
+        began, memory = time.time(), reading.memory
         cursor, spans = self._plan(topic, reading.cursor)
+        _remember_times(memory, cursor, began)
         yield cursor.page_end()  # or the poller would take an `order` value for the cursor
-        if not spans:
-            return
-        with Receiver(self._cluster, f"{self._feed.name}.source") as receiver:
-            stretches = Stretches(receiver, spans, reading.check)
-            timed = [
-                _timed(stretches.messages(s), s.partition, cursor.times.get(s.partition, 0))
-                for s in spans
-            ]
-            for count, (time, partition, message) in enumerate(
-                heapq.merge(*timed, key=itemgetter(0)), 1
-            ):
-                offset = message.offset() or 0
-                cursor.offsets[partition], cursor.times[partition] = offset + 1, time
-                try:
-                    yield (
-                        offset,
-                        encode_exact(
-                            self._fields(message) | {KAFKA_POSITION: f"{time}.{offset:019}"}
-                        ),
-                    )
-                except BadRow as error:
-                    raw = message.value() or message.key() or b""
-                    yield Unreadable(raw, f"partition {partition}: {error}", offset)
-                if count % (5 * PAGE_ROWS) == 0:
-                    yield cursor.page_end()
-        cursor.offsets |= {slot.partition: offset for slot, offset in stretches.reached.items()}
+        if spans:
+            with Receiver(self._cluster, f"{self._feed.name}.source") as receiver:
+                stretches = Stretches(receiver, spans, reading.check)
+                floors = dict(memory.topic_times)
+                timed = [_timed(stretches.messages(s), s.partition, cursor, floors) for s in spans]
+                yield from self._merged(topic, timed, cursor, memory)
+            reached = {slot.partition: offset for slot, offset in stretches.reached.items()}
+            if any(cursor.offsets[partition] < offset for partition, offset in reached.items()):
+                self._check_tombstones(topic, cursor)
+            cursor.offsets |= reached
+        cursor.caught_up_at = began
+        _remember_times(memory, cursor, began)
         yield cursor.page_end()
+
+    def _merged(
+        self,
+        topic: str,
+        timed: list[Iterator[tuple[int, int, Message]]],
+        cursor: _Cursor,
+        memory: SourceMemory,
+    ) -> Iterator[tuple[int, bytes] | Unreadable | PageEnd]:
+        for count, (at, partition, message) in enumerate(heapq.merge(*timed, key=itemgetter(0)), 1):
+            offset = message.offset() or 0
+            if offset > cursor.offsets[partition]:
+                self._check_tombstones(topic, cursor)
+            cursor.offsets[partition], cursor.times[partition] = offset + 1, at
+            try:
+                position = {KAFKA_POSITION: f"{at}.{offset:019}"}
+                yield offset, encode_exact(self._fields(message) | position)
+            except BadRow as error:
+                raw = message.value() or message.key() or b""
+                yield Unreadable(raw, f"partition {partition}: {error}", offset)
+            if count % (5 * PAGE_ROWS) == 0:
+                _remember_times(memory, cursor, time.time())
+                yield cursor.page_end()
+
+    def _check_tombstones(self, topic: str, cursor: _Cursor) -> None:
+        """At a gap in the offsets, fail if compaction may have removed a delete that is unread."""
+        if cursor.caught_up_at is None:
+            return
+        if topic not in self._tombstone_seconds:
+            self._tombstone_seconds[topic] = self._admin.tombstone_seconds(topic)
+        kept = self._tombstone_seconds[topic]
+        if kept is not None and time.time() - cursor.caught_up_at > kept:
+            del self._tombstone_seconds[topic]  # it may be raised before the next poll
+            raise PollFailed(
+                f"it was not read for longer than its delete.retention.ms ({kept:,.0f} s), and "
+                "compaction may have removed deletes since: begin a new epoch to read it afresh, "
+                "or poll once with --rewind to go on without them"
+            )
 
     def _plan(self, topic: str, stored: str | None) -> tuple[_Cursor, dict[Slot, range]]:
         """Return the cursor, and the offsets that are new in each partition."""
@@ -114,7 +144,7 @@ class KafkaReader(Source):
         with suppress(msgspec.DecodeError):  # another source's, if the feed file has changed
             known = msgspec.json.decode(stored or "", type=_Cursor)
             if may_be_same(known.topic_id, found.id):
-                cursor = _Cursor(found.id, known.offsets, known.times)
+                cursor = _Cursor(found.id, known.offsets, known.times, known.caught_up_at)
         firsts, ends = (
             self._admin.offsets(topic, range(found.partitions), at) for at in (FIRST, END)
         )
@@ -163,10 +193,27 @@ class KafkaReader(Source):
         return dict(zip(names, parts, strict=True))
 
 
+def _remember_times(memory: SourceMemory, cursor: _Cursor, now: float) -> None:
+    """Keep the times that were given out, since a cursor does not outlast a rewind or its topic.
+
+    A message from the future lends its time to all that follow, and may be gone by then.
+    """
+    if not may_be_same(memory.topic_id or cursor.topic_id, cursor.topic_id):
+        latest = max((at for _, at in memory.topic_times.values()), default=0)
+        partitions = cursor.offsets if latest > now * 1000 else ()
+        memory.topic_times = dict.fromkeys(partitions, (0, latest + 1))
+    memory.topic_id = cursor.topic_id
+    for partition, at in cursor.times.items():
+        offset, floor = memory.topic_times.get(partition, (0, 0))
+        if cursor.offsets[partition] > offset:
+            memory.topic_times[partition] = cursor.offsets[partition], max(at, floor)
+
+
 def _timed(
-    messages: Iterator[Message], partition: int, time: int
+    messages: Iterator[Message], partition: int, cursor: _Cursor, floors: dict[int, tuple[int, int]]
 ) -> Iterator[tuple[int, int, Message]]:
     """Give each message a time that never goes back, whatever its producer's clock says."""
+    at, (floor_offset, floor) = cursor.times.get(partition, 0), floors.get(partition, (0, 0))
     for message in messages:
-        time = max(time, message.timestamp()[1])
-        yield time, partition, message
+        at = max(at, message.timestamp()[1], floor * ((message.offset() or 0) >= floor_offset))
+        yield at, partition, message

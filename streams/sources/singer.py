@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from streams.core.errors import PollFailed
+from streams.core.source_memory import SourceMemory
 from streams.feed.secrets import uncut
 from streams.sources.formats.blocks import Unreadable
 from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
@@ -21,6 +22,7 @@ class _Message(msgspec.Struct):
     stream: str = ""
     record: msgspec.Raw = msgspec.Raw()
     value: msgspec.Raw = msgspec.Raw()
+    version: int | float | str | None = None
 
 
 _decode = msgspec.json.Decoder(_Message).decode
@@ -38,14 +40,14 @@ def is_singer(line: bytes) -> bool:
 
 
 def read_singer(
-    chunks: Iterable[bytes], stream: str | None, state: str | None
+    chunks: Iterable[bytes], stream: str | None, state: str | None, memory: SourceMemory
 ) -> Iterator[tuple[int, bytes] | Unreadable | PageEnd]:
     """Yield one stream's records. With a `state` to start from, each page ends with a newer one.
 
     The poller stores a page's STATE only after the rows before it are acknowledged.
     """
     streams: dict[str, None] = {}
-    newer, rows = None, 0
+    newer, rows, is_first = None, 0, memory.table_version is None
     if state:
         yield PageEnd(state)  # or the poller would take an `order` value for the cursor
     for number, line in enumerate(_lines(chunks), 1):
@@ -56,6 +58,9 @@ def read_singer(
                 yield Unreadable(line, f"the line is no Singer message: {error}", number)
             continue
         kind = message.type.upper()
+        is_ours = stream in (None, message.stream)
+        if state and is_ours and kind in ("RECORD", "ACTIVATE_VERSION"):
+            _note_version(message, memory, is_first=is_first)
         if kind == "STATE" and state:
             newer = _state(message.value) or newer
             if newer and rows >= PAGE_ROWS:
@@ -66,7 +71,7 @@ def read_singer(
                 streams[message.stream] = None
             if stream is None and len(streams) > 1:
                 raise PollFailed(f"the tap has several streams ({_listed(streams)}): set `stream`")
-            if kind == "SCHEMA" or stream not in (None, message.stream):
+            if kind == "SCHEMA" or not is_ours:
                 continue
             if kind == "BATCH":
                 raise PollFailed(
@@ -78,6 +83,19 @@ def read_singer(
     if stream and stream not in streams and (streams or not state):
         raise PollFailed(f"the tap has no stream {stream!r}; it gave {_listed(streams) or 'none'}")
     yield PageEnd(newer or state)
+
+
+def _note_version(message: _Message, memory: SourceMemory, *, is_first: bool) -> None:
+    """Fail where a new version of the table replaces the old, whose rows a cursor cannot delete."""
+    version = "" if message.version is None else str(message.version)
+    if memory.table_version is None or (is_first and not memory.table_version):
+        memory.table_version = version
+    elif message.type.upper() == "ACTIVATE_VERSION" and version != memory.table_version:
+        raise PollFailed(
+            "the tap sends ACTIVATE_VERSION for a new version of the table, so the rows that it "
+            "left out are gone, and a cursor feed cannot tell which: if the tap sends every row "
+            "each time, remove [cursor]; otherwise begin a new epoch"
+        )
 
 
 def _state(value: msgspec.Raw) -> str | None:

@@ -11,7 +11,10 @@ from ops.servers.server import Server
 from streams.feed import places
 from streams.stages.poller.document_store import DocumentStore
 
-LOGIN = '{ username = "feed", password = "secret", look_for_keys = false, allow_agent = false }'
+LOGIN = (
+    '{ username = "feed", password = "secret", look_for_keys = false, allow_agent = false, '
+    'host_key_policy = "auto_add" }'
+)
 
 
 class Sftp(Server):

@@ -87,3 +87,13 @@ def test_the_image_has_every_extra():
     dockerfile = (ROOT / "ops/Dockerfile").read_text()
     assert "ARG EXTRAS=all\n" in dockerfile
     assert '".[$EXTRAS]"' in dockerfile
+
+
+@pytest.mark.parametrize(("restore", "calls", "status"), [(0, "aws streams aws", 3), (1, "aws", 1)])
+def test_the_ci_recipe_saves_nothing_after_a_failed_restore(tmp_path, restore, calls, status):
+    page = (ROOT / "docs/deployment.md").read_text()
+    recipe = re.search(r"### CI\n.*?```sh\n(.*?)```", page, re.DOTALL)[1]
+    stand_ins = f"aws() {{ echo aws; return {restore}; }}; streams() {{ echo streams; return 3; }}"
+    command = ["sh", "-c", f"{stand_ins}\n{recipe}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout.split(), done.returncode) == (calls.split(), status)

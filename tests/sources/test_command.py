@@ -141,3 +141,25 @@ def test_a_tap_that_cannot_be_used(tmp_path, text, more, says):
 def test_a_command_line_is_refused(tmp_path, command, says):
     with pytest.raises(SettingsError, match=says):
         read(make_feed(tmp_path, f'[source]\ntype = "command"\ncommand = {command}'))
+
+
+def tap_says(project, *messages):
+    lines = [json.dumps({"stream": "users"} | message) + "\n" for message in messages]
+    (project.folder / "said").write_text("".join(lines))
+    return project.poll()
+
+
+def record(**fields):
+    return {"type": "RECORD", "record": fields}
+
+
+ECHO = source("print(open('said').read())", 'stream = "users"\n[cursor]\norder = "at"')
+
+
+def test_a_new_version_of_a_taps_table_is_not_ignored(project):
+    project.configure(source=ECHO)
+    first, second = ({"type": "ACTIVATE_VERSION", "version": number} for number in (1, 2))
+    assert tap_says(project, record(id=1, at=1), first)["new"] == 1
+    assert tap_says(project, first, record(id=2, at=2))["new"] == 1
+    report = tap_says(project, record(id=2, at=2), second)
+    assert (report["outcome"], "remove [cursor]" in report["reasons"][0]) == ("failed", True)

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 from confluent_kafka import Producer, TopicPartition
-from harness import counts
+from harness import counts, eventually
 from sources.rig import make_feed, read
 
 from streams.clients.kafka import merged
@@ -22,7 +22,7 @@ class Topic:
         self.name = f"rows-{uuid.uuid4().hex[:12]}"
         self.source = f'[source]\ntype = "kafka"\ntopic = "{self.name}"\nservers = "{servers}"\n'
         self.admin = Admin(Cluster(Connections(kafka=servers)))
-        self.admin.create_topic(self.name, 2, None, {})
+        self.admin.create_topic(self.name, 2, None, {"message.timestamp.after.max.ms": str(2**62)})
         self._producer = Producer({"bootstrap.servers": servers})
         self._start = int(time.time() * 1000) - 60_000
 
@@ -82,3 +82,36 @@ def test_messages_that_expired_unread_are_not_skipped_in_silence(tmp_path, topic
 def test_it_takes_no_cursor_of_the_users(tmp_path):
     with pytest.raises(SettingsError, match="offsets"):
         make_feed(tmp_path, '[source]\ntype = "kafka"\ntopic = "a"\n[cursor]\norder = "at"')
+
+
+def test_edits_arrive_after_a_message_from_the_future_and_a_rewind(project, topic):
+    project.configure(source=topic.source)
+    topic.put((0, 30 * 86_400_000, None, {"id": 1}), (0, 1, None, {"id": 2, "v": "a"}))
+    topic.put((0, 2, None, {"id": 2, "v": "b"}))
+    project.poll()
+    [cut] = topic.admin.client.delete_records([TopicPartition(topic.name, 0, 1)]).values()
+    cut.result()
+    assert counts(project.poll(rewind=True)) == {"duplicates": 2}
+    topic.put((0, 3, None, {"id": 2, "v": "c"}))
+    assert counts(project.poll()) == {"changed": 1}
+
+
+@pytest.mark.parametrize("kept_ms", [1, 3_600_000])
+def test_a_gap_in_a_compacted_topic_that_was_long_unread(tmp_path, topic, servers, kept_ms):
+    settings = {"cleanup.policy": "compact", "delete.retention.ms": str(kept_ms)}
+    topic.admin.create_topic(name := f"{topic.name}-compact", 1, None, settings)
+    feed = make_feed(tmp_path, topic.source.replace(topic.name, name))
+    producer = Producer({"bootstrap.servers": servers["STREAMS_KAFKA"], "transactional.id": name})
+    producer.init_transactions()
+    cursor = read(feed).of(PageEnd)[-1].cursor
+    for number in range(2):  # each commit leaves a gap, as the broker's cleaner would
+        producer.begin_transaction()
+        producer.produce(name, json.dumps({"id": number}), str(number))
+        producer.commit_transaction()
+    assert eventually(lambda: read(feed).ids == [0, 1])
+    if kept_ms == 1:
+        with pytest.raises(PollFailed, match=r"delete\.retention\.ms.*new epoch"):
+            read(feed, cursor=cursor)
+    else:
+        assert read(feed, cursor=cursor).ids == [0, 1]
+    topic.admin.client.delete_topics([name])[name].result()

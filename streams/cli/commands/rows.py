@@ -1,6 +1,5 @@
 """The commands for single rows: those under a legal hold, and those in quarantine."""
 
-import getpass
 from functools import partial
 from typing import Annotated, Literal
 
@@ -17,6 +16,7 @@ from streams.runtime.context import FeedContext
 from streams.store import moves
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import entries, epochs, holds
+from streams.store.ledger.decisions import current_user
 from streams.store.tables import quarantine as stored
 
 Reason = Annotated[str, typer.Option("--reason", help="Why; it is kept in the ledger's database.")]
@@ -47,9 +47,7 @@ def record_hold(
     key = named_key(feed, scope, parts)
     if not reason.strip():
         raise SettingsError("give a reason with --reason")
-    event = holds.HoldEvent(
-        action=action, scope=scope, key=key, reason=reason, by=getpass.getuser()
-    )
+    event = holds.HoldEvent(action=action, scope=scope, key=key, reason=reason, by=current_user())
     database = _open_ledger(context)
     if epoch := epochs.latest(database, feed.name):
         moves.refuse_sealed(database, feed.name, epoch.number)

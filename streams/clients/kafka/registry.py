@@ -1,6 +1,7 @@
 """Deltas in the Schema Registry's wire format, under schemas/delta.avsc."""
 
 import os
+import re
 from urllib.parse import urlsplit
 
 import httpx2
@@ -53,7 +54,8 @@ def _address() -> str:
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url
+            # The client takes a comma for the start of another address.
+            return re.sub(r"(?<=://)[^/]*@", lambda login: login[0].replace(",", "%2C"), url)
     except ValueError:
         pass
     raise SettingsError(f"set {SETTING}, as in https://user:password@host:8081")

@@ -203,6 +203,13 @@ class Admin:
         found = {topic: int(config.get("retention.ms", -1)) for topic, config in configs.items()}
         return {topic: ms / 1000 for topic, ms in found.items() if ms >= 0}
 
+    def tombstone_seconds(self, topic: str) -> float | None:
+        """Say how long a compacted topic keeps a tombstone, if we may read its settings."""
+        config = self.asking(partial(self._configs, [topic])).get(topic, {})
+        if "compact" not in config.get("cleanup.policy", ""):
+            return None
+        return int(config.get("delete.retention.ms", 0)) / 1000
+
     def asking(self, request: Callable[[float], Answer]) -> Answer:
         """Make a request that takes a timeout: briefly at first, in case its broker has died."""
         with suppress(Unavailable):

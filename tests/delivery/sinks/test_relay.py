@@ -71,7 +71,7 @@ class StandInRegistry(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        allowed = self.headers["Authorization"] == "Basic dXNlcjpzM2NyZXQ="
+        allowed = self.headers["Authorization"] == "Basic dXNlcjpzMyxjcmV0"
         self.server.schemas[self.path.partition("?")[0]] = body["schema"]
         reply = {"id": 258} if allowed else {"error_code": 401, "message": "Unauthorized"}
         self.send_response(200 if allowed else 401)
@@ -87,7 +87,7 @@ def test_confluent_avro(kafka):
         address = f"127.0.0.1:{server.server_port}"
         kafka.settings["STREAMS_REGISTRY_URL"] = f"http://user:mistyped@{address}"
         refusal = relay(kafka, form="confluent-avro", status=2)
-        kafka.settings["STREAMS_REGISTRY_URL"] = f"http://user:s3cret@{address}"
+        kafka.settings["STREAMS_REGISTRY_URL"] = f"http://user:s3,cret@{address}"
         found = relay(kafka, form="confluent-avro")
         server.shutdown()
     assert ("401" in refusal, "mistyped" in refusal) == (True, False)
