@@ -27,6 +27,8 @@ from streams.store.ledger import entries, epochs, findings, life
 from streams.store.ledger.epochs import Epoch
 
 _SECOND_LOOK_SECONDS = 1.5
+_JOIN_SECONDS = 10
+"""A group without members may be starting, unless its messages have waited for longer."""
 _LOOKS_KEPT = 600
 _LEASES_ASKED_MAX = 16
 _LISTING_SECONDS = 10
@@ -46,13 +48,17 @@ class Watcher:
         self._progress: dict[str, deque[tuple[float, int]]] = {}
         self._still_since: dict[_Place, tuple[int, float]] = {}
 
-    def seconds_to_second_look(self, status: Status) -> float | None:
-        """How long after a first look to make another, or None if no message waits."""
-        if not any(group.messages for group in status.groups):
-            return None
+    def seconds_to_second_look(self, status: Status, *, for_rates: bool) -> float | None:
+        """How long after a first look to make another, or None if it would tell nothing.
+
+        Without `for_rates`, only a look that could change the verdict is worth the wait.
+        """
+        behind = [group for group in status.groups if group.messages]
         limit = min(verdicts.patience(self.feed), verdicts.window(self.feed))
-        suspect = any(group.members and group.seconds > limit for group in status.groups)
-        return verdicts.WATCH_SECONDS_MIN if suspect else _SECOND_LOOK_SECONDS
+        if any(group.members and group.seconds > limit for group in behind):
+            return verdicts.WATCH_SECONDS_MIN
+        joining = any(not group.members and group.seconds < _JOIN_SECONDS for group in behind)
+        return _SECOND_LOOK_SECONDS if joining or (behind and for_rates) else None
 
     def is_undecided(self, status: Status) -> bool:
         return any(verdicts.may_be_stuck(self.feed, group) for group in status.groups)
@@ -244,7 +250,7 @@ def examine(watchers: list[Watcher], stop: threading.Event | None) -> list[Statu
         due = {
             one: status.at + seconds
             for one, status in statuses.items()
-            if (seconds := one.seconds_to_second_look(status))
+            if (seconds := one.seconds_to_second_look(status, for_rates=len(watchers) == 1))
         }
         if stop and due and not stop.wait(max(due.values()) - time.time()):
             undecided = list(due)
