@@ -9,7 +9,7 @@ from streams.core.protocol.records import DeltaRecord, row_hash
 from streams.core.rows.canonical import parse
 from streams.core.rows.instants import time_text
 from streams.core.rows.keys import part_text
-from streams.core.rows.policy import CompiledPolicy, Policy, changed_fields, fingerprint_in
+from streams.core.rows.policy import CompiledPolicy, Policy, changed_fields
 from streams.delivery.subscribers.delta import Delta, public
 from streams.sources.formats.values import to_json
 
@@ -36,8 +36,7 @@ def delta(
     comparer = CompiledPolicy(policy or Policy())
     old, new = (None if row is None else to_json(row) for row in (before, after))
     old_print, new_print = (
-        fingerprint_in(comparer.digest(comparer.view(parse(row)))) if row else None
-        for row in (old, new)
+        comparer.fingerprint(comparer.view(parse(row))).hex() if row else None for row in (old, new)
     )
     if old_print == new_print:
         raise SettingsError("a delta needs `before`, `after`, or two rows that differ")

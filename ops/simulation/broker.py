@@ -8,6 +8,7 @@ from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 
 from ops.simulation.scheduler import Scheduler
 from streams.clients.kafka.producer import Outgoing
+from streams.clients.kafka.wire import decode_delta
 from streams.core.errors import Unavailable
 from streams.store.ledger.epochs import Epoch
 
@@ -28,6 +29,7 @@ class Broker:
         self.scheduler = scheduler
         self.epoch = epoch
         self.admin = self.cluster = self
+        self.cuts_next_block = False
         self.partitions = {
             (kind, number): Partition() for kind in KINDS for number in range(epoch.partitions)
         }
@@ -90,6 +92,8 @@ class Sender:
         scheduler, queue, failed = self._scheduler, self._queue, False
         if not queue:
             return
+        if self._broker.cuts_next_block:
+            self._cut_block()
         if scheduler.chance(0.5):
             queue.sort(key=lambda item: item[:2], reverse=True)
         while queue:
@@ -120,6 +124,18 @@ class Sender:
             self._scheduler.fault("messages land late")
             late = self._scheduler.start("network", self._land_late)
             late.wakes_at = self._scheduler.turn + self._scheduler.between(0, 80)
+
+    def _cut_block(self) -> None:
+        """Stop for good between two deltas that come from the same message, if there are such."""
+        values = [value or b"" for topic, *_, value in self._queue if topic == "deltas"]
+        offsets = [decode_delta(value).source_offset for value in values]
+        if cuts := [at for at in range(1, len(offsets)) if offsets[at - 1] == offsets[at]]:
+            self._broker.cuts_next_block = False
+            for _ in range(self._scheduler.random.choice(cuts)):
+                self._land_next()
+            self._queue.clear()
+            self._scheduler.fault("block's deltas cut short")
+            raise Unavailable("the differ died")
 
     def _land_late(self) -> None:
         for _ in range(self._scheduler.between(1, len(self._queue))):

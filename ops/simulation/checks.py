@@ -12,6 +12,7 @@ from ops.simulation.world import World
 from streams.clients.kafka.snapshot_wire import partition_of
 from streams.core.protocol.chain import Head, flaw
 from streams.core.protocol.checkpoint import Entry
+from streams.core.protocol.digests import live_keys
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, Report
 from streams.core.rows.keys import encode_key
 from streams.store.ledger import entries, polls
@@ -142,7 +143,10 @@ class Checks:
     def _check_state(self) -> None:
         last = {
             (scope, encode_key(scope, [name])): Entry(
-                it.version, it.fingerprint, it.after, it.order
+                it.version,
+                bytes.fromhex(it.fingerprint) if it.fingerprint else None,
+                it.after.encode() if it.after else None,
+                it.order,
             )
             for (scope, name), it in self.model.last.items()
         }
@@ -152,18 +156,18 @@ class Checks:
         require(checkpoint.offset == end, "the differ stopped short", checkpoint, end)
         for scope in self._world.scopes:
             ours = {key: entry for (its, key), entry in last.items() if its == scope}
-            live = {key for keys in state.live_keys(scope) for key in keys}
+            live = {key for keys in live_keys(state.segments(scope)) for key in keys}
             same = state.entries(scope, list(ours)) == list(ours.values())
             same = same and live == {key for key, entry in ours.items() if entry.row}
             require(same, "the state is not what the deltas add up to")
 
     def _check_quarantine(self) -> None:
-        offsets = {item.source_offset for item in self._world.records("quarantine", self._number)}
-        wrong = offsets ^ self.model.quarantined
+        records = self._world.records("quarantine", self._number)
+        wrong = {(item.source_offset, item.row_index) for item in records} ^ self.model.quarantined
         if self._losses:
             # A poll whose begin marker was lost has its later rows ignored, or set aside as late.
             return
-        require(not wrong, "these offsets are wrongly in quarantine, or not in it", sorted(wrong))
+        require(not wrong, "these rows are wrongly in quarantine, or not in it", sorted(wrong))
 
 
 def same_but_for_erasures(world: World, found: list[Any], deltas: list[Any]) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from typing import Literal
+from zlib import crc32
 
 from msgspec.structs import replace
 
 from ops.simulation.erasure import start_erasure
 from ops.simulation.world import POLICIES, Backup, World
-from streams.clients.kafka.snapshot_wire import ROW, STAMPED_ROW
+from streams.clients.kafka.snapshot_wire import BLOCK
 from streams.core.rows.keys import encode_key
 from streams.stages.poller.poll import PollOptions
 from streams.store.ledger import holds
@@ -51,7 +52,7 @@ def _empty(world: World) -> object:
 
 def _delete_hash(world: World) -> object:
     data = world.redis.data
-    names = [name for name in data if data[name] and name.split(":")[1] in ("digests", "entries")]
+    names = [name for name in data if data[name] and name.split(":")[3] in ("digests", "entries")]
     return names and data.pop(world.scheduler.random.choice(names))
 
 
@@ -112,21 +113,43 @@ def _write_stray(world: World) -> object:
     return world.broker.land(topic, number, None, scheduler.random.choice([None, b"stray"]))
 
 
-def _damage(world: World) -> object:
-    """The next row to land is spoiled on its way, so that its poll's row count still agrees."""
-    broker, choice = world.broker, world.scheduler.random.choice
-    land = type(broker).land
+def _damage(spoil: Callable[[World, bytes], bytes]) -> Fault:
+    def damage(world: World) -> object:
+        """The next block to land is spoiled on its way."""
+        broker, land = world.broker, type(world.broker).land
 
-    def spoiling(topic: str, number: int, key: bytes | None, value: bytes | None) -> int:
-        if key and value and value.startswith((ROW.header, STAMPED_ROW.header)):
-            vars(broker).pop("land")
-            if value.startswith(ROW.header) and world.scheduler.chance(0.5):
-                value = choice([value[:40], value[:-1], value[:-2] + b"\xff}"])
-            else:
-                key = choice([b"\xff", key[:-1], key[:-1] + b',"b"]', b'["z","a"]'])
-        return land(broker, topic, number, key, value)
+        def spoiling(topic: str, number: int, key: bytes | None, value: bytes | None) -> int:
+            if value and value.startswith(BLOCK.header):
+                vars(broker).pop("land")
+                value = spoil(world, value)
+            return land(broker, topic, number, key, value)
 
-    vars(broker)["land"] = spoiling
+        vars(broker)["land"] = spoiling
+        return True
+
+    return damage
+
+
+def _with_bad_row(world: World, value: bytes) -> bytes:
+    """One row loses its key, in a message that is otherwise sound."""
+    block, choice = BLOCK.decode(value), world.scheduler.random.choice
+    rows = block["rows"].split(b"\n")
+    at = choice(range(len(rows)))
+    rows[at] = choice([b"", rows[at][:-1], rows[at][:-2] + b"\xff}", b'{"value":1}'])
+    for stamp in block["stamps"]:
+        stamp["key"] += b"]" if stamp["index"] == at else b""
+    body = BLOCK.encode(block | {"rows": b"\n".join(rows)})[:-4]
+    return body + crc32(body).to_bytes(4)
+
+
+def _with_bad_bytes(world: World, value: bytes) -> bytes:
+    """It is cut short, or one of its rows comes to have another key."""
+    return world.scheduler.random.choice([value[:-1], value.replace(b'"id": "a"', b'"id": "q"', 1)])
+
+
+def _kill_in_block(world: World) -> object:
+    """The next differ to publish several deltas of one block dies after some of them."""
+    world.broker.cuts_next_block = True
     return True
 
 
@@ -163,6 +186,7 @@ def _expire_unhandled(world: World) -> object:
 
 FAULTS: dict[str, tuple[Fault, float]] = {
     "differ killed": (_kill("differ"), 5),
+    "differ killed amid a block's deltas": (_kill_in_block, 4),
     "differ evicted": (_evict("differ"), 8),
     "poller killed": (_kill("poller"), 1),
     "poller overlapped": (_evict("poller"), 2),
@@ -178,7 +202,8 @@ FAULTS: dict[str, tuple[Fault, float]] = {
     "key erased": (_erase, 3),
     "clock jumped": (_jump, 0.4),
     "stray message": (_write_stray, 0.5),
-    "row damaged": (_damage, 0.7),
+    "row damaged": (_damage(_with_bad_row), 0.7),
+    "block damaged": (_damage(_with_bad_bytes), 0.7),
     "retention": (_expire_handled, 2.5),
     "snapshots lost": (_expire_unhandled, 0.3),
 }

@@ -1,6 +1,6 @@
 """What one partition's snapshots should give, worked out in the plainest way.
 
-It has no batches, digests, checkpoints or recovery, and uses none of the differ's code.
+It takes a row at a time, has no digests or recovery, and uses none of the differ's code.
 """
 
 import json
@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from streams.clients.kafka.avro import NotOurs
-from streams.clients.kafka.snapshot_wire import BEGIN, END, ROW, STAMPED_ROW
+from streams.clients.kafka.snapshot_wire import BEGIN, BLOCK, END
 
 _CURSOR_GRACE_MS = 600_000
-_SCHEMAS: dict[bytes, Any] = {schema.header: schema for schema in (ROW, STAMPED_ROW)}
+_SCHEMAS: dict[bytes, Any] = {BLOCK.header: BLOCK}
 _SCHEMAS |= dict.fromkeys(BEGIN.headers, BEGIN) | dict.fromkeys(END.headers, END)
 Key = tuple[str, str]
+At = tuple[int, int]
+"""A message's offset, and the index of a row in it."""
 
 
 class Change(NamedTuple):
@@ -75,7 +77,7 @@ class Model:
     ) -> None:
         self.changes: list[Change] = []
         self.polls: dict[str, Poll] = {}
-        self.quarantined: set[int] = set()
+        self.quarantined: set[At] = set()
         self.last: dict[Key, Change] = {}
         self.unsure: set[Key] = set()
         """A cursor feed's keys that went back behind a row that gave no delta."""
@@ -86,36 +88,26 @@ class Model:
             self.unsure |= model.unsure
             self._newest |= model._newest
         for message in messages:
-            self._take(
-                message.key(), message.value() or b"", message.offset(), message.timestamp()[1]
-            )
+            self._take(message.value() or b"", message.offset(), message.timestamp()[1])
 
-    def _take(self, key: bytes | None, value: bytes, offset: int, time: int) -> None:
+    def _take(self, value: bytes, offset: int, time: int) -> None:
         schema = _SCHEMAS.get(value[:10])
-        if schema is ROW:
-            # A damaged row still names its poll. Its length takes one byte, or two.
-            content = value[67 + (value[66:67] > b"\x7f") :]
-            row = {
-                "poll_id": value[10:26].hex(),
-                "content": content,
-                "kind": "sound",
-                "order": None,
-            }
-            self._row(key, row | {"digest": value[26:66]}, offset)
-            return
         try:
-            if schema is None:
+            if schema is None or (schema is BLOCK and crc32(value[:-4]).to_bytes(4) != value[-4:]):
                 raise NotOurs
             fields = schema.decode(value)
         except NotOurs:
-            self.quarantined.add(offset)
+            self.quarantined.add((offset, 0))
             return
         if schema is BEGIN:
             self._begin(fields, offset, time)
         elif schema is END:
             self._end(fields, offset, time)
         else:
-            self._row(key, fields, offset)
+            stamps = {stamp["index"]: stamp for stamp in fields["stamps"]}
+            for index, content in enumerate(fields["rows"].split(b"\n")):
+                row = stamps.get(index, {"kind": "sound", "order": None})
+                self._row(fields["poll_id"], row | {"content": content}, (offset, index))
 
     def _begin(self, begin: dict[str, Any], offset: int, time: int) -> None:
         for poll in self.polls.values():
@@ -161,51 +153,32 @@ class Model:
         if key in self.last and self.last[key].after:
             self._change(poll, key, None, None, offset, erased=True)
 
-    def _row(self, raw_key: bytes | None, row: dict[str, Any], offset: int) -> None:
-        poll = self.polls.get(row["poll_id"])
+    def _row(self, poll_id: str, row: dict[str, Any], at: At) -> None:
+        poll = self.polls.get(poll_id)
         if poll is None or poll.outcome:
             if row["order"] is not None and row["kind"] != "held":
-                self.quarantined.add(offset)
+                self.quarantined.add(at)
             return
         poll.rows += 1
-        key = _key(raw_key, poll)
         admitted = row["kind"] in ("sound", "deleted")
-        if key is None and (raw_key or admitted):
-            poll.damaged = True
-            self._set_aside(poll, "quarantined", offset)
-        elif key is None:
-            self._set_aside(poll, "quarantined", offset)
-        elif admitted and not _is_json(row["content"]):
-            self._damaged_content(poll, key, row, offset)
+        key = _key_in(row["content"], poll) if admitted else _key(row["key"], poll)
+        if key is None:
+            poll.damaged |= admitted or bool(row["key"])
+            self._set_aside(poll, "quarantined", at)
         elif key in poll.first_rows:
-            self._repeat(poll, poll.first_rows[key], (admitted, row["content"]), offset)
+            self._repeat(poll, poll.first_rows[key], (admitted, row["content"]), at)
         else:
             if not poll.begin["cursor"]:
                 poll.first_rows[key] = admitted, row["content"]
             if row["kind"] == "held":
                 poll.counts["held"] += 1
             elif row["kind"] == "invalid":
-                self._set_aside(poll, "quarantined", offset)
+                self._set_aside(poll, "quarantined", at)
             else:
-                self._admit(poll, key, row, offset)
-
-    def _damaged_content(self, poll: Poll, key: Key, row: dict[str, Any], offset: int) -> None:
-        """It does no harm, and passes, if its digest is whole and says that nothing changed."""
-        last = self.last[key].after if key in self.last else None
-        if (
-            last
-            and key not in poll.first_rows
-            and row["digest"][8:].hex() == poll.fingerprint(last)
-        ):
-            poll.first_rows[key] = True, last.encode()
-            poll.counts["unchanged"] += 1
-        else:
-            poll.first_rows.setdefault(key, (False, row["content"]))
-            poll.damaged = True
-            self._set_aside(poll, "quarantined", offset)
+                self._admit(poll, key, row, at)
 
     def _repeat(
-        self, poll: Poll, first: tuple[bool, bytes], again: tuple[bool, bytes], offset: int
+        self, poll: Poll, first: tuple[bool, bytes], again: tuple[bool, bytes], at: At
     ) -> None:
         poll.counts["duplicates"] += 1
         if first[0]:
@@ -213,16 +186,16 @@ class Model:
         else:
             same = first[1] == again[1]
         if not same:
-            self._set_aside(poll, "conflicts", offset)
+            self._set_aside(poll, "conflicts", at)
 
-    def _admit(self, poll: Poll, key: Key, row: dict[str, Any], offset: int) -> None:
+    def _admit(self, poll: Poll, key: Key, row: dict[str, Any], at: At) -> None:
         last = self.last.get(key)
         after = None if row["kind"] == "deleted" else row["content"].decode()
         same = poll.view(last.after if last else None) == poll.view(after)
         if poll.begin["cursor"]:
             order, last_order = int(row["order"]), int(last.order or 0) if last else 0
             if order == last_order and not same:
-                self._set_aside(poll, "quarantined", offset)
+                self._set_aside(poll, "quarantined", at)
                 return
             if order <= last_order:
                 poll.counts["duplicates"] += 1
@@ -233,11 +206,11 @@ class Model:
         if same:
             poll.counts["unchanged"] += 1
         else:
-            self._change(poll, key, after, row["order"], offset)
+            self._change(poll, key, after, row["order"], at[0])
 
-    def _set_aside(self, poll: Poll, count: str, offset: int) -> None:
+    def _set_aside(self, poll: Poll, count: str, at: At) -> None:
         poll.counts[count] += 1
-        self.quarantined.add(offset)
+        self.quarantined.add(at)
 
     def _change(
         self,
@@ -278,6 +251,11 @@ def _is_foreseen(doomed: list[Key], forecast: dict[str, Any] | None, poll: Poll)
 def _key(raw: bytes | None, poll: Poll) -> Key | None:
     parts = json.loads(raw) if raw and _is_json(raw) else []
     return (parts[0], parts[1]) if len(parts) == 2 and parts[0] == poll.begin["scope"] else None
+
+
+def _key_in(content: bytes, poll: Poll) -> Key | None:
+    row = json.loads(content) if _is_json(content) else {}
+    return (poll.begin["scope"], row["id"]) if "id" in row else None
 
 
 def _is_json(text: bytes) -> bool:

@@ -1,7 +1,6 @@
 """A stand-in for the few Redis commands that the production `RedisState` sends."""
 
 from typing import Any
-from zlib import crc32
 
 import redis
 
@@ -55,6 +54,10 @@ class Client:
             self.writes[name] = self.writes.get(name, 0) + 1
             self.scheduler.note("stored", name, arguments[0].decode())
             return True
+        if command == "UNLINK":
+            return self.data.pop(name, None)
+        if command in ("RPUSH", "LLEN", "LRANGE"):
+            return _on_list(self.data.setdefault(name, []), command, *arguments)
         fields = self.data.setdefault(name, {})
         if command == "HMGET":
             return list(map(fields.get, arguments))
@@ -62,19 +65,16 @@ class Client:
             return len(fields)
         if command == "HSET":
             return fields.update(zip(arguments[::2], arguments[1::2], strict=True))
-        if command == "HDEL":
-            return [fields.pop(field, None) for field in arguments]
-        if command == "HSCAN":
-            return self._scan(fields, arguments[0])
+        if command == "HINCRBY":
+            return fields.update({arguments[0]: fields.get(arguments[0], 0) + arguments[1]})
         raise NotImplementedError(f"the simulation's Redis does not know {command}")
 
-    def _scan(self, fields: dict[bytes, bytes], cursor: int) -> tuple[int, dict[bytes, bytes]]:
-        """In an order of its own, in pages that may overlap."""
-        left = sorted((field for field in fields if crc32(field) >= cursor), key=crc32)
-        size = self.scheduler.between(1, 12)
-        page = left[: size + self.scheduler.between(0, 1)]
-        self.scheduler.random.shuffle(page)
-        return crc32(left[size]) if size < len(left) else 0, {key: fields[key] for key in page}
+
+def _on_list(items: list[bytes], command: str, *arguments: Any) -> Any:
+    if command == "LRANGE":
+        return items[arguments[0] : arguments[1] + 1]
+    items += arguments
+    return len(items)
 
 
 class Pipeline:
@@ -115,10 +115,11 @@ class Pipeline:
         if self.is_spoiled():
             raise redis.WatchError
         writes = self._commands[-1][0] == "SET"
-        if writes and scheduler.goes_wrong("Redis's last write lost"):
-            client.restarts += 1
-            return []
+        before = _copy(client.data) if writes else {}
         replies = [client.run(*command) for command in self._commands]
+        if writes and scheduler.goes_wrong("Redis's last write lost"):
+            client.data, client.restarts = before, client.restarts + 1
+            return replies
         if writes:
             if scheduler.error_rate and scheduler.chance(0.5):
                 client.dump()
@@ -135,4 +136,6 @@ class Pipeline:
 
 
 def _copy(data: Data) -> Data:
-    return {name: value.copy() if type(value) is dict else value for name, value in data.items()}
+    return {
+        name: value.copy() if type(value) in (dict, list) else value for name, value in data.items()
+    }

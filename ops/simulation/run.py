@@ -21,7 +21,7 @@ from ops.simulation.safeguards import SAFEGUARDS
 from ops.simulation.scheduler import Scheduler, Violation, require
 from ops.simulation.world import World
 from streams.core.errors import StreamsError
-from streams.stages.differ import differ, partition_log, step_builder
+from streams.core.protocol import digests
 from streams.stages.poller.poll import PollOptions
 from streams.store.audit.verify import verify
 from streams.store.db.database import Database
@@ -29,7 +29,7 @@ from streams.store.db.sqlite import Sqlite
 from streams.store.ledger import holds
 
 _TURNS_MAX = 8000
-_REWIND_AFTER = ("snapshots lost", "row damaged", "policy changed", "key erased")
+_REWIND_AFTER = ("snapshots lost", "row damaged", "block damaged", "policy changed", "key erased")
 _CLOCKS = (
     "streams.sources.formats.items.time",
     "streams.store.ledger.decisions.datetime",
@@ -37,6 +37,13 @@ _CLOCKS = (
     "streams.stages.poller.poller.datetime",
     "streams.stages.poller.poll.datetime",
     "streams.stages.poller.poll.time",
+)
+_CHUNKS = (
+    "streams.core.protocol.digests.PAGE_KEYS",
+    "streams.core.protocol.digests.SEGMENTS_AT_ONCE",
+    "streams.stages.differ.differ.DELETES_AT_ONCE",
+    "streams.stages.differ.differ.STEP_DELTAS",
+    "streams.stages.differ.partition_log.INHERITED_AT_ONCE",
 )
 Trace = Callable[[str], None] | None
 
@@ -62,8 +69,9 @@ def run_seeds(
             scheduler = Scheduler(seed, trace)
             # Chunks of a few keys, so that a few rows are enough to need several.
             chunk = scheduler.random.choice([1, 1, 2, 1000])
-            vars(step_builder)["READ_KEYS_MAX"] = vars(differ)["READ_KEYS_MAX"] = chunk
-            vars(partition_log)["INHERITED_AT_ONCE"] = chunk
+            for module, name in (size.rsplit(".", 1) for size in _CHUNKS):
+                vars(sys.modules[module])[name] = chunk
+            vars(digests)["WASTE_MIN"] = scheduler.random.choice([0, 100, 1000])
             for module, name in (clock.rsplit(".", 1) for clock in _CLOCKS):
                 vars(sys.modules[module])[name] = scheduler
             database.execute("BEGIN")
@@ -87,12 +95,10 @@ def _rig(without: str | None) -> Iterator[Database]:
     """Each seed's ledger is a transaction that is rolled back, so it never leaves memory."""
     stand_ins: dict[str, Any] = {
         "streams.stages.differ.partition_log.Receiver": Receiver,
-        "streams.stages.differ.partition_log.INHERITED_AT_ONCE": None,
         "streams.admin.erase.open_poller": erasure.open_poller,
         "streams.store.db.sqlite.Sqlite.compact": lambda _: None,  # a seed is one transaction
-        **dict.fromkeys(_CLOCKS),
-        "streams.stages.differ.step_builder.READ_KEYS_MAX": None,
-        "streams.stages.differ.differ.READ_KEYS_MAX": None,
+        **dict.fromkeys((*_CLOCKS, *_CHUNKS, "streams.core.protocol.digests.WASTE_MIN")),
+        "streams.stages.poller.batcher._BATCH_SECONDS": math.inf,
         "streams.service.log.hushed": {"sample.not_drawn", "deletes.not_listed"},
     }
     with ExitStack() as stack:
@@ -175,6 +181,7 @@ def _calm(world: World) -> None:
     scheduler.note("healing")
     scheduler.error_rate = 0
     vars(world.broker).pop("land", None)
+    world.broker.cuts_next_block = False
     _drain(world)
     for process in scheduler.processes[:]:
         if process.evicted:
@@ -220,7 +227,7 @@ def _catch_up(world: World) -> None:
             state = world.state(number)
             state.load()
             for scope in world.scopes:
-                state.holds_more_than(scope, 0)
+                list(state.segments(scope))
     _drain(world)
 
 

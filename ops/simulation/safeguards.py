@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ops.simulation.redis_client import Pipeline
 from ops.simulation.source import LATE_SECONDS
+from streams.clients.kafka import snapshot_wire
 from streams.core.errors import Fenced
 from streams.core.guard.deletes import Census
 from streams.core.protocol.checkpoint import Checkpoint, Step, Tally
@@ -49,18 +50,18 @@ def _skip_handled_rows(compare: Any, self: Rereader, poll: OpenPoll | None, rows
     """Open polls are known after a recovery, and their counts add up, but not what they saw."""
     compare(self, poll, rows)
     if poll:
-        poll.seen.difference_update(rows.keys)
+        poll.digests = None
 
 
-@_instead("fenced-reads", RedisState, "_read")
-def _read_unfenced(_read: Any, self: RedisState, *command: Any) -> Any:
-    _, self._sizes[command[0]], found = self._with_checkpoint(*command)
-    return found
+@_instead("fenced-reads", RedisState, "entries")
+def _read_unfenced(entries: Any, self: RedisState, *arguments: Any) -> Any:
+    with patch.object(self, "_require_ours"):
+        return entries(self, *arguments)
 
 
-@_instead("fenced-scan", RedisState, "_fenced_scan")
-def _scan_unfenced(_fenced_scan: Any, self: RedisState, scope: str) -> Iterator[Any]:
-    return (keys for _, keys in self._scan(scope))
+@_instead("fenced-scan", RedisState, "segments")
+def _scan_unfenced(_segments: Any, self: RedisState, scope: str) -> Iterator[bytes]:
+    return self.segments_since(scope, 0)
 
 
 @_instead("compare-and-set", RedisState, "write")
@@ -141,10 +142,27 @@ def _stay(_forwarded: Any, self: Checkpoint, _reports: Any) -> Checkpoint:
     return self
 
 
-@_instead("end-marker-again", Checkpoint, "folded")
-def _pass_the_marker(folded: Any, self: Checkpoint, deltas: list[DeltaRecord]) -> Any:
-    checkpoint = folded(self, deltas)
-    return replace(checkpoint, offset=max(checkpoint.offset, deltas[-1].source_offset + 1))
+def _passing(*, markers: bool) -> Callable[..., Checkpoint]:
+    """Go on after the message of the last published delta, if that is of the one kind."""
+
+    def passed(folded: Any, self: Checkpoint, deltas: list[DeltaRecord]) -> Checkpoint:
+        checkpoint, last = folded(self, deltas), deltas[-1]
+        skip = (last.op == "deleted" and last.order is None) == markers
+        return replace(checkpoint, offset=max(checkpoint.offset, last.source_offset + skip))
+
+    return passed
+
+
+_instead("end-marker-again", Checkpoint, "folded")(_passing(markers=True))
+_instead("block-again", Checkpoint, "folded")(_passing(markers=False))
+SAFEGUARDS["cursor-keys-once"] = lambda: patch(
+    "streams.clients.kafka.snapshot_wire.runs_of_distinct_keys", lambda keys: [range(len(keys))]
+)
+
+
+@_instead("block-checksum", snapshot_wire, "_decode_block")
+def _trust_any_block(decode: Any, value: bytes, offset: int) -> Any:
+    return decode(value[:-4] + crc32(value[:-4]).to_bytes(4), offset)
 
 
 @_instead("tallies", OpenPoll, "__init__")
@@ -190,6 +208,8 @@ def _returning(name: str, target: str, value: Any) -> None:
 
 
 _returning("state-sizes", "streams.store.state.redis_state.RedisState._check_sizes", None)
+_returning("segments-overlap", "streams.store.state.redis_state.RedisState._require_overlap", None)
+_returning("overlapping-deltas", "streams.stages.differ.open_poll.OpenPoll.note_foreign", None)
 _returning("forecast", "streams.stages.poller.snapshot_poll.forecast_of", None)
 _returning("outdated-memory", "streams.stages.poller.snapshot_poll.is_outdated", False)
 _returning("source-identity", "streams.stages.poller.snapshot_poll.has_changed", False)

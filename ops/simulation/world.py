@@ -20,6 +20,7 @@ from streams.core.errors import Unavailable
 from streams.core.guard.deletes import Thresholds
 from streams.core.protocol.checkpoint import StateDamaged
 from streams.core.protocol.delta_batch import batches_of
+from streams.core.protocol.digests import live_keys
 from streams.core.protocol.follower import Follower
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import DeltaRecord, Quarantined, Report
@@ -68,6 +69,8 @@ class Backup(NamedTuple):
 
 class World:
     """It is also the pollers' `SnapshotLog`."""
+
+    takes_fingerprints = False
 
     def __init__(self, scheduler: Scheduler, database: Database) -> None:
         choice = scheduler.random.choice
@@ -162,14 +165,14 @@ class World:
             for _ in range(6):
                 if state.load().offset >= offset:
                     break
-            yield from state.keys_since(scope, offset)
+            yield from live_keys(state.segments_since(scope, offset))
 
     def close(self) -> None:
         while self.scheduler.processes:
             self.scheduler.kill(self.scheduler.processes[0])
 
     def state(self, number: int) -> RedisState:
-        return RedisState(self.redis, str(number))
+        return RedisState(self.redis, f"streams:2:{number}")
 
     @contextmanager
     def erasing_if_damaged(self, number: int) -> Iterator[None]:
@@ -209,11 +212,11 @@ class World:
             return offset < len(messages)
 
         with closing(sender), suppress(Unavailable), self.erasing_if_damaged(number):
-            cached_keys = scheduler.random.choice([0, 3, 1000])
+            dict_keys_max = scheduler.random.choice([0, 3, 1000])
             state, topics = self.state(number), PartitionLog(*parts)
             recovery = Recovery(place, state, topics)
             recovery.run()
-            worker = PartitionWorker(place, state, topics, recovery.checkpoint, cached_keys)
+            worker = PartitionWorker(place, state, topics, recovery.checkpoint, dict_keys_max)
             worker.give_up_below(recovery.first_offset, scheduler.now_ms)
             offset = worker.checkpoint.resume
             scheduler.note("recovered", worker.checkpoint)

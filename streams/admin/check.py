@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from streams.core.errors import BadRow, SettingsError, StreamsError
 from streams.core.protocol.checkpoint import Step, StoredState
+from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Rows
 from streams.core.protocol.records import DeltaRecord, Report
 from streams.core.protocol.storm import explain
@@ -23,13 +24,12 @@ from streams.feed.file import Feed
 from streams.modes.mode import Mode
 from streams.service.deadline import Deadline
 from streams.sources.registry import open_source
-from streams.stages.differ.dry_run import DryRunLog
+from streams.stages.differ.dry_run import DryRun, ReadOnlyDatabase
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.poller import Poller
 from streams.stages.poller.scope_list import ScopeList
 from streams.store import moves
 from streams.store.db.database import Database
-from streams.store.db.read_only import ReadOnlyDatabase
 from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables.storms import SAMPLE_DELTAS
@@ -124,7 +124,7 @@ def _poll(
     stop: threading.Event,
 ) -> None:
     seen, names = _Observer(found), _NameSearch(feed.policy)
-    snapshot_log = DryRunLog(stored, seen.watch, names.watch)
+    snapshot_log = DryRun(stored, seen.watch, names.watch)
     with closing(open_source(feed)) as source:
         listed = ScopeList(feed, database).listed()
         if unknown := [scope for scope in scopes if scope not in listed]:
@@ -140,7 +140,6 @@ def _poll(
         poller = Poller(plain, source, epoch, database, snapshot_log, stop)
         for scope in dict.fromkeys(scopes or listed[:SCOPES_MAX]):
             poller.poll(scope, options)
-            snapshot_log.state.forget()
     summary = Summary.of(feed.name, seen.reports)
     storm = explain(summary.counts, feed.key, feed.policy, seen.changes)
     found.summary = replace(summary, reasons=summary.reasons + list(seen.reasons), storm=storm)
@@ -166,7 +165,14 @@ class _Observer:
         for record in step.quarantine[: max(_SHOWN_MAX - len(self.reasons), 0)]:
             line = f" (line {record.line})" if record.line else ""
             self.reasons[f"quarantined{line}: {record.reason}"] = None
-        for delta in step.deltas:
+        for batch in step.batches:
+            self._note(batch)
+
+    def _note(self, batch: DeltaBatch) -> None:
+        wanted = {op for op in set(batch.ops) if self._shown[op] < _SHOWN_MAX}
+        if not wanted and ("changed" not in batch.ops or len(self.changes) >= SAMPLE_DELTAS):
+            return
+        for delta in batch.records():
             self._shown[delta.op] += 1
             if self._shown[delta.op] <= _SHOWN_MAX:
                 self._found.deltas.append(delta)

@@ -175,8 +175,7 @@ class Comparison:
         """Read both files. Where all is in order, rows that are spelled alike are left out."""
         self._files.close()
         memory, same, trusted = Memory(), SameRecords(), self._allow_deletes
-        size = Path(self._paths[0]).stat().st_size
-        self._old, _ = self._index(self._feeds[0], memory, same.note, trusted=True, size=size)
+        self._old, _ = self._index(self._feeds[0], memory, same.note, trusted=True)
         old, self._alike = self._old, 0
         if old.is_clean:
             self._new, self._doubt = self._index(
@@ -191,15 +190,14 @@ class Comparison:
         self._new, self._doubt = self._index(self._feeds[1], memory, iter, trusted=trusted)
 
     def _index(
-        self, feed: Feed, memory: Memory, screen: _Screen, *, trusted: bool, size: int = 0
+        self, feed: Feed, memory: Memory, screen: _Screen, *, trusted: bool
     ) -> tuple[IndexedFile, str | None]:
         """Read a file, and say why it is no evidence that rows were deleted, if it is damaged."""
         feed = replace(feed, key=self.key)
         file = self._files.enter_context(closing(IndexedFile()))
         guard, unended = Guard(memory, (), self._policy, paged=False), False
         with closing(open_source(feed)) as source:
-            batcher = RowBatcher(feed, self._reading, "")
-            batcher.expect_file(size)
+            batcher = RowBatcher(feed, self._reading, "", hashes=True)
             for event in batcher.from_source(source.read(self._reading), screen):
                 if isinstance(event, Batch):
                     if unended:

@@ -2,7 +2,6 @@
 scope.
 """
 
-import shutil
 import threading
 
 import msgspec
@@ -189,7 +188,6 @@ def remove_feed(
     if not _polls_have_ended(feed, database, epoch, deadline):
         raise StreamsError(f"{feed.name} is still being polled: run this again when that has ended")
     mode.drop(database, epoch, deadline)
-    shutil.rmtree(mode.connections.cache(feed.name), ignore_errors=True)
     findings.clear_all(database, feed.name)
     reviews.clear_all(database, feed.name)
 

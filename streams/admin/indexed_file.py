@@ -37,11 +37,11 @@ class IndexedFile:
 
     def add(self, rows: Rows) -> None:
         first = len(self._ends) - 1
-        contents = [rows.contents[index] for index in range(len(rows.keys))]
+        contents = rows.contents
         self._texts.seek(self._ends[-1])
         self._texts.write(b"".join(contents))
         self._ends.extend(accumulate(map(len, contents), initial=self._ends.pop()))
-        self.digests += rows.digests
+        self.digests += rows.fingerprints or []
         numbers = list(range(first, first + len(contents)))
         if rows.stamps or list(map(self.numbers.setdefault, rows.keys, numbers)) != numbers:
             self._add_each(rows, first)

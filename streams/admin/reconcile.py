@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import lru_cache
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -16,18 +16,19 @@ import msgspec
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.guard.window import KeyWindow
 from streams.core.protocol.checkpoint import Entry, StateDamaged, StoredState
+from streams.core.protocol.digests import ABSENT, GONE, UNPROVEN, DigestMap
 from streams.core.protocol.messages import Stamp
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.core.rows.instants import Rank, rank
 from streams.core.rows.keys import KEYLESS, decode_key, encode_key
-from streams.core.rows.policy import POLICY_ID_BYTES, CompiledPolicy
+from streams.core.rows.policy import CompiledPolicy
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
 from streams.service.deadline import Deadline
 from streams.service.disk_map import DiskMap
 from streams.sources.formats.items import Contradiction, ReadRequest, Source
 from streams.sources.registry import open_source
-from streams.stages.differ.dry_run import read_beside_differ
+from streams.stages.differ.dry_run import read_beside_differ, segments_beside_differ
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.document_store import DocumentStore
 from streams.stages.poller.documents import open_documents
@@ -108,6 +109,7 @@ def check_state(
     place: PartitionId,
     last: Iterator[DeltaRecord],
     scopes: Iterable[str],
+    policy_id: bytes,
     found: Findings,
 ) -> None:
     """`last` is each key's last delta, and is read to its end.
@@ -118,7 +120,7 @@ def check_state(
     head = entries.head(database, place).seq
     reached = _awaited(lambda: state.load().seq, head)
     try:
-        wrong = list(_differences(state, last, scopes))
+        wrong = list(_differences(state, last, scopes, policy_id))
     except StateDamaged as error:
         wrong = [(KEYLESS, f"{error}: a differ rebuilds them when it next needs them")]
         deque(last, maxlen=0)
@@ -143,39 +145,42 @@ def _awaited(read: Callable[[], int], wanted: int) -> int:
 
 
 def _differences(
-    state: StoredState, last: Iterator[DeltaRecord], scopes: Iterable[str]
+    state: StoredState, last: Iterator[DeltaRecord], scopes: Iterable[str], policy_id: bytes
 ) -> Iterator[tuple[bytes, str]]:
-    # By `hash`, for memory: at worst, a stray key whose hash collides goes unreported.
-    known: dict[str, set[int]] = {scope: set() for scope in scopes}
+    digests, loaded = DigestMap(), set()
+
+    def load(scope: str) -> None:
+        if scope not in loaded:
+            digests.load(segments_beside_differ(state, scope), policy_id)
+            loaded.add(scope)
+
     while chunk := list(islice(last, _CHUNK_KEYS)):
         by_scope: defaultdict[str, list[DeltaRecord]] = defaultdict(list)
         for delta in chunk:
             by_scope[delta.scope].append(delta)
         for scope, deltas in by_scope.items():
+            load(scope)
             keys = [delta.key_bytes for delta in deltas]
-            known.setdefault(scope, set()).update(map(hash, keys))
+            stored = read_beside_differ(state, partial(state.entries, scope, keys))
             for key, delta, entry, digest in zip(
-                keys, deltas, *_read(state, scope, keys), strict=True
+                keys, deltas, stored, digests.see(keys), strict=True
             ):
-                if entry != Entry.after(delta) or not _may_cache(digest, delta):
+                matches = entry and msgspec.structs.replace(entry, seq=None) == Entry.after(delta)
+                if not (matches and _may_be_digest(digest, delta, policy_id)):
                     yield key, f"the differ's state does not match its entry, seq {delta.seq}"
-    for scope, keys_known in known.items():
-        scan = state.keys_since(scope, 0)
-        for key in {key for keys in scan for key in keys if hash(key) not in keys_known}:
-            yield key, "the differ's state has it, and the ledger does not"
+    for scope in scopes:
+        load(scope)
+    for key in chain.from_iterable(digests.unseen()):
+        yield key, "the differ's state has it, and the ledger does not"
 
 
-def _may_cache(digest: bytes | None, delta: DeltaRecord) -> bool:
-    """A live key's digest may have been taken again, under a later policy."""
-    if digest is None or delta.digest is None:
-        return digest == delta.digest
-    return digest == delta.digest or not digest.startswith(delta.digest[:POLICY_ID_BYTES])
-
-
-def _read(
-    state: StoredState, scope: str, keys: list[bytes]
-) -> tuple[list[Entry | None], list[bytes | None]]:
-    return read_beside_differ(state, lambda at: (at.entries(scope, keys), at.digests(scope, keys)))
+def _may_be_digest(digest: bytes, delta: DeltaRecord, policy_id: bytes) -> bool:
+    """A live key's digest may have been taken again, under another policy than its delta's."""
+    if (digest in (GONE, ABSENT)) != (delta.fingerprint is None):
+        return False
+    if delta.fingerprint is None or digest == UNPROVEN or delta.policy_id != policy_id.hex():
+        return True
+    return delta.fingerprint.startswith(digest.hex())
 
 
 class _Row(msgspec.Struct, array_like=True, gc=False):
@@ -248,7 +253,8 @@ class _Reconciliation:
         for place in epoch.places:
             noted = self._noting(_of_partition(database, epoch, place, last))
             with mode.open_states(database, epoch) as states:
-                check_state(database, states[place.partition], place, noted, listed, self._found)
+                state, policy_id = states[place.partition], self._comparer.id
+                check_state(database, state, place, noted, listed, policy_id, self._found)
         self._note_quarantined()
         for scope in listed:
             self._compare(scope)
@@ -297,7 +303,7 @@ class _Reconciliation:
                     self._quarantined[key] = self._digest(item.raw), item.reason
 
     def _digest(self, row: bytes) -> bytes:
-        return self._comparer.digest(self._comparer.view_of(row))
+        return self._comparer.fingerprint(self._comparer.view_of(row))
 
     def _rank(self, order: str | None) -> Rank:
         return _NO_ORDER if order is None else rank(order, self._feed.policy.date_order or "dmy")
@@ -350,7 +356,9 @@ class _Reconciliation:
 
     def _read(self, reading: ReadRequest) -> DiskMap:
         """The first row with each key wins or, on a cursor feed, the latest."""
-        batcher = RowBatcher(self._feed, reading, _NO_POLL, self._held, self._validator)
+        batcher = RowBatcher(
+            self._feed, reading, _NO_POLL, self._held, self._validator, hashes=True
+        )
         served = DiskMap()
         for event in batcher.from_source(self._source.read(reading)):
             reading.check()
@@ -369,7 +377,7 @@ class _Reconciliation:
                     _unpack(met[key]).order
                 ):
                     content = rows.contents[index] if self._documents else b""
-                    digest = rows.digests[index] or None
+                    digest = (rows.fingerprints or [])[index] or None
                     met[key] = _pack(_Row(digest, stamp.order, None, stamp.reason, content))
             served.update(met.items())
         return served

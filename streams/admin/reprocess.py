@@ -179,7 +179,12 @@ class _Repeater(Poller):
             window=self._window(poll),
         )
         batcher = RowBatcher(
-            self.feed, ReadRequest(begin.scope, math.inf), begin.poll_id, (), self.validator
+            self.feed,
+            ReadRequest(begin.scope, math.inf),
+            begin.poll_id,
+            (),
+            self.validator,
+            hashes=self.snapshot_log.takes_fingerprints,
         )
         count = 0
         with self.snapshot_log.open(begin) as writer:
@@ -217,20 +222,14 @@ class _Repeater(Poller):
         erased_at, read_at = self.erased_at, poll.begin.backfilled_at or poll.begin.polled_at
         if erased_at.keys().isdisjoint(rows.keys):
             return rows
-        kept = [at for at, key in enumerate(rows.keys) if erased_at.get(key, "") < read_at]
-        return Rows(
-            rows.poll_id,
-            [rows.keys[at] for at in kept],
-            [rows.digests[at] for at in kept],
-            [rows.contents[at] for at in kept],
-            {new: rows.stamps[at] for new, at in enumerate(kept) if at in rows.stamps},
+        return rows.only(
+            [at for at, key in enumerate(rows.keys) if erased_at.get(key, "") < read_at]
         )
 
     def _batched(self, batcher: RowBatcher, old: Rows, policy: str) -> Iterator[Rows]:
         """Each row under the new settings, with what the poller learned from the outside world."""
         start = 0
-        contents = [old.contents[index] for index in range(len(old.keys))]
-        for rows, _ in batcher.from_storage(contents):
+        for rows, _ in batcher.from_storage(old.contents):
             for at in range(len(rows.keys)):
                 if stamp := old.stamps.get(start + at):
                     self._carry(rows, at, stamp, old.keys[start + at], policy)
@@ -248,7 +247,7 @@ class _Repeater(Poller):
         if stamp.kind == "held" or (
             stamp.kind == "invalid" and (settled or unfetched or rows.keys[at] == KEYLESS)
         ):
-            rows.stamps[at], rows.digests[at] = stamp, b""
+            rows.stamps[at] = stamp
             if self._same_key:
                 rows.keys[at] = key
         elif stamp.document and now.kind == "sound":

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from streams.clients.kafka.consumer import Receiver, Slot
-from streams.clients.kafka.snapshot_wire import decode_snapshots
+from streams.clients.kafka.snapshot_wire import BLOCK_BYTES, decode_snapshots
 from streams.core.errors import StreamsError
 from streams.core.protocol.messages import Approved, Begin, End, Forecast, Input, Marker, Rows
+from streams.core.rows.keys import KeyReader
 from streams.stages.differ.open_poll import PollLife, closed_by, opened_by
 from streams.store.topology import Topology
 
@@ -15,7 +16,7 @@ class Part(PollLife):
     """One poll on one partition, up to where the differ closed it."""
 
     last = 0
-    """The offset of its last row."""
+    """The offset of its last block."""
     end: End | None = None
     """Its end marker, if that came in time and after all the rows."""
     approved: tuple[list[bytes], ...] = ()
@@ -78,6 +79,22 @@ def receiver_for(topology: Topology) -> Receiver:
 
 
 def rows_of(receiver: Receiver, topology: Topology, poll: RetainedPoll) -> Iterator[Rows]:
+    """The poll's rows with their keys. Small blocks, such as an earlier release's, are joined."""
+    key_reader = KeyReader(poll.begin.scope, poll.begin.key_fields)
+    joined, size = Rows(poll.begin.poll_id, [], []), 0
+    for block in _blocks_of(receiver, topology, poll):
+        joined.stamps |= {len(joined.keys) + at: stamp for at, stamp in block.stamps.items()}
+        pairs = zip(block.keys, key_reader.keys(block.contents), strict=True)
+        joined.keys += [stamped or read for stamped, read in pairs]
+        joined.contents += block.contents
+        if (size := size + sum(map(len, block.contents))) > BLOCK_BYTES:
+            yield joined
+            joined, size = Rows(poll.begin.poll_id, [], []), 0
+    if joined.keys:
+        yield joined
+
+
+def _blocks_of(receiver: Receiver, topology: Topology, poll: RetainedPoll) -> Iterator[Rows]:
     for partition, part in poll.parts.items():
         if not part.received:
             continue
@@ -110,7 +127,7 @@ def _parts(items: Iterator[Input]) -> Iterator[Part]:
     opened: dict[str, Part] = {}
     for item in items:
         if isinstance(item, Rows) and (part := opened.get(item.poll_id)):
-            part.received, part.last = part.received + len(item.keys), item.offsets[-1]
+            part.received, part.last = part.received + len(item.keys), item.offset
         elif isinstance(item, Approved) and (part := opened.get(item.poll_id)):
             part.approved += (item.keys,)
         elif isinstance(item, Marker):

@@ -12,7 +12,7 @@ from streams.api.changes import field_names
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.rows.canonical import parse
 from streams.core.rows.instants import time_text
-from streams.core.rows.policy import CompiledPolicy, Policy, fingerprint_in
+from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.feed.connections import Connections
 from streams.feed.file import Feed, load_feed
 from streams.modes import choose_mode
@@ -145,4 +145,4 @@ def _run(
 def fingerprint(row: Mapping[str, Any], policy: Policy | None = None) -> str:
     """Return the fingerprint that a feed with this policy gives the row."""
     comparer = CompiledPolicy(policy or Policy())
-    return fingerprint_in(comparer.digest(comparer.view(parse(to_json(row)))))
+    return comparer.fingerprint(comparer.view(parse(to_json(row)))).hex()

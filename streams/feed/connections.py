@@ -33,13 +33,6 @@ class Connections:
     def embedded(self) -> bool:
         return not self.kafka
 
-    def cache(self, feed: str) -> Path:
-        """The folder for a feed's row cache. Kafka mode makes no `.streams` for it."""
-        if self.embedded or self.home.is_absolute():
-            return self.home / "cache" / feed
-        users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return Path(users, "snapshot-streams", feed)
-
 
 def _setting(name: str) -> str | None:
     return os.environ.get(f"STREAMS_{name}", "").strip() or None

@@ -36,8 +36,7 @@ def open_poller(
         epoch, snapshot_log = mode.open_snapshot_log(feed, database)
         stack.callback(snapshot_log.close)
         outlines.save(database, feed)
-        cache = mode.connections.cache(feed.name)
-        yield Poller(feed, source, epoch, database, snapshot_log, stop, cache)
+        yield Poller(feed, source, epoch, database, snapshot_log, stop)
 
 
 def run_once(

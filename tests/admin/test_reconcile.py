@@ -52,14 +52,14 @@ def test_a_state_that_strays_from_the_ledger(project, monkeypatch):
     lost, ghost = b'["","1"]', b'["","9"]'
     if project.connections.embedded:
         with project.database() as database:
-            database.execute("UPDATE state SET key = ? WHERE key = ?", ghost, lost)
+            ((packed,),) = database.query("SELECT packed FROM digest_segments")
+            database.execute("UPDATE digest_segments SET packed = ?", packed.replace(lost, ghost))
         assert in_process(project) == [("state", "1"), ("state", "9")]
         return
     epoch = project.epoch()
     with closing(Redis.from_url(project.connections.redis_url)) as redis:
         [name] = redis.scan_iter(f"*{project.name}*digests*", 10_000)
-        redis.hdel(name, lost)
-        redis.hset(name, ghost, b"digest")
+        redis.lset(name, 0, redis.lindex(name, 0).replace(lost, ghost))
         assert in_process(project) == [("state", "1"), ("state", "9")]
     with project.database() as database, project.mode.open_states(database, epoch) as states:
         states[0].erase()

@@ -13,7 +13,7 @@ randoms = st.randoms(use_true_random=True)
 
 
 def digest(text):
-    return CompiledPolicy(Policy()).digest(parse(text.encode()))
+    return CompiledPolicy(Policy()).fingerprint(parse(text.encode()))
 
 
 @given(rows, randoms)

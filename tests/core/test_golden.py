@@ -4,13 +4,21 @@ from hashlib import sha256
 
 import msgspec
 import pytest
-from stages.differ.partition import Partition
+from confluent_kafka import Message
+from stages.differ.partition import PLACE, Partition
 
-from streams.clients.kafka.snapshot_wire import encode_marker, encode_rows, partition_of
-from streams.clients.kafka.wire import encode_delta, encode_record
+from streams.clients.kafka.snapshot_wire import (
+    decode_snapshots,
+    encode_rows,
+    partition_of,
+)
+from streams.clients.kafka.wire import decode_all, encode_delta
 from streams.core.guard.deletes import Sample
 from streams.core.protocol.chain import Head, links
-from streams.core.protocol.checkpoint import Checkpoint, Entry, Tally
+from streams.core.protocol.checkpoint import Checkpoint, Entry, Tally, unpack_entry
+from streams.core.protocol.digests import live_keys
+from streams.core.protocol.messages import Rows, Stamp
+from streams.core.protocol.records import Quarantined, Report
 from streams.core.rows.keys import encode_key
 from streams.core.rows.policy import CompiledPolicy, Policy
 
@@ -63,7 +71,10 @@ AVRO = {
 def partition():
     partition = Partition()
     for rows in ([b'{"id":"a","v":1.50,"t":1}'], [b'{"id":"a","v":2}', b"{}"], []):
-        partition.poll(rows, Policy(ignore=("t",)))
+        poll_id = partition.begin(Policy(ignore=("t",)))
+        for row in rows:
+            partition.send(poll_id, [row])
+        partition.end(poll_id)
     return partition
 
 
@@ -73,7 +84,7 @@ def test_a_fingerprint_without_a_policy():
     )
     canonical = '{"z":[1.5,100,0,1e30],"é":"\\u0000/\\t\x7f😀","\uffff":true,"😀":{}}'
     comparer = CompiledPolicy(Policy())
-    digest = comparer.digest(comparer.view_of(row.encode()))
+    digest = comparer.id + comparer.fingerprint(comparer.view_of(row.encode()))
     assert digest.hex() == "44136fa355b3678a" + sha256(canonical.encode()).hexdigest()
 
 
@@ -92,7 +103,7 @@ def test_a_fingerprint_under_a_full_policy():
     row = b'{"x":1,"t":"02.01.2026 03:04:05.60 +01:00","n":"1.234,50 EUR","m":"3 USD",'
     row += b'"l":[10,"a",9,null]}'
     canonical = b'{"l":["a",10,9,null],"m":"3 USD","n":1234.5,"t":"2026-01-02T02:04:05.6Z"}'
-    digest = comparer.digest(comparer.view_of(row))
+    digest = comparer.id + comparer.fingerprint(comparer.view_of(row))
     assert digest.hex() == "03b37c6240f021a0" + sha256(canonical).hexdigest()
 
 
@@ -131,23 +142,30 @@ def test_sample_hashes():
     assert sample.hashes == {0x8A5FD3BF1D916527, 0xE2B8E83B006CCAB6}
 
 
-def test_avro_bytes(partition):
-    output, (begin, rows, end) = partition.run(), partition.inputs[3:6]
-    values = [
-        encode_delta(output.deltas[1]),
-        encode_record(output.reports[1]),
-        encode_record(output.quarantine[0]),
-        encode_marker(begin.message),
-        *encode_rows(rows),
-        encode_marker(end.message),
+def test_released_avro_bytes_are_read_as_they_were_meant(partition):
+    output, (begin, sound, keyless, end) = partition.run(), partition.inputs[3:7]
+    delta, report, aside, *snapshots = (
+        Message("topic", 0, offset, None, bytes.fromhex(text), timestamp=(0, 0))
+        for offset, text in enumerate(AVRO.values())
+    )
+    assert encode_delta(output.deltas[1]) == delta.value()
+    assert decode_all(Report, PLACE, [report])[0] == [output.reports[1]]
+    assert decode_all(Quarantined, PLACE, [aside])[0] == output.quarantine
+    sound.keys = [b""]
+    assert list(decode_snapshots(PLACE, snapshots)) == [begin, sound, keyless, end]
+
+
+def test_a_blocks_bytes():
+    rows = Rows("p", [b"k", b""], [b"{}", b"a\nb"], {1: Stamp(kind="invalid", reason="r", line=2)})
+    assert [value.hex() for value in encode_rows(rows, cursor=False)] == [
+        "c301f4de20d4001cca44040270067b7d0a02023106610a6200020200020202720204000000b1216173"
     ]
-    assert dict(zip(AVRO, map(bytes.hex, values), strict=True)) == AVRO
 
 
 def test_stored_state_can_be_read():
-    assert msgspec.msgpack.decode(b"\x94\x02\xa1f\xa2{}\xc0", type=Entry) == Entry(
-        2, "f", "{}", None
-    )
+    assert unpack_entry(b"\x94\x02\xc4\x01f\xc4\x02{}\xc0") == Entry(2, b"f", b"{}", None)
+    segment = b'policy!!["","a"]\n["","b"]\0' + bytes(20) + b"d" * 20
+    assert list(live_keys([segment])) == [[b'["","b"]']]
     text = b'{"offset":4,"seq":3,"resume":2,"deltas_offset":1,"tallies":{"p":[5,6,7]}}'
     assert msgspec.json.decode(text, type=Checkpoint) == Checkpoint(
         offset=4, seq=3, resume=2, deltas_offset=1, tallies={"p": Tally(5, 6, 7)}

@@ -48,7 +48,9 @@ def fields(row):
 )
 def test_what_a_policy_takes_for_a_change(policy, row, same, other):
     comparer = CompiledPolicy(policy)
-    ours, equal, unequal = (comparer.digest(comparer.view(fields(r))) for r in (row, same, other))
+    ours, equal, unequal = (
+        comparer.fingerprint(comparer.view(fields(r))) for r in (row, same, other)
+    )
     assert ours == equal != unequal
 
 

@@ -21,24 +21,25 @@ def delete_hashes(redis, project, kinds):
         assert redis.delete(*redis.scan_iter(f"*{project.name}*:{kind}*", 10_000)) == 1
 
 
-@pytest.mark.parametrize(
-    ("kinds", "upgraded"),
-    [("digests", True), ("entries", False), ("digests entries sizes", False)],
-)
-def test_a_hash_that_was_deleted_under_its_checkpoint_is_rebuilt(kafka, kinds, upgraded, caplog):
+@pytest.mark.parametrize("kinds", ["digests", "entries", "digests entries sizes"])
+def test_a_key_that_was_deleted_under_its_checkpoint_is_rebuilt(kafka, kinds, caplog):
     kafka.configure("[topics]\npartitions = 1")
     kafka.poll(rows(5))
     with closing(Redis.from_url(kafka.connections.redis_url)) as redis:
-        if upgraded:  # from the first release, which recorded no sizes
-            delete_hashes(redis, kafka, "sizes")
-            [name] = redis.scan_iter(f"*{kafka.name}*:checkpoint", 10_000)
-            redis.set(name, redis.get(name).replace(b',"sized":true', b""))
-            assert counts(kafka.poll()) == {"unchanged": 5}
-            assert "state.damaged" not in [record.event for record in caplog.records]
         delete_hashes(redis, kafka, kinds)
     assert counts(kafka.poll(rows(4, value=1))) == {"changed": 4, "deleted": 1}
     assert {delta.version for delta in kafka.ledger()[5:]} == {2}
     assert "state.damaged" in [record.event for record in caplog.records]
+
+
+def test_an_earlier_releases_state_is_dropped_once_it_is_rebuilt(kafka):
+    kafka.configure("[topics]\npartitions = 1")
+    kafka.poll(rows(5))
+    with closing(Redis.from_url(kafka.connections.redis_url)) as redis:
+        for name in list(redis.scan_iter(f"streams:2:*{kafka.name}*", 10_000)):
+            redis.rename(name, name.replace(b"streams:2:", b"streams:1:"))
+        assert counts(kafka.poll()) == {"unchanged": 5}
+        assert {name[:10] for name in redis.scan_iter(f"*{kafka.name}*", 10_000)} == {b"streams:2:"}
 
 
 def test_the_other_partitions_go_on_while_one_recovers(kafka, monkeypatch):

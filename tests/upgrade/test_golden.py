@@ -35,6 +35,7 @@ MIGRATIONS = {  # PostgreSQL's and SQLite's. A ledger records only how many it h
     "009_retention.sql": ["2c337bccc2de", "9d8420cb95d5"],
     "010_outlines.sql": ["48d40eaed1b3", "80c26af7477d"],
     "011_announcements.sql": ["072d5cee4556", "072d5cee4556"],
+    "012_blocks.sql": ["48e28e18aef0", "e6b63959a3f4"],
 }
 # Those without a `format` are only in the ledger, whose version is its number of migrations.
 RECORDS = {

@@ -48,39 +48,22 @@ class Schema:
         return record  # type: ignore[no-any-return]
 
 
-class Versioned:
-    """A released schema, NAME.avsc, and NAME_v2.avsc, which adds symbols or optional fields.
+class Versions:
+    """A record's schemas, oldest first. The last is written, and any of them is read."""
 
-    A record that uses none of those is written as the first version. So a feed that uses nothing
-    new can still be read by an older stage, during a rolling upgrade.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.first, self.second = Schema(name), Schema(f"{name}_v2")
-        self.headers = (self.first.header, self.second.header)
-        released = {
-            field["name"]: field["type"] for field in orjson.loads(self.first.text)["fields"]
-        }
-        self._symbols = {
-            name: kind["symbols"]
-            for name, kind in released.items()
-            if isinstance(kind, dict) and "symbols" in kind
-        }
-        self._defaults = {
-            field["name"]: field["default"]
-            for field in orjson.loads(self.second.text)["fields"]
-            if field["name"] not in released
-        }
+    def __init__(self, *names: str) -> None:
+        self.schemas = list(map(Schema, names))
+        self.headers = tuple(schema.header for schema in self.schemas)
+        fields = orjson.loads(self.schemas[-1].text)["fields"]
+        self._defaults = {field["name"]: field["default"] for field in fields if "default" in field}
 
     def encode(self, record: dict[str, Any]) -> bytes:
-        record = self._defaults | record
-        is_old = all(record[name] == default for name, default in self._defaults.items())
-        is_old &= all(record[name] in symbols for name, symbols in self._symbols.items())
-        return (self.first if is_old else self.second).encode(record)
+        return self.schemas[-1].encode(self._defaults | record)
 
     def decode(self, message: bytes) -> dict[str, Any]:
-        is_old = message.startswith(self.first.header)
-        return (self.first if is_old else self.second).decode(message)
+        if not message.startswith(self.headers):
+            raise NotOurs
+        return self.schemas[self.headers.index(message[:HEADER_BYTES])].decode(message)
 
 
 def length_prefix(length: int) -> bytes:

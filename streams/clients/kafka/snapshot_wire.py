@@ -1,20 +1,17 @@
-"""The snapshots topic's messages.
+"""The snapshots topic's messages: markers, and blocks of rows."""
 
-Most are plain rows, and most of those are unchanged. So a plain row's Avro record is built and
-read by its fixed offsets, for a whole run of rows at once.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import lru_cache
-from itertools import groupby
-from operator import itemgetter
+from io import BytesIO
+from itertools import repeat
 from typing import Any
+from zlib import crc32
 
+import fastavro
 import msgspec
 from confluent_kafka import Message, murmur2
 
-from streams.clients.kafka.avro import HEADER_BYTES, NotOurs, Schema, Versioned, length_prefix
+from streams.clients.kafka.avro import HEADER_BYTES, NotOurs, Schema, Versions
 from streams.core.guard.window import window_of
 from streams.core.protocol.messages import (
     Approved,
@@ -25,28 +22,37 @@ from streams.core.protocol.messages import (
     Rows,
     Stamp,
     Undecodable,
+    runs_of_distinct_keys,
 )
 from streams.core.protocol.records import PartitionId
 from streams.core.rows.instants import time_text
 from streams.core.rows.keys import KEYLESS
 from streams.core.rows.policy import compiled_policy
 
-BEGIN = Versioned("begin")
-END = Versioned("end")
+BEGIN = Versions("begin", "begin_v2", "begin_v3")
+END = Versions("end", "end_v2")
 APPROVED = Schema("approved")
-_APPROVED_BYTES = 256 << 10
+BLOCK = Schema("block")
 ROW = Schema("row")
 STAMPED_ROW = Schema("stamped_row")
-_DIGEST_AT = HEADER_BYTES + 16
-_CONTENT_AT = _DIGEST_AT + 40
-_lead_of = itemgetter(slice(_DIGEST_AT))
-_digest_of = itemgetter(slice(_DIGEST_AT, _CONTENT_AT))
-_prefix = lru_cache(maxsize=8192)(length_prefix)
+"""Earlier releases sent each row alone, as one of these two."""
+BLOCK_BYTES = 512 << 10
+"""Only a block of one row is larger. Every topic takes twice as much."""
+_APPROVED_BYTES = 256 << 10
+_CRC_BYTES = 4
 
 
 def partition_of(key: bytes, partitions: int) -> int:
     """As Java's default partitioner has it."""
     return murmur2(key, partitions)
+
+
+def spread(keys: list[bytes], partitions: int) -> list[list[int]]:
+    """For each partition, the indexes of its keys."""
+    indexes: list[list[int]] = [[] for _ in range(partitions)]
+    for index, partition in enumerate(map(murmur2, keys, repeat(partitions))):
+        indexes[partition].append(index)
+    return indexes
 
 
 def encode_marker(marker: Begin | End) -> bytes:
@@ -61,71 +67,92 @@ def encode_approved(poll_id: str, keys: list[bytes]) -> Iterator[bytes]:
         yield APPROVED.encode({"poll_id": poll_id, "keys": keys[start : start + count]})
 
 
-def encode_rows(rows: Rows) -> list[bytes]:
-    lead = ROW.header + bytes.fromhex(rows.poll_id)
-    join = b"".join
-    contents: Any = rows.contents
-    values = [
-        join((lead, digest, _prefix(len(content)), content))
-        for digest, content in zip(rows.digests, contents, strict=True)
+def encode_rows(rows: Rows, *, cursor: bool) -> Iterator[bytes]:
+    """One partition's rows, in messages that any topic takes.
+
+    A recovery runs a block again after some of its deltas. A cursor poll's block then gives the
+    same deltas only if no row of it is compared with a later one, so none has a key twice.
+    """
+    count = len(rows.contents)
+    for run in runs_of_distinct_keys(rows.keys) if cursor else [range(count)]:
+        yield from _encode_parts(rows, run)
+
+
+def _encode_parts(rows: Rows, run: range) -> Iterator[bytes]:
+    """One message, or as many of about the same size as the rows need."""
+    size = sum(map(len, rows.contents[run.start : run.stop])) + len(run)
+    if size <= BLOCK_BYTES or len(run) == 1:
+        part = rows if len(run) == len(rows.contents) else rows.only(run)
+        message = _encode_block(part)
+        if (size := len(message)) <= BLOCK_BYTES or len(run) == 1:
+            yield message
+            return
+    step = -(-len(run) // (size // BLOCK_BYTES + 1))
+    for start in range(0, len(run), step):
+        yield from _encode_parts(rows, run[start : start + step])
+
+
+def _encode_block(rows: Rows) -> bytes:
+    contents, multiline = rows.contents, {}
+    if b"\n" in b"".join(contents):
+        multiline = {str(index): row for index, row in enumerate(contents) if b"\n" in row}
+        contents = [b"" if b"\n" in row else row for row in contents]
+    stamps = [
+        {"index": index, "key": rows.keys[index], **msgspec.to_builtins(stamp)}
+        for index, stamp in sorted(rows.stamps.items())
     ]
-    for index, stamp in rows.stamps.items():
-        fields = {"poll_id": rows.poll_id, "digest": rows.digests[index]}
-        values[index] = STAMPED_ROW.encode(
-            fields | {"content": contents[index]} | msgspec.to_builtins(stamp)
-        )
-    return values
+    fields = {
+        "count": len(contents),
+        "poll_id": rows.poll_id,
+        "rows": b"\n".join(contents),
+        "multiline": multiline,
+        "stamps": stamps,
+        "crc32": bytes(_CRC_BYTES),
+    }
+    body = BLOCK.encode(fields)[:-_CRC_BYTES]
+    return body + crc32(body).to_bytes(_CRC_BYTES)
 
 
-class _PlainContents:
-    """Cuts a row out of its message only when it is needed."""
-
-    def __init__(self, values: Sequence[bytes]) -> None:
-        self._values = values
-
-    def __getitem__(self, index: int) -> bytes:
-        value, at = self._values[index], _CONTENT_AT
-        while value[at : at + 1] > b"\x7f":
-            at += 1
-        return value[at + 1 :]
+def row_count(value: bytes) -> int:
+    """How many rows a message holds. A block is not read beyond that number, nor checked."""
+    if not value.startswith(BLOCK.header):
+        return int(value.startswith((ROW.header, STAMPED_ROW.header)))
+    number = BytesIO(value[HEADER_BYTES : HEADER_BYTES + 4] + b"\0")
+    return msgspec.convert(fastavro.schemaless_reader(number, "long", None), int)
 
 
-def decode_snapshots(place: PartitionId, messages: list[Message]) -> Iterator[Input]:
-    values: list[Any] = list(map(Message.value, messages))
-    keys: list[Any] = list(map(Message.key, messages))
-    offsets: list[Any] = list(map(Message.offset, messages))
-    if not all(values) or not all(keys):
-        values, keys = [value or b"" for value in values], [key or KEYLESS for key in keys]
-    start = 0
-    for lead, run in groupby(map(_lead_of, values)):
-        span = slice(start, start := start + len(list(run)))
-        if lead.startswith(ROW.header) and len(lead) == _DIGEST_AT:
-            digests = list(map(_digest_of, values[span]))
-            contents = _PlainContents(values[span])
-            yield Rows(lead[HEADER_BYTES:].hex(), keys[span], digests, contents, {}, offsets[span])
-        else:
-            yield from _decode_others(place, messages[span])
+def decode_snapshots(partition: PartitionId, messages: list[Message]) -> Iterator[Input]:
+    return map(_decode_one, repeat(partition), messages)
 
 
-def _decode_others(place: PartitionId, messages: list[Message]) -> Iterator[Input]:
-    """Markers, and runs of stamped rows."""
-    run: Any = None
-    for message in messages:
-        item = _decode_one(place, message)
-        if run and isinstance(item, Rows) and item.poll_id == run.poll_id:
-            run.stamps[len(run.keys)] = item.stamps[0]
-            run.keys += item.keys
-            run.digests += item.digests
-            run.contents += item.contents
-            run.offsets += item.offsets
-            continue
-        if run:
-            yield run
-        run = item if isinstance(item, Rows) else None
-        if not run:
-            yield item
-    if run:
-        yield run
+def _decode_block(value: bytes, offset: int) -> Rows:
+    if crc32(memoryview(value)[:-_CRC_BYTES]).to_bytes(_CRC_BYTES) != value[-_CRC_BYTES:]:
+        raise NotOurs
+    fields = BLOCK.decode(value)
+    contents = fields["rows"].split(b"\n")
+    rows = Rows(fields["poll_id"], [KEYLESS] * len(contents), contents, offset=offset)
+    indexes = range(len(contents))
+    try:
+        for index, row in fields["multiline"].items():
+            contents[indexes.index(int(index))] = row
+        for stamp in fields["stamps"]:
+            rows.keys[indexes.index(stamp["index"])] = stamp["key"]
+            rows.stamps[stamp["index"]] = msgspec.convert(stamp, Stamp)
+    except ValueError:
+        raise NotOurs from None
+    if len(contents) != fields["count"]:
+        raise NotOurs
+    return rows
+
+
+def _decode_lone_row(value: bytes, key: bytes, offset: int) -> Rows:
+    """An earlier release's message, as a block of one."""
+    if value.startswith(ROW.header):
+        fields = ROW.decode(value)
+        return Rows(fields["poll_id"].hex(), [KEYLESS], [fields["content"]], offset=offset)
+    fields = STAMPED_ROW.decode(value)
+    stamps = {0: msgspec.convert(fields, Stamp)}
+    return Rows(fields["poll_id"], [key], [fields["content"]], stamps, offset=offset)
 
 
 def _is_sound(place: PartitionId, begin: Begin) -> bool:
@@ -140,6 +167,7 @@ def _is_sound(place: PartitionId, begin: Begin) -> bool:
     return (
         (begin.feed, begin.epoch, begin.polled_at) == (place.feed, place.epoch, polled_at)
         and 0 < len(begin.key_fields) == len(set(begin.key_fields))
+        and 0 < begin.partitions < 1 << 31
         and "\0" not in begin.scope + begin.poll_id
     )
 
@@ -147,6 +175,8 @@ def _is_sound(place: PartitionId, begin: Begin) -> bool:
 def _decode_one(place: PartitionId, message: Any) -> Input:
     value, offset = message.value() or b"", message.offset()
     try:
+        if value.startswith(BLOCK.header):
+            return _decode_block(value, offset)
         if value.startswith(END.headers):
             return Marker(msgspec.convert(END.decode(value), End), offset, message.timestamp()[1])
         if value.startswith(BEGIN.headers):
@@ -156,10 +186,6 @@ def _decode_one(place: PartitionId, message: Any) -> Input:
             return Marker(begin, offset, message.timestamp()[1])
         if value.startswith(APPROVED.header):
             return Approved(**APPROVED.decode(value), offset=offset)
-        fields = STAMPED_ROW.decode(value)
+        return _decode_lone_row(value, message.key() or KEYLESS, offset)
     except (NotOurs, msgspec.ValidationError):
         return Undecodable(value, offset)
-    key, stamp = message.key() or KEYLESS, msgspec.convert(fields, Stamp)
-    return Rows(
-        fields["poll_id"], [key], [fields["digest"]], [fields["content"]], {0: stamp}, [offset]
-    )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from streams.clients.kafka.avro import NotOurs, Schema, Versioned, length_prefix
+from streams.clients.kafka.avro import NotOurs, Schema, Versions, length_prefix
 from streams.core.columns import Piece, joined, optional, spelled
 from streams.core.protocol.delta_batch import DeltaBatch, Origin, batches_of
 from streams.core.protocol.messages import Document, Undecodable
@@ -23,8 +23,8 @@ from streams.core.protocol.records import DeltaRecord, Op, PartitionId, Quaranti
 from streams.core.rows.instants import time_text
 
 DELTA = Schema("delta")
-REPORT = Versioned("report")
-QUARANTINE = Schema("quarantine")
+REPORT = Versions("report", "report_v2")
+QUARANTINE = Versions("quarantine", "quarantine_v2")
 _FIELDS = Schema("delta", only=["changed_fields"])
 _ENDING = Schema(
     "delta", only=["policy_id", "poll_id", "polled_at", "source_offset", "order", "document"]

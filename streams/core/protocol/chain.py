@@ -3,7 +3,7 @@ entry's hash covers its rows by their own hashes.
 """
 
 from binascii import hexlify
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
@@ -26,26 +26,6 @@ class LedgerEntry(msgspec.Struct, gc=False):
     before_sha256: str | None
     after_sha256: str | None
     hash: str
-
-
-class DeltaHashes(msgspec.Struct):
-    """What follows from some deltas, by column, so that no later step need work it out again."""
-
-    keys: list[bytes] = []
-    digests: list[bytes | None] = []
-    befores: list[str | None] = []
-    afters: list[str | None] = []
-    before_seqs: list[int | None] = []
-    """Which entries hold the `before` rows, where the state knows. It may be empty."""
-
-    @classmethod
-    def of(cls, deltas: Sequence[DeltaRecord]) -> "DeltaHashes":
-        return cls(
-            [delta.key_bytes for delta in deltas],
-            [delta.digest for delta in deltas],
-            [row_hash(delta.before) for delta in deltas],
-            [row_hash(delta.after) for delta in deltas],
-        )
 
 
 def link(previous_hash: str, delta_id: str) -> str:

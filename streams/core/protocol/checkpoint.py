@@ -1,12 +1,12 @@
 """A differ's state, which is what its deltas add up to, and how far it has come."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from streams.core.errors import Unavailable
-from streams.core.protocol.chain import DeltaHashes
+from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.records import DeltaRecord, Quarantined, Report
 
 TALLIES_MAX = 4096
@@ -16,13 +16,33 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     """A key's last delta, as far as the next one needs it. A tombstone has no row."""
 
     version: int
-    fingerprint: str | None
-    row: str | None
+    fingerprint: bytes | None
+    row: bytes | None
     order: str | None
+    seq: int | None = None
+    """Its ledger entry, where the state reads rows from the ledger."""
+
+    @classmethod
+    def in_batch(cls, batch: DeltaBatch, index: int) -> "Entry":
+        order = batch.orders[index] if batch.orders else None
+        return cls(batch.versions[index], batch.fingerprints[index], batch.afters[index], order)
 
     @classmethod
     def after(cls, delta: DeltaRecord) -> "Entry":
-        return cls(delta.version, delta.fingerprint, delta.after, delta.order)
+        fingerprint = bytes.fromhex(delta.fingerprint) if delta.fingerprint else None
+        row = None if delta.after is None else delta.after.encode()
+        return cls(delta.version, fingerprint, row, delta.order)
+
+
+_pack = msgspec.msgpack.Encoder().encode
+unpack_entry = msgspec.msgpack.Decoder(Entry).decode
+
+
+def packed_entries(batch: DeltaBatch) -> Iterator[tuple[bytes, bytes]]:
+    """Each delta's key, and its entry as `unpack_entry` reads it."""
+    orders = batch.orders or [None] * len(batch)
+    entries = zip(batch.versions, batch.fingerprints, batch.afters, orders, strict=True)
+    return zip(batch.keys, map(_pack, entries), strict=True)
 
 
 class Tally(msgspec.Struct, array_like=True):
@@ -53,11 +73,10 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
             tally = tallies.setdefault(delta.poll_id, Tally())
             setattr(tally, delta.op, getattr(tally, delta.op) + 1)
         last = deltas[-1]
-        # An end marker is run again, since more of its deletes may be owed.
-        by_marker = last.op == "deleted" and last.order is None
         return msgspec.structs.replace(
             self,
-            offset=max(self.offset, last.source_offset + (0 if by_marker else 1)),
+            # Its block or end marker is run again, since more of its deltas may be owed.
+            offset=max(self.offset, last.source_offset),
             seq=last.seq,
             tallies=dict(list(tallies.items())[-TALLIES_MAX:]),
         )
@@ -72,25 +91,30 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
+class Refreshed(NamedTuple):
+    """Rows that are unchanged, and whose stored digests were of another policy."""
+
+    scope: str
+    policy_id: str
+    keys: list[bytes]
+    fingerprints: list[bytes]
+
+
 class Step(msgspec.Struct, kw_only=True):
     """The effects of some input, in the order in which they must be made."""
 
     quarantine: list[Quarantined] = []
-    deltas: list[DeltaRecord] = []
+    batches: list[DeltaBatch] = []
     report: Report | None = None
-    refreshed: list[tuple[str, bytes, bytes]] = []
-    """Scope, key and digest of rows that are unchanged, but were hashed under another policy."""
-    inherited: list[DeltaRecord] = []
+    refreshed: list[Refreshed] = []
+    inherited: list[DeltaBatch] = []
     """The last deltas of keys that are taken over from an earlier epoch. They are not published."""
     checkpoint: Checkpoint = Checkpoint()
-    carried: DeltaHashes = msgspec.field(default_factory=DeltaHashes)
-    """What the differ worked out as it built `deltas`. Read it through `hashes`."""
 
     @property
-    def hashes(self) -> DeltaHashes:
-        """Those of the deltas that the state takes in."""
-        deltas = self.inherited or self.deltas
-        return self.carried if len(self.carried.keys) == len(deltas) else DeltaHashes.of(deltas)
+    def deltas(self) -> list[DeltaRecord]:
+        """Make an object of each delta in `batches`."""
+        return [delta for batch in self.batches for delta in batch.records()]
 
 
 class StateDamaged(Unavailable):
@@ -100,19 +124,10 @@ class StateDamaged(Unavailable):
 class State(Protocol):
     """One partition's keys, as of the last step. A read raises `Fenced` if that is not so."""
 
-    def digests(self, scope: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        """A cache that proves rows unchanged. None for a key that is not live."""
-
     def entries(self, scope: str, keys: Sequence[bytes]) -> list[Entry | None]: ...
 
-    def live_keys(self, scope: str) -> Iterator[list[bytes]]:
-        """In batches, in any order, and perhaps more than once each."""
-
-    def live_digests(self, scope: str) -> Iterator[Iterable[tuple[bytes, bytes]]]:
-        """As `live_keys`, each with its digest."""
-
-    def holds_more_than(self, scope: str, keys: int) -> bool:
-        """A hint: whether the scope has too many keys to read them all."""
+    def segments(self, scope: str) -> Iterator[bytes]:
+        """The scope's packed digests, oldest first. There are none only if it has no entry."""
 
 
 class StoredState(State, Protocol):
@@ -121,5 +136,5 @@ class StoredState(State, Protocol):
     def load(self) -> Checkpoint:
         """Read the checkpoint. Later reads and writes are fenced by it."""
 
-    def keys_since(self, scope: str, offset: int) -> Iterator[list[bytes]]:
-        """The live keys, unfenced, for a reader that needs the partition handled up to `offset`."""
+    def segments_since(self, scope: str, offset: int) -> Iterator[bytes]:
+        """The segments, unfenced, for a reader that needs the partition handled up to `offset`."""

@@ -1,8 +1,8 @@
 """What the poller says to the differ, through the snapshots topic or a function call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 import msgspec
 
@@ -40,6 +40,9 @@ class Begin(msgspec.Struct, frozen=True, kw_only=True):
     """The real time, if `polled_at` is a past time that was given."""
     erase: list[bytes] = []
     """Keys to delete, with deltas that hold nothing of their rows."""
+    dropped: list[str] = []
+    masked: list[str] = []
+    """The fields that `[transform]` has dropped from this poll's rows, and those it has masked."""
 
 
 class Forecast(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,36 +87,41 @@ class Stamp(msgspec.Struct, frozen=True, kw_only=True):
     document: Document | None = None
 
 
-class Contents(Protocol):
-    def __getitem__(self, index: int, /) -> bytes: ...
-
-
 @dataclass(slots=True)
 class Rows:
-    """A run of one poll's rows, by column: an unchanged row costs no object of its own."""
+    """A block of one poll's rows, by column."""
 
     poll_id: str
     keys: list[bytes]
-    digests: list[bytes]
-    contents: Contents
+    """A message carries only the keys of stamped rows. In its block, the others are empty."""
+    contents: list[bytes]
     stamps: dict[int, Stamp] = field(default_factory=dict)
     """By index."""
-    offsets: Sequence[int] = ()
-    """Empty until the rows have their place in a partition."""
-    trusted: bool = False
-    """Whether this process made the keys and digests, so that nothing can have damaged them."""
+    fingerprints: list[bytes] | None = None
+    """Where the differ is in the poller's process, one pass over the rows serves them both."""
+    offset: int = 0
+    """Where the block lies in its partition, once it has been sent."""
 
-    def part(self, start: int, stop: int) -> "Rows":
-        """The rows with an index from `start` up to `stop`."""
-        return Rows(
-            self.poll_id,
-            self.keys[start:stop],
-            self.digests[start:stop],
-            [self.contents[index] for index in range(start, stop)],
-            {at - start: stamp for at, stamp in self.stamps.items() if start <= at < stop},
-            self.offsets[start:stop],
-            self.trusted,
+    def only(self, indexes: Sequence[int]) -> "Rows":
+        """A block of some of the rows."""
+        keys, contents, fingerprints = (
+            column and list(map(column.__getitem__, indexes))
+            for column in (self.keys, self.contents, self.fingerprints or [])
         )
+        numbered = enumerate(indexes if self.stamps else ())
+        stamps = {new: self.stamps[old] for new, old in numbered if old in self.stamps}
+        return Rows(self.poll_id, keys, contents, stamps, fingerprints or None, self.offset)
+
+
+def runs_of_distinct_keys(keys: Sequence[bytes]) -> Iterator[range]:
+    """Cut some rows' indexes before each row whose key has come since the last cut."""
+    start, met = 0, set[bytes]()
+    for index, key in enumerate(keys):
+        if key and key in met:
+            yield range(start, index)
+            start, met = index, set()
+        met.add(key)
+    yield range(start, len(keys))
 
 
 @dataclass(frozen=True, slots=True)

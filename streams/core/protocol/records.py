@@ -64,11 +64,6 @@ class DeltaRecord(msgspec.Struct, gc=False):
     def key_bytes(self) -> bytes:
         return _encode([self.scope, *self.key.values()])  # `encode_key`, without its call
 
-    @property
-    def digest(self) -> bytes | None:
-        """As `CompiledPolicy.digest` gave it; None for a delete."""
-        return bytes.fromhex(self.policy_id + self.fingerprint) if self.fingerprint else None
-
     def id_with(self, before_sha256: str | None, after_sha256: str | None) -> str:
         """The id that this content must have. The rows count through their hashes."""
         return identity(
@@ -185,6 +180,8 @@ class Quarantined(msgspec.Struct, frozen=True, kw_only=True):
     poll_id: str | None = None
     polled_at: str | None = None
     line: int | None = None
+    row_index: int = 0
+    """Which row of the block at `source_offset` it was."""
 
 
 class PartitionId(msgspec.Struct, frozen=True):
@@ -199,10 +196,12 @@ class PartitionId(msgspec.Struct, frozen=True):
         return self.feed, self.epoch, self.partition
 
     def quarantined(
-        self, topic: str, offset: int, reason: str, raw: bytes, **known: Any
+        self, topic: str, offset: int, reason: str, raw: bytes, row_index: int = 0, **known: Any
     ) -> Quarantined:
+        where = (offset, row_index) if row_index else (offset,)
         return Quarantined(
-            id=identity("quarantine/1", self.feed, self.epoch, topic, self.partition, offset),
+            id=identity("quarantine/1", self.feed, self.epoch, topic, self.partition, *where),
+            row_index=row_index,
             feed=self.feed,
             epoch=self.epoch,
             topic=topic,

@@ -1,7 +1,7 @@
-"""Keys, digests and changed fields for many rows at once, where the rows share their field names.
+"""Keys, fingerprints and changed fields for a block of rows at once.
 
-A struct with those names is decoded and encoded about twice as fast as a dict, and is worked on a
-column at a time. Whatever is at all unusual is left to `parse`, `key_of` and `CompiledPolicy`,
+A struct with the rows' field names is decoded and encoded about twice as fast as a dict, and is
+worked on a column at a time. Whatever is at all unusual is left to `parse` and `CompiledPolicy`,
 whose results these must equal.
 """
 
@@ -11,7 +11,7 @@ from contextlib import suppress
 from hashlib import sha256
 from itertools import compress, count, repeat
 from operator import attrgetter, ne
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import UNSET
@@ -19,203 +19,226 @@ from msgspec.structs import astuple
 
 from streams.core.errors import BadRow
 from streams.core.rows import canonical
-from streams.core.rows.keys import KEY_BYTES_MAX, encode_key, key_of
-from streams.core.rows.paths import locate
+from streams.core.rows.keys import KeyReader
+from streams.core.rows.paths import locate, project
 from streams.core.rows.policy import CHANGED_FIELDS_CHARS_MAX, CompiledPolicy, changed_fields
 
-_OTHER_SHAPE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, BadRow)
 _NAMES_MAX = 512
-_LESSONS_MAX = 32
-_KEY_TYPES: dict[type, Any] = {str: str, int: Annotated[int, msgspec.Meta(ge=-(10**18), le=10**18)]}
+_WIDENINGS_MAX = 32
+_FEW_ROWS = 32
+"""A block with an unusual row is tried again in parts of this size."""
 # It sorts the names in nested objects, and leaves a struct's own in the order that we gave them.
 _encode = msgspec.json.Encoder(order="deterministic").encode
 
 
 class Hashed(NamedTuple):
-    """Some rows, by column. A row that cannot be keyed or hashed has empty bytes in each."""
+    """Some rows' keys and fingerprints. A row that has none has empty bytes for it."""
 
     keys: list[bytes]
-    digests: list[bytes]
-    texts: list[bytes]
-    """The canonical JSON that each fingerprint is the hash of."""
-    views: list[Any] | None
-    """The rows as structs, with the policy applied. None if they were taken one by one."""
+    fingerprints: list[bytes]
+
+
+class _Shape:
+    """A struct for rows that have no other names than these, and the policy on its columns."""
+
+    def __init__(self, names: list[str], comparer: CompiledPolicy) -> None:
+        self._comparer = comparer
+        self.attributes = {name: f"field_{number}" for number, name in enumerate(names)}
+        struct = msgspec.defstruct(
+            "Shape",
+            [(attribute, Any, UNSET) for attribute in self.attributes.values()],
+            rename={attribute: name for name, attribute in self.attributes.items()},
+            forbid_unknown_fields=True,
+            gc=False,
+        )
+        self.decode = canonical.block_decoder(struct)
+
+    def column(self, views: list[Any], name: str) -> list[Any]:
+        if name not in self.attributes:
+            return [UNSET] * len(views)
+        return list(map(attrgetter(self.attributes[name]), views))
+
+    def as_dict(self, view: Any) -> dict[str, Any]:
+        pairs = zip(self.attributes, astuple(view), strict=True)
+        return {name: value for name, value in pairs if value is not UNSET}
+
+    def apply_policy(self, views: list[Any]) -> list[Any]:
+        """Do to each row what `CompiledPolicy.view` does."""
+        policy = self._comparer.policy
+        for name in self.attributes:
+            if name in policy.ignore:
+                self._assign(views, name, repeat(UNSET))
+            elif policy.only and name not in policy.only:
+                self._assign(views, name, self._projected(views, name))
+        for path in policy.ignore:
+            self._drop_inside(views, path)
+        for path, rewrite in self._comparer.rewrites:
+            if path in self.attributes:
+                self._assign(views, path, _rewritten(self.column(views, path), rewrite))
+            values, rest = self._inside(views, path)
+            for value in values:
+                for container, index in locate(value, rest):
+                    container[index] = rewrite(container[index])
+        return views
+
+    def _assign(self, views: list[Any], name: str, values: Iterable[Any]) -> None:
+        deque(map(setattr, views, repeat(self.attributes[name]), values), maxlen=0)
+
+    def _inside(self, views: list[Any], path: str) -> tuple[list[Any], str]:
+        """The values that a dotted path leads into, and the rest of the path."""
+        name, dot, rest = path.partition(".")
+        return self.column(views, name) if dot and name in self.attributes else [], rest
+
+    def _drop_inside(self, views: list[Any], path: str) -> None:
+        values, rest = self._inside(views, path)
+        if "." not in rest and set(map(type, values)) == {dict}:
+            deque(map(dict.pop, values, repeat(rest), repeat(None)), maxlen=0)
+            return
+        for value in values:
+            for container, index in reversed(locate(value, rest)):
+                del container[index]
+
+    def _projected(self, views: list[Any], name: str) -> Iterable[Any]:
+        """What `only` keeps of a field that it does not name whole."""
+        only, lead = self._comparer.policy.only, f"{name}."
+        if not (inner := [path.removeprefix(lead) for path in only if path.startswith(lead)]):
+            return repeat(UNSET)
+        parts = map(project, self.column(views, name), repeat(inner))
+        return [UNSET if part == {} else part for part in parts]
 
 
 class BulkHasher:
+    """Learns the field names of one poll's rows as it meets them. No result depends on that."""
+
     def __init__(self, comparer: CompiledPolicy, scope: str, key_fields: Sequence[str]) -> None:
         self._comparer = comparer
-        self._scope = scope
         self._key_fields = key_fields
-        self._empty_key = encode_key(scope, [""] * len(key_fields))
-        self._key_types: list[type] = []
-        self._slots: dict[str, str] = {}
-        self._decoders: tuple[Callable[[bytes], Any], Callable[[bytes], Any]] | None = None
-        policy = comparer.policy
-        self._nested = any("." in path for path in (*policy.ignore, *dict(comparer.rewrites)))
-        possible = not any("." in path for path in (*key_fields, *policy.only))
-        self._lessons_left = _LESSONS_MAX if possible else 0
+        self._key_reader = KeyReader(scope, key_fields)
+        self._key_is_nested = any("." in name for name in key_fields)
+        paths = (*comparer.policy.ignore, *comparer.policy.only, *dict(comparer.rewrites))
+        self._dotted = [path for path in paths if "." in path]
+        self._shape: _Shape | None = None
+        self._widenings_left = _WIDENINGS_MAX
 
     def hash(self, rows: list[bytes]) -> Hashed:
-        if not self._slots:
-            self._one_by_one(rows[:1])
-        return self._together(rows) or self._one_by_one(rows)
-
-    def views(self, rows: list[bytes]) -> list[Any] | None:
-        """The `views` that `hash` would give, for rows that are known to be sound."""
-        try:
-            views = self._decode(rows)
-            self._apply_policy(views)
-        except _OTHER_SHAPE:
-            return self.hash(rows).views
-        return views
-
-    def changed_fields(self, before: list[bytes], after: list[Any]) -> list[list[str]] | None:
-        """Compare each earlier row with one of the views that were given last.
-
-        Returns None if the earlier rows have another shape.
-        """
-        try:
-            earlier = self._decode(before)
-            self._apply_policy(earlier)
-        except _OTHER_SHAPE:
-            return None
-        found: list[list[str]] = [[] for _ in after]
-        nested = set()
-        columns = (zip(*map(astuple, views), strict=True) for views in (earlier, after))
-        for name, olds, news in zip(self._slots, *columns, strict=False):
-            for index in _differing(olds, news):
-                old, new = olds[index], news[index]
-                if type(old) is type(new) and type(old) in (dict, list):
-                    nested.add(index)
-                found[index].append(name)
-        for index in nested:
-            found[index] = changed_fields(*(self._as_dict(v[index]) for v in (earlier, after)))
-        return found
-
-    def _as_dict(self, view: Any) -> dict[str, Any]:
-        pairs = zip(self._slots, astuple(view), strict=True)
-        return {name: value for name, value in pairs if value is not UNSET}
-
-    def _one_by_one(self, rows: list[bytes]) -> Hashed:
-        hashed = Hashed([], [], [], None)
-        for row in rows:
-            key = digest = text = b""
-            with suppress(BadRow):
-                fields = canonical.parse(row)
-                its_key = key_of(fields, self._scope, self._key_fields)
-                self._learn(fields)
-                text = canonical.encode(self._comparer.view(fields))
-                key, digest = its_key, self._comparer.id + sha256(text).digest()
-            hashed.keys.append(key)
-            hashed.digests.append(digest)
-            hashed.texts.append(text)
+        if self._shape is None:
+            self._widen(rows[:1])
+        hashed = self._together(rows)
+        if hashed is None and self._widen(rows):
+            hashed = self._together(rows)
+        if hashed is None:
+            hashed = Hashed([], [])
+            for start in range(0, len(rows), _FEW_ROWS):
+                few = rows[start : start + _FEW_ROWS]
+                keys, fingerprints = self._together(few) or self._one_by_one(few)
+                hashed.keys.extend(keys)
+                hashed.fingerprints.extend(fingerprints)
         return hashed
 
+    def changed_fields(self, befores: list[bytes], afters: list[bytes]) -> list[list[str]]:
+        """The paths at which each pair of rows differs. Every row must be one that parses."""
+        if self._shape is None:
+            self._widen(afters[:1])
+        changed = self._compared(befores, afters)
+        if changed is None and self._widen(befores + afters):
+            changed = self._compared(befores, afters)
+        if changed is None:
+            view_of = self._comparer.view_of
+            changed = list(map(changed_fields, map(view_of, befores), map(view_of, afters)))
+        return changed
+
     def _together(self, rows: list[bytes]) -> Hashed | None:
+        if (shape := self._shape) is None:
+            return None
         try:
-            views = self._decode(rows)
-            parts = [
-                map(str, column) if kind is int else column
-                for name, kind in zip(self._key_fields, self._key_types, strict=True)
-                for column in [map(attrgetter(self._slots[name]), views)]
-            ]
-            keys = list(map(_encode, zip(repeat(self._scope), *parts)))
-            if canonical.may_nest_too_deep(rows):
-                return None
-            self._apply_policy(views)
-        except _OTHER_SHAPE:
+            views = shape.decode(rows)
+            if self._key_is_nested:
+                keys = self._key_reader.keys(rows)
+            else:
+                keys = self._key_reader.join([shape.column(views, n) for n in self._key_fields])
+            texts = canonical.encode_all(shape.apply_policy(views), _encode, shape.as_dict)
+        except BadRow:
             return None
-        if self._empty_key in keys or max(map(len, keys), default=0) > KEY_BYTES_MAX:
-            return None
-        texts = list(map(_encode, views))
-        if canonical.LONG_ZEROS in b"".join(texts):
-            return None
-        policy_id = self._comparer.id
-        return Hashed(keys, [policy_id + sha256(text).digest() for text in texts], texts, views)
+        return Hashed(keys, [sha256(text).digest() for text in texts])
 
-    def _decode(self, rows: list[bytes]) -> list[Any]:
-        if self._decoders is None:
-            raise BadRow("no shape is known")
-        short, long = self._decoders
-        longest = max(map(len, rows), default=0)
-        return list(map(short if longest < canonical.SHORT_ROW_BYTES else long, rows))
+    def _one_by_one(self, rows: list[bytes]) -> Hashed:
+        return Hashed(self._key_reader.keys(rows), list(map(self._fingerprint, rows)))
 
-    def _apply_policy(self, views: list[Any]) -> None:
-        def assign(slot: str, values: Iterable[Any]) -> None:
-            deque(map(setattr, views, repeat(slot), values), maxlen=0)
-
-        def inside(path: str) -> list[tuple[Any, Any]]:
-            name, dot, rest = path.partition(".")
-            if not dot or name not in self._slots:
-                return []
-            values = map(attrgetter(self._slots[name]), views)
-            return [place for value in values for place in locate(value, rest)]
-
-        policy = self._comparer.policy
-        for name, slot in self._slots.items():
-            if name in policy.ignore or (policy.only and name not in policy.only):
-                assign(slot, repeat(UNSET))
-        for path in policy.ignore:
-            for container, index in reversed(inside(path)):
-                del container[index]
-        for path, rewrite in self._comparer.rewrites:
-            if path in self._slots:
-                assign(self._slots[path], map(rewrite, map(attrgetter(self._slots[path]), views)))
-            for container, index in inside(path):
-                container[index] = rewrite(container[index])
-
-    def _learn(self, fields: dict[str, Any]) -> None:
-        """Widen the shape to fit this parsed row."""
-        if not self._lessons_left or fields.keys() <= self._slots.keys():
-            return
-        key_types = [type(fields.get(name)) for name in self._key_fields]
-        if not _KEY_TYPES.keys() >= set(key_types):
-            return
-        names = sorted(fields.keys() | self._slots.keys())
-        too_many = len(names) > _NAMES_MAX or len(" ".join(names)) >= CHANGED_FIELDS_CHARS_MAX
-        # Whether a name that holds dots wins over a path depends on which rows have it.
-        ambiguous = self._nested and any("." in name for name in names)
-        self._lessons_left = 0 if too_many or ambiguous else self._lessons_left - 1
-        if not self._lessons_left:
-            return
-        slots = {name: f"field_{number}" for number, name in enumerate(names)}
-        required = dict(zip(self._key_fields, key_types, strict=True))
-        members: list[Any] = [
-            (slot, _KEY_TYPES[required[name]]) if name in required else (slot, Any, UNSET)
-            for name, slot in slots.items()
-        ]
+    def _fingerprint(self, row: bytes) -> bytes:
         try:
-            shape = msgspec.defstruct(
-                "Shape",
-                members,
-                rename={slot: name for name, slot in slots.items()},
-                kw_only=True,
-                forbid_unknown_fields=True,
-                gc=False,
+            return self._comparer.fingerprint(self._comparer.view(canonical.parse(row)))
+        except BadRow:
+            return b""
+
+    def _compared(self, befores: list[bytes], afters: list[bytes]) -> list[list[str]] | None:
+        if (shape := self._shape) is None:
+            return None
+        try:
+            earlier, later = (shape.apply_policy(shape.decode(rows)) for rows in (befores, afters))
+        except BadRow:
+            return None
+        changed: list[list[str]] = [[] for _ in afters]
+        nested = set()
+        for name in shape.attributes:
+            olds, news = shape.column(earlier, name), shape.column(later, name)
+            for index in _differing(olds, news):
+                changed[index].append(name)
+                if type(news[index]) in (dict, list):
+                    nested.add(index)
+        for index in nested:
+            changed[index] = changed_fields(
+                shape.as_dict(earlier[index]), shape.as_dict(later[index])
             )
-        except ValueError:  # a name with a quote, a backslash or a control character
-            self._lessons_left = 0
-            return
-        self._slots, self._key_types = slots, key_types
-        self._decoders = canonical.decoders(shape)
+        return changed
+
+    def _widen(self, rows: list[bytes]) -> bool:
+        """Make a shape with these rows' names too, if they have new ones and a struct can."""
+        if not self._widenings_left:
+            return False
+        known = set(self._shape.attributes if self._shape else ())
+        names = set(known)
+        for row in rows:
+            with suppress(BadRow):
+                names.update(canonical.parse(row))
+        if names == known:
+            return False
+        # Whether a name that holds dots wins over a path depends on which rows have it.
+        ambiguous = any(
+            "." in name
+            and (path.startswith(f"{name}.") or (path == name and path.split(".")[0] in names))
+            for path in self._dotted
+            for name in names
+        )
+        too_many = len(names) > _NAMES_MAX or len(" ".join(names)) >= CHANGED_FIELDS_CHARS_MAX
+        if not (too_many or ambiguous):
+            with suppress(ValueError):  # a name with a quote, a backslash or a control character
+                self._shape = _Shape(sorted(names), self._comparer)
+                self._widenings_left -= 1
+                return True
+        self._widenings_left = 0
+        return False
 
 
-def _differing(olds: Sequence[Any], news: Sequence[Any]) -> Iterable[int]:
+def _rewritten(column: list[Any], rewrite: Callable[[Any], Any]) -> Iterable[Any]:
+    """Rewrite each distinct text once."""
+    if set(map(type, column)) != {str}:
+        return map(rewrite, column)
+    distinct = dict.fromkeys(column)
+    return map(dict(zip(distinct, map(rewrite, distinct), strict=True)).__getitem__, column)
+
+
+def _differing(olds: list[Any], news: list[Any]) -> Iterable[int]:
     """The indexes at which two columns differ as JSON. `==` would take `true` for 1."""
     try:
-        texts = _encode(olds), _encode(news)
-        if texts[0] == texts[1]:
+        if _encode(olds) == _encode(news):
             return ()
+        texts = [canonical.encode_all(column) for column in (olds, news)]
     except TypeError:  # some row lacks the field
         if olds.count(UNSET) == news.count(UNSET) == len(olds):
             return ()
-        olds, news = ([_text(value) for value in column] for column in (olds, news))
-    else:
-        encode = canonical.encode if canonical.LONG_ZEROS in b"".join(texts) else _encode
-        olds, news = (list(map(encode, column)) for column in (olds, news))
-    return compress(count(), map(ne, olds, news))
+        texts = [list(map(_text, column)) for column in (olds, news)]
+    return compress(count(), map(ne, *texts))
 
 
-def _text(value: Any) -> bytes | None:
-    return None if value is UNSET else canonical.encode(value)
+def _text(value: Any) -> bytes:
+    return b"" if value is UNSET else canonical.encode(value)

@@ -4,10 +4,10 @@ A parsed number is an `int`, or a `msgspec.Raw` that holds its canonical spellin
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -15,7 +15,7 @@ from streams.core.errors import BadRow
 
 NESTING_MAX = 100
 EXPONENT_DIGITS_MAX = 9
-SHORT_ROW_BYTES = 1024
+_SHORT_ROW_BYTES = 1024
 _FIELD_BYTES_MAX = 1 << 20
 # Past this many zeros beside its digits, a number is written with an exponent. So the canonical
 # form of a row is never much longer than the row.
@@ -23,6 +23,9 @@ _ZEROS_MAX = 20
 LONG_ZEROS = b"0" * (_ZEROS_MAX + 1)
 _NUMBER = re.compile(r"([+-]?)(\d*)\.?(\d*)(?:[eE]([+-]?)0*(\d+))?", re.ASCII)
 _OPEN_BRACKET = ord("[")
+_STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"')
+_AS_BRACES = bytes.maketrans(b"[]", b"{}")
+_NO_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _TOO_DEEP = f"the row is nested more than {NESTING_MAX} levels deep"
 SCOPE_FIELD = "_scope"
 fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -72,6 +75,26 @@ def decoders(kind: Any) -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]
     return short, long
 
 
+def block_decoder(kind: Any) -> Callable[[list[bytes]], list[Any]]:
+    """Decodes each row of a block as `kind`, or raises `BadRow` if any one may not be a sound row.
+
+    Rows are decoded apart: joined, the halves of two broken ones could pass for a whole.
+    """
+    short, long = decoders(kind)
+
+    def decode(rows: list[bytes]) -> list[Any]:
+        is_short = max(map(len, rows), default=0) < _SHORT_ROW_BYTES
+        try:
+            values = list(map(short if is_short else long, rows))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise BadRow(str(error)) from None
+        if _may_nest_too_deep(rows) and any(map(_nests_too_deep, rows)):
+            raise BadRow(_TOO_DEEP)
+        return values
+
+    return decode
+
+
 _decode_short, _decode_long = decoders(Any)
 _encode = msgspec.json.Encoder(order="sorted").encode
 
@@ -83,7 +106,7 @@ encode_exact = msgspec.json.Encoder(decimal_format="number").encode
 def parse(row: bytes) -> dict[str, Any]:
     """A row's fields, or `BadRow`."""
     try:
-        value = _decode_short(row) if len(row) < SHORT_ROW_BYTES else _decode_long(row)
+        value = _decode_short(row) if len(row) < _SHORT_ROW_BYTES else _decode_long(row)
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
     except msgspec.ValidationError:
@@ -92,53 +115,45 @@ def parse(row: bytes) -> dict[str, Any]:
         raise BadRow(f"the row is not valid JSON: {error}") from None
     if type(value) is not dict:
         raise BadRow("the row is not a JSON object")
-    if _OPEN_BRACKET in row or row.rfind(b"{") > 0:
-        _check_nesting(row, value)
+    if (_OPEN_BRACKET in row or row.rfind(b"{") > 0) and _nests_too_deep(row):
+        raise BadRow(_TOO_DEEP)
     return value
 
 
-def parse_only(row: bytes, paths: tuple[str, ...]) -> dict[str, Any]:
+def parse_only(row: bytes, paths: Sequence[str]) -> dict[str, Any]:
     """Parse only the short fields that `paths` start in, of a row that is too large to parse."""
     try:
-        raws = msgspec.structs.asdict(_some_fields(paths).decode(row))
+        raws = msgspec.json.decode(row, type=some_fields(tuple(paths), msgspec.Raw))
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise BadRow(f"the row is no valid JSON object: {error}") from None
-    named = zip(_roots(paths), raws.values(), strict=True)
-    return parse(_encode({name: raw for name, raw in named if 0 < len(raw) <= _FIELD_BYTES_MAX}))
-
-
-def _roots(paths: tuple[str, ...]) -> list[str]:
-    steps = [path.split(".") for path in paths]
-    names = {".".join(path[:end]) for path in steps for end in range(1, len(path) + 1)}
-    return sorted(name for name in names if not re.search(r'["\\\0-\x1f]', name))
+    return parse(_encode({name: raw for name, raw in raws.items() if len(raw) <= _FIELD_BYTES_MAX}))
 
 
 @lru_cache(maxsize=64)
-def _some_fields(paths: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
-    slots = {f"field_{number}": name for number, name in enumerate(_roots(paths))}
-    members = [(slot, msgspec.Raw, msgspec.Raw()) for slot in slots]
-    return msgspec.json.Decoder(msgspec.defstruct("SomeFields", members, rename=slots))
+def some_fields(paths: tuple[str, ...], kind: Any) -> Any:
+    """The type of a dict with only the fields that `paths` may start in. Others are skipped."""
+    steps = [path.split(".") for path in paths]
+    names = {".".join(path[:end]) for path in steps for end in range(1, len(path) + 1)}
+    return TypedDict("SomeFields", dict.fromkeys(sorted(names), kind), total=False)  # type: ignore[operator]
 
 
-def may_nest_too_deep(rows: list[bytes]) -> bool:
-    """False only if `parse` would refuse none of these objects for its nesting."""
+def _may_nest_too_deep(rows: list[bytes]) -> bool:
+    """A quick test that clears a block of flat rows."""
     text = b"".join(rows)
-    if _OPEN_BRACKET not in text and text.count(b"{") < len(rows) + NESTING_MAX:
+    return _OPEN_BRACKET in text or text.count(b"{") >= len(rows) + NESTING_MAX
+
+
+def _nests_too_deep(row: bytes) -> bool:
+    """For a row that is valid JSON."""
+    if len(row) <= 2 * NESTING_MAX or row.count(b"{") + row.count(b"[") <= NESTING_MAX:
         return False
-    return any(row.count(b"{") + row.count(b"[") > NESTING_MAX for row in rows)
-
-
-def _check_nesting(row: bytes, value: Any) -> None:
-    if row.count(b"{") + row.count(b"[") <= NESTING_MAX:
-        return
-    level = [value]
+    # Without its strings and all else but its brackets, each pass takes the innermost level off.
+    brackets = _STRING.sub(b"", row).translate(_AS_BRACES, _NO_BRACKETS)
     for _ in range(NESTING_MAX):
-        children = (c for node in level for c in (node.values() if type(node) is dict else node))
-        level = [child for child in children if type(child) in (dict, list)]
-    if level:
-        raise BadRow(_TOO_DEEP)
+        brackets = brackets.replace(b"{}", b"")
+    return bool(brackets)
 
 
 def encode(value: Any) -> bytes:
@@ -147,6 +162,19 @@ def encode(value: Any) -> bytes:
     if text.find(LONG_ZEROS) >= 0:
         return _encode(_respell_integers(value))
     return text
+
+
+def encode_all(
+    values: list[Any],
+    quickly: Callable[[Any], bytes] = _encode,
+    as_plain: Callable[[Any], Any] = lambda value: value,
+) -> list[bytes]:
+    """`encode` for each value. For structs, give their encoder and the way to make one a dict."""
+    texts = list(map(quickly, values))
+    if LONG_ZEROS in b"".join(texts):
+        pairs = zip(values, texts, strict=True)
+        return [encode(as_plain(value)) if LONG_ZEROS in text else text for value, text in pairs]
+    return texts
 
 
 def _respell_integers(value: Any) -> Any:

@@ -86,9 +86,8 @@ class CompiledPolicy:
         """The view of a row that was admitted earlier, perhaps under another policy."""
         return self.view(parse(row), strict=False)
 
-    def digest(self, view: dict[str, Any]) -> bytes:
-        """The policy's id, then the fingerprint: equal digests prove that nothing changed."""
-        return self.id + sha256(encode(view)).digest()
+    def fingerprint(self, view: dict[str, Any]) -> bytes:
+        return sha256(encode(view)).digest()
 
     def _as_instant(self, value: Any) -> Any:
         return (type(value) is str and read_instant(value, self.policy.date_order)) or value
@@ -110,10 +109,6 @@ def compiled_policy(policy_text: str) -> CompiledPolicy:
 
 def policy_id(policy_text: str) -> bytes:
     return sha256(policy_text.encode()).digest()[:POLICY_ID_BYTES]
-
-
-def fingerprint_in(digest: bytes) -> str:
-    return digest[POLICY_ID_BYTES:].hex()
 
 
 def _as_read(value: Any) -> Any:

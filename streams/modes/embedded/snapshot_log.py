@@ -1,6 +1,6 @@
 """Embedded mode: each batch goes through the differ and into the ledger in one transaction."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from streams.core.errors import Fenced
 from streams.core.protocol.checkpoint import Checkpoint, Step
-from streams.core.protocol.delta_batch import batches_of
+from streams.core.protocol.digests import DICT_KEYS_MAX
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import PartitionId, Report
 from streams.feed.file import Feed
-from streams.service.deadline import Deadline
+from streams.service.deadline import Background, Deadline
 from streams.service.log import log
 from streams.service.poll_log import log_poll, log_quarantined
-from streams.stages.differ.digest_cache import CACHED_KEYS_MAX
+from streams.stages.differ.dry_run import DryRun
 from streams.stages.differ.in_process import InProcessPoll
 from streams.store import moves
 from streams.store.db.database import Database
@@ -55,14 +55,20 @@ def _say_afresh(feed: Feed, home: Path) -> None:
 
 
 class EmbeddedLog:
+    takes_fingerprints = True
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     @contextmanager
     def open(self, begin: Begin) -> Iterator[InProcessPoll]:
         """Give the poll a differ of its own. Its lease keeps other polls off its scope."""
-        cached_keys = CACHED_KEYS_MAX // (_SCOPES_AT_ONCE if begin.scope else 1)
-        yield InProcessPoll(begin, _LedgerStore(self._database, begin), cached_keys)
+        dict_keys_max = DICT_KEYS_MAX // (_SCOPES_AT_ONCE if begin.scope else 1)
+        store, background = _LedgerStore(self._database, begin), Background()
+        try:
+            yield InProcessPoll(begin, store, dict_keys_max, background)
+        finally:
+            background.drain()
 
     def close(self) -> None:
         """Do nothing: the caller owns the database."""
@@ -93,6 +99,9 @@ class _LedgerStore:
             log_poll([report])
         self._let_others_write(step)
 
+    def dry_run(self, watch: Callable[[Step], None]) -> DryRun:
+        return DryRun([self.state], watch)
+
     def _take_scope(self, checkpoint: Checkpoint) -> Report | None:
         """Store the policy, and report the scope's earlier poll if its process died in it."""
         moves.refuse_sealed(self._database, self._begin.feed, self._begin.epoch)
@@ -105,7 +114,7 @@ class _LedgerStore:
 
     def _let_others_write(self, step: Step) -> None:
         """Pause among the chunks of deletes, which leave the file no moment unlocked."""
-        if not (step.deltas and step.deltas[-1].op == "deleted"):
+        if not (step.batches and step.batches[-1].afters[-1] is None):
             self._turn = Deadline.after(_TURN_SECONDS)
         elif self._turn.expired and not step.report:
             Deadline().sleep(_PAUSE_SECONDS)
@@ -114,8 +123,8 @@ class _LedgerStore:
     def write(self, step: Step, unfinished: Report | None) -> None:
         if step.quarantine:
             quarantine.record(self._database, step.quarantine)
-        if step.deltas:
-            entries.append(self._database, self._place, batches_of(step.deltas))
+        if step.batches:
+            entries.append(self._database, self._place, step.batches)
         if step.report:
             polls.record(self._database, [step.report])
         open_polls.keep(self._database, self._begin, unfinished)

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import repeat
 
@@ -15,15 +15,17 @@ from streams.clients.kafka.snapshot_wire import (
     encode_marker,
     encode_rows,
     partition_of,
+    spread,
 )
 from streams.core.errors import Fenced, Unavailable
 from streams.core.protocol.checkpoint import Step, StoredState
+from streams.core.protocol.digests import live_keys
 from streams.core.protocol.messages import Begin, End, Ending, Forecast, Rows
 from streams.core.rows.keys import encode_key
 from streams.feed.connections import Connections
 from streams.service.deadline import Deadline
-from streams.stages.differ.dry_run import Overlay
-from streams.stages.differ.in_process import InProcessPoll, watched_poll
+from streams.stages.differ.dry_run import DryRun
+from streams.stages.differ.in_process import InProcessPoll
 from streams.store.state.redis_state import RedisServer
 from streams.store.topology import Topology
 
@@ -32,6 +34,8 @@ _DIFFER_RETRY_SECONDS = 120
 
 
 class KafkaLog:
+    takes_fingerprints = False
+
     def __init__(self, topology: Topology, connections: Connections) -> None:
         self.topology = topology
         self._connections = connections
@@ -56,7 +60,7 @@ class KafkaLog:
         try:
             with self.states_at(offsets, patience) as states:
                 for state, offset in zip(states, offsets.values(), strict=True):
-                    yield from state.keys_since(scope, offset)
+                    yield from live_keys(state.segments_since(scope, offset))
         except Fenced:
             if is_patient:
                 self._patient_from = time.monotonic() + _DIFFER_RETRY_SECONDS
@@ -107,11 +111,11 @@ class _PollWriter:
         home = partition_of(self._marker_key, self._width)
         self._partitions = [home] if begin.scope else list(range(self._width))
         self._counts: Counter[int] = Counter()
-        held = list(zip(self._spread(begin.held), begin.held, strict=True))
+        held = self._spread(begin.held)
         self._mark(
             replace(
                 begin,
-                held=[key for where, key in held if where == partition],
+                held=[begin.held[index] for index in held.get(partition, ())],
                 partitions=len(self._partitions),
             )
             for partition in self._partitions
@@ -119,25 +123,23 @@ class _PollWriter:
         self._begun = {p: sender.next_offset(self._topic, p) for p in self._partitions}
 
     def send(self, rows: Rows) -> None:
-        partitions = self._spread(rows.keys)
-        self._counts.update(partitions)
-        self._sender.send(self._topic, zip(partitions, rows.keys, encode_rows(rows), strict=True))
+        for partition, indexes in self._spread(rows.keys).items():
+            part = rows if len(indexes) == len(rows.keys) else rows.only(indexes)
+            self._send(partition, encode_rows(part, cursor=self._begin.cursor))
+            self._counts[partition] += len(indexes)
 
     def flush(self) -> None:
         self._sender.flush()
 
     def approve(self, keys: list[bytes]) -> None:
-        by_partition = defaultdict(list)
-        for partition, key in zip(self._spread(keys), keys, strict=True):
-            by_partition[partition].append(key)
-        for partition, its in by_partition.items():
-            values = encode_approved(self._begin.poll_id, its)
-            self._sender.send(self._topic, ((partition, self._marker_key, one) for one in values))
+        for partition, indexes in self._spread(keys).items():
+            approved = [keys[index] for index in indexes]
+            self._send(partition, encode_approved(self._begin.poll_id, approved))
 
     @contextmanager
     def dry_run(self, watch: Callable[[Step], None], patience: Deadline) -> Iterator[InProcessPoll]:
         with self._snapshot_log.states_at(self._begun, patience) as states:
-            yield watched_poll(self._begin, Overlay(states), watch)
+            yield InProcessPoll(self._begin, DryRun(states, watch))
 
     def end(
         self,
@@ -164,10 +166,14 @@ class _PollWriter:
     def live_keys(self) -> Iterator[list[bytes]]:
         return self._snapshot_log.live_keys(self._begin.scope, self._begun)
 
-    def _spread(self, keys: list[bytes]) -> list[int]:
+    def _spread(self, keys: list[bytes]) -> dict[int, Sequence[int]]:
+        """The indexes of each partition's keys, for the partitions that have any."""
         if len(self._partitions) == 1:
-            return self._partitions * len(keys)
-        return list(map(partition_of, keys, repeat(self._width)))
+            return {self._partitions[0]: range(len(keys))} if keys else {}
+        return {number: some for number, some in enumerate(spread(keys, self._width)) if some}
+
+    def _send(self, partition: int, values: Iterator[bytes]) -> None:
+        self._sender.send(self._topic, ((partition, self._marker_key, one) for one in values))
 
     def _mark(self, markers: Iterator[Begin | End]) -> None:
         values = map(encode_marker, markers)

@@ -3,7 +3,6 @@
 Its deltas are a pure function of the partition. No clock, batch boundary or setting reaches them.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
@@ -12,13 +11,17 @@ from msgspec.structs import replace
 from streams.core.guard import deletes
 from streams.core.guard.window import window_of
 from streams.core.protocol.checkpoint import Checkpoint, State, Step, Tally
+from streams.core.protocol.digests import DICT_KEYS_MAX
 from streams.core.protocol.messages import Approved, End, Input, Marker, Rows
 from streams.core.protocol.records import Counts, PartitionId, Report, identity
 from streams.core.rows.instants import time_text
-from streams.stages.differ.digest_cache import CACHED_KEYS_MAX, DigestCache
 from streams.stages.differ.open_poll import SUPERSEDED, Closing, OpenPoll, closed_by, opened_by
-from streams.stages.differ.step_builder import READ_KEYS_MAX, Rereader, StepBuilder
+from streams.stages.differ.step_builder import Rereader, StepBuilder
 
+DELETES_AT_ONCE = 1000
+STEP_DELTAS = 10_000
+_STEP_BYTES = 16 << 20
+"""A step ends with the block that takes it past either of these."""
 _TIME_ZERO = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -35,39 +38,39 @@ class Differ:
         place: PartitionId,
         state: State,
         checkpoint: Checkpoint,
-        cached_keys: int = CACHED_KEYS_MAX,
+        dict_keys_max: int = DICT_KEYS_MAX,
     ) -> None:
         self.checkpoint = checkpoint
         self._place = place
-        self._state = DigestCache(state, cached_keys)
+        self._state = state
+        self._dict_keys_max = dict_keys_max
         self._open: dict[str, OpenPoll] = {}
-        self._builder = StepBuilder(place, self._state, checkpoint)
+        self._builder = StepBuilder(place, self._state, checkpoint, self._open)
 
     def continue_from(self, checkpoint: Checkpoint) -> None:
         """Follow another differ's step on this partition, which must concern other scopes only."""
         self.checkpoint = checkpoint
-        self._builder = StepBuilder(self._place, self._state, checkpoint)
+        self._builder = StepBuilder(self._place, self._state, checkpoint, self._open)
 
     def steps(self, inputs: Iterable[Input]) -> Iterator[Step]:
         next_offset = self.checkpoint.offset
-        for whole in inputs:
-            handled, item = _split(whole, next_offset)
-            if handled:
-                self._read_again(handled)
+        for item in inputs:
+            if item.offset < next_offset:
+                self._read_again(item)
+                continue
             if isinstance(item, Rows):
                 self._builder.compare(self._open.get(item.poll_id), item)
-                next_offset = item.offsets[-1] + 1
             elif isinstance(item, Marker):
                 for closing in closed_by(item, self._open):
                     yield from self._close(closing, item)
                 self._open_poll(item)
-                next_offset = item.offset + 1
             elif isinstance(item, Approved):
                 self._note_approved(item)
-                next_offset = item.offset + 1
-            elif item:
+            else:
                 self._builder.undecodable(item)
-                next_offset = item.offset + 1
+            next_offset, builder = item.offset + 1, self._builder
+            if builder.seq - self.checkpoint.seq >= STEP_DELTAS or builder.row_bytes > _STEP_BYTES:
+                yield self._step(next_offset)
         if next_offset > self.checkpoint.offset:
             yield self._step(next_offset)
 
@@ -75,7 +78,7 @@ class Differ:
         """The report that an open poll would get, if a later one began now."""
         if (poll := self._open.get(poll_id)) is None:
             return None
-        return poll.report(self._place, "superseded", SUPERSEDED, _time(now_ms), self.checkpoint)
+        return poll.report("superseded", SUPERSEDED, _time(now_ms), self.checkpoint)
 
     def lose(self, first_offset: int, now_ms: int) -> Step:
         """Give up, with a report, what retention removed below `first_offset`."""
@@ -113,7 +116,7 @@ class Differ:
     def _read_again(self, item: Input) -> None:
         """Follow the polls through input whose effects were made before a recovery."""
         if isinstance(item, Rows):
-            rereader = Rereader(self._place, self._state, self.checkpoint)
+            rereader = Rereader(self._place, self._state, self.checkpoint, self._open)
             rereader.compare(self._open.get(item.poll_id), item)
         elif isinstance(item, Marker):
             for closing in closed_by(item, self._open):
@@ -129,7 +132,9 @@ class Differ:
     def _open_poll(self, marker: Marker) -> None:
         if begin := opened_by(marker, self._open):
             tally = self.checkpoint.tallies.get(begin.poll_id, Tally())
-            self._open[begin.poll_id] = OpenPoll(begin, marker.offset, marker.timestamp_ms, tally)
+            self._open[begin.poll_id] = OpenPoll(
+                begin, marker, self._place, self._dict_keys_max, tally
+            )
 
     def _close(self, closing: Closing[OpenPoll], marker: Marker) -> Iterator[Step]:
         """Make a poll's deletes, and then its report.
@@ -155,22 +160,20 @@ class Differ:
             # A recovery would meet this marker again, and must then make the same report.
             step = self._step(marker.offset, self.checkpoint.tallies | {poll_id: poll.tally})
         closed_at = _time(marker.timestamp_ms)
-        step.report = poll.report(self._place, outcome, reason, closed_at, step.checkpoint)
+        step.report = poll.report(outcome, reason, closed_at, step.checkpoint)
         yield step
 
     def _erase(self, poll: OpenPoll, marker: Marker) -> Iterator[Step]:
-        if self._builder.step.deltas:
+        if self._builder.step.batches:
             yield self._step(marker.offset)
         self._builder.erase(poll, marker.offset)
 
     def _delete_unseen(self, poll: OpenPoll, marker: Marker, end: End) -> Iterator[Step]:
-        if self._builder.step.deltas:
+        if self._builder.step.batches:
             yield self._step(marker.offset)
-        scope = poll.begin.scope
-        unseen: set[bytes] = set()
         counts = poll.counts
-        for keys in self._state.live_keys(scope):
-            unseen.update(poll.seen.lacking(keys))
+        unseen = {key for page in self._builder.digests(poll).unseen() for key in page}
+        poll.digests = None
         if window := window_of(poll.begin):
             unseen = set(filter(window.covers, unseen))
         held = unseen.intersection(poll.begin.held)
@@ -182,16 +185,14 @@ class Differ:
         if not (end.deletes_allowed and foreseen):
             counts.missing, unseen = len(unseen), set()
         doomed = sorted([*unseen, *approved])
-        for start in range(0, len(doomed), READ_KEYS_MAX):
+        for start in range(0, len(doomed), DELETES_AT_ONCE):
             if start:
                 yield self._step(marker.offset)
-            self._builder.delete(poll, doomed[start : start + READ_KEYS_MAX], marker.offset)
+            self._builder.delete(poll, doomed[start : start + DELETES_AT_ONCE], marker.offset)
 
     def _step(self, next_offset: int, closed: dict[str, Tally] | None = None) -> Step:
         tallies = {poll_id: poll.tally for poll_id, poll in self._open.items()}
         step = self._builder.step
-        for scope, digests in self._builder.digests.items():
-            self._state.apply(scope, digests)
         step.checkpoint = Checkpoint(
             offset=next_offset,
             seq=self._builder.seq,
@@ -200,16 +201,6 @@ class Differ:
         )
         self.continue_from(step.checkpoint)
         return step
-
-
-def _split(item: Input, offset: int) -> tuple[Input | None, Input | None]:
-    """What of `item` lies below `offset`, and the rest."""
-    if not isinstance(item, Rows):
-        return (item, None) if item.offset < offset else (None, item)
-    below, size = bisect_left(item.offsets, offset), len(item.offsets)
-    if 0 < below < size:
-        return item.part(0, below), item.part(below, size)
-    return (item, None) if below else (None, item)
 
 
 def _time(timestamp_ms: int) -> str:

@@ -1,111 +1,142 @@
-"""Polls whose deltas are only looked at. The stored state is read, and nothing is written."""
+"""Running without writing: polls that read the state and the ledger, and are only watched."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any, TypeVar
 
-import msgspec
-
-from streams.core.errors import Fenced, Unavailable
-from streams.core.protocol.checkpoint import Checkpoint, Entry, Step, StoredState
+from streams.core.errors import Fenced, StreamsError, Unavailable
+from streams.core.protocol.checkpoint import (
+    Checkpoint,
+    Entry,
+    Step,
+    StoredState,
+    packed_entries,
+    unpack_entry,
+)
 from streams.core.protocol.messages import Begin, Rows
-from streams.core.protocol.records import DeltaRecord, Report
+from streams.core.protocol.records import Report
 from streams.service.disk_map import DiskMap
 from streams.stages.differ.in_process import InProcessPoll
+from streams.store.db.database import Column, Database, Row
 
 _FENCED_TRIES = 50
-_pack = msgspec.msgpack.Encoder().encode
-_unpack = msgspec.msgpack.Decoder(tuple[bytes | None, Entry]).decode
 Result = TypeVar("Result")
 
 
-class DryRunLog:
-    """A `SnapshotLog` that shows each step to `watch`. With no `states`, it starts from nothing.
+class DryRun:
+    """A `SnapshotLog`, with its polls' store and state, that shows each step to `watch`.
 
-    A poll sees the deltas of the earlier ones, which are kept until `state.forget()`.
+    Each poll starts from the stored `states` of all partitions, and sees its own deltas only.
     """
+
+    takes_fingerprints = True
 
     def __init__(
         self,
         states: Sequence[StoredState],
         watch: Callable[[Step], None],
-        watch_rows: Callable[[Rows], None] | None = None,
+        watch_rows: Callable[[Rows], None] = lambda rows: None,
     ) -> None:
-        self.state = Overlay(states)
+        self.state = self
+        self.watch_rows = watch_rows
+        self._states = states
         self._watch = watch
-        self._watch_rows = watch_rows
         self._checkpoint = Checkpoint()
+        self._emitted = DiskMap()
 
-    @contextmanager
-    def open(self, begin: Begin) -> Iterator[InProcessPoll]:
-        yield InProcessPoll(begin, self, cached_keys=0, watch_rows=self._watch_rows)
+    def open(self, begin: Begin) -> AbstractContextManager[InProcessPoll]:
+        return nullcontext(_WatchedPoll(begin, DryRun(self._states, self._watch, self.watch_rows)))
+
+    def close(self) -> None:
+        """Do nothing: the caller owns the states."""
+
+    def dry_run(self, watch: Callable[[Step], None]) -> "DryRun":
+        return DryRun(self._states, watch)
 
     def transaction(self) -> AbstractContextManager[Checkpoint]:
         return nullcontext(self._checkpoint)
 
     def write(self, step: Step, unfinished: Report | None) -> None:
         self._checkpoint = step.checkpoint
-        self.state.add(step.deltas)
+        for batch in step.batches:
+            self._emitted.update(packed_entries(batch))
         self._watch(step)
 
-    def close(self) -> None:
-        """Do nothing: the caller owns the states."""
-
-
-class Overlay:
-    """Every partition's stored state as one `State`, under a dry run's own deltas."""
-
-    def __init__(self, states: Sequence[StoredState]) -> None:
-        self._states = states
-        self._emitted = DiskMap()
-
-    def add(self, deltas: Sequence[DeltaRecord]) -> None:
-        self._emitted.update((it.key_bytes, _pack((it.digest, Entry.after(it)))) for it in deltas)
-
-    def forget(self) -> None:
-        self._emitted = DiskMap()
-
-    def digests(self, scope: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        stored, ours = self._first(keys, lambda state: state.digests(scope, keys)), self._ours(keys)
-        return [ours[k][0] if k in ours else one for k, one in zip(keys, stored, strict=True)]
-
     def entries(self, scope: str, keys: Sequence[bytes]) -> list[Entry | None]:
-        stored, ours = self._first(keys, lambda state: state.entries(scope, keys)), self._ours(keys)
-        return [ours[k][1] if k in ours else one for k, one in zip(keys, stored, strict=True)]
+        """Each key's own last delta, or else its entry in the one partition that has it."""
+        ours = {key: unpack_entry(packed) for key, packed in self._emitted.get(keys).items()}
+        stored = (
+            read_beside_differ(state, partial(state.entries, scope, keys)) for state in self._states
+        )
+        answers = zip(map(ours.get, keys), *stored, strict=True)
+        return [next(filter(None, each), None) for each in answers]
 
-    def live_keys(self, scope: str) -> Iterator[list[bytes]]:
+    def segments(self, scope: str) -> Iterator[bytes]:
         for state in self._states:
-            state.load()
-            for keys in state.keys_since(scope, 0):
-                ours = self._emitted.get(keys)
-                yield [key for key in keys if key not in ours]
-        for page in self._emitted.pages(scope):
-            yield [key for key, packed in page.items() if _unpack(packed)[0]]
-
-    def live_digests(self, scope: str) -> Iterator[list[tuple[bytes, bytes]]]:
-        for keys in filter(None, self.live_keys(scope)):
-            pairs = zip(keys, self.digests(scope, keys), strict=True)
-            yield [(key, digest) for key, digest in pairs if digest]
-
-    def holds_more_than(self, scope: str, keys: int) -> bool:
-        """Say yes, so that nothing is cached from a state that a running differ may move."""
-        return True
-
-    def _ours(self, keys: Sequence[bytes]) -> dict[bytes, tuple[bytes | None, Entry]]:
-        return {key: _unpack(packed) for key, packed in self._emitted.get(keys).items()}
-
-    def _first(
-        self, keys: Sequence[bytes], read: Callable[[StoredState], list[Result | None]]
-    ) -> list[Result | None]:
-        """Each key's answer from the one partition that has it."""
-        answers = [read_beside_differ(state, read) for state in self._states]
-        return [next(filter(None, each), None) for _, *each in zip(keys, *answers, strict=True)]
+            yield from segments_beside_differ(state, scope)
 
 
-def read_beside_differ(state: StoredState, read: Callable[[StoredState], Result]) -> Result:
+class _WatchedPoll(InProcessPoll):
+    def __init__(self, begin: Begin, run: DryRun) -> None:
+        super().__init__(begin, run)
+        self._watch_rows = run.watch_rows
+
+    def send(self, rows: Rows) -> None:
+        self._watch_rows(rows)
+        super().send(rows)
+
+
+class ReadOnlyDatabase(Database):
+    """Reads from a ledger, or from none, and drops every write."""
+
+    def __init__(self, database: Database | None) -> None:
+        self.dialect = database.dialect if database else "sqlite"
+        self._database = database
+
+    def query(self, sql: str, *parameters: Any) -> list[Row]:
+        if not sql.lstrip().startswith("SELECT"):
+            raise StreamsError("a dry run may only read the ledger")
+        return self._database.query(sql, *parameters) if self._database else []
+
+    def execute(self, sql: str, *parameters: Any) -> int:
+        return 1
+
+    def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Dropped."""
+
+    def append(self, table: str, columns: Mapping[str, Column]) -> None:
+        """Dropped."""
+
+    def transaction(self, lock: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def lease(self, name: str, seconds: float) -> AbstractContextManager[bool]:
+        return nullcontext(True)
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
+    def _version(self) -> int:
+        raise StreamsError("a dry run migrates nothing")
+
+    def _apply(self, script: str, version: int) -> None:
+        raise StreamsError("a dry run migrates nothing")
+
+
+def read_beside_differ(state: StoredState, read: Callable[[], Result]) -> Result:
     """Read a state at whatever checkpoint a running differ has brought it to."""
     for _ in range(_FENCED_TRIES):
         with suppress(Fenced):
             state.load()
-            return read(state)
+            return read()
     raise Unavailable("a differ is too busy with this feed: try again between two polls")
+
+
+def segments_beside_differ(state: StoredState, scope: str) -> Iterator[bytes]:
+    """A scope's segments. All are read first, and each is let go once it has been given."""
+    segments = read_beside_differ(state, lambda: list(state.segments_since(scope, 0)))
+    segments.reverse()
+    while segments:
+        yield segments.pop()

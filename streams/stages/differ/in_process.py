@@ -1,5 +1,6 @@
 """A differ in the poller's own process: embedded mode's, and that of every dry run."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -8,6 +9,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from streams.core.protocol.checkpoint import Checkpoint, State, Step
+from streams.core.protocol.digests import DICT_KEYS_MAX, live_keys
 from streams.core.protocol.messages import (
     Approved,
     Begin,
@@ -19,7 +21,7 @@ from streams.core.protocol.messages import (
     Rows,
 )
 from streams.core.protocol.records import PartitionId, Report
-from streams.service.deadline import Deadline
+from streams.service.deadline import Background, Deadline
 from streams.stages.differ.differ import Differ
 
 
@@ -35,6 +37,9 @@ class PollStore(Protocol):
     def write(self, step: Step, unfinished: Report | None) -> None:
         """Make the step's effects. `unfinished` is the poll's report if it gets no further."""
 
+    def dry_run(self, watch: Callable[[Step], None]) -> "PollStore":
+        """A store over the same state, whose steps are only watched."""
+
 
 class InProcessPoll:
     """A `PollWriter` that hands one poll straight to a differ, on a single partition.
@@ -47,39 +52,42 @@ class InProcessPoll:
         self,
         begin: Begin,
         store: PollStore,
-        cached_keys: int,
-        watch_rows: Callable[[Rows], None] | None = None,
+        dict_keys_max: int = DICT_KEYS_MAX,
+        background: Background | None = None,
     ) -> None:
-        self._watch_rows = watch_rows
+        """With `background`, a block is compared and written there while the next one is read."""
+        self._background = background
         self._begin = begin
         self._store = store
         place = PartitionId(begin.feed, begin.epoch, 0)
-        self._differ = Differ(place, store.state, Checkpoint(), cached_keys)
+        self._differ = Differ(place, store.state, Checkpoint(), dict_keys_max)
         self._rows = 0
         self._clock_offset = time.time() - time.monotonic()
         self._mark(begin)
 
     def send(self, rows: Rows) -> None:
-        def placed(offset: int) -> Rows:
-            rows.offsets, rows.trusted = range(offset, offset + len(rows.keys)), True
-            return rows
+        def handle() -> None:
+            self._handle(lambda offset: dataclasses.replace(rows, offset=offset))
 
-        if self._watch_rows:
-            self._watch_rows(rows)
-        if rows.keys:
-            self._rows += len(rows.keys)
-            self._handle(placed)
+        self._rows += len(rows.keys)
+        if rows.keys and self._background:
+            self._background.submit(handle)
+        elif rows.keys:
+            handle()
 
     def flush(self) -> None:
-        """Do nothing: what was sent is written already."""
+        if self._background:
+            self._background.wait()
 
     def approve(self, keys: list[bytes]) -> None:
+        self.flush()
         self._handle(lambda offset: Approved(self._begin.poll_id, keys, offset))
 
     def dry_run(
         self, watch: Callable[[Step], None], patience: Deadline
     ) -> AbstractContextManager["InProcessPoll"]:
-        return nullcontext(watched_poll(self._begin, self._store.state, watch))
+        self.flush()
+        return nullcontext(InProcessPoll(self._begin, self._store.dry_run(watch)))
 
     def end(
         self,
@@ -101,9 +109,11 @@ class InProcessPoll:
         )
 
     def live_keys(self) -> Iterator[list[bytes]]:
-        return self._store.state.live_keys(self._begin.scope)
+        self.flush()
+        return live_keys(self._store.state.segments(self._begin.scope))
 
     def _mark(self, message: Begin | End) -> None:
+        self.flush()
         self._handle(lambda offset: Marker(message, offset, self._now_ms()))
 
     def _now_ms(self) -> int:
@@ -127,22 +137,3 @@ class InProcessPoll:
         step.checkpoint = replace(step.checkpoint, offset=max(step.checkpoint.offset, free_offset))
         self._store.write(step, self._differ.unfinished(self._begin.poll_id, self._now_ms()))
         return more
-
-
-def watched_poll(begin: Begin, state: State, watch: Callable[[Step], None]) -> InProcessPoll:
-    """A poll whose steps are shown to `watch` and then forgotten, so that it keeps no row."""
-    return InProcessPoll(begin, _Watching(state, watch), cached_keys=0)
-
-
-class _Watching:
-    def __init__(self, state: State, watch: Callable[[Step], None]) -> None:
-        self.state = state
-        self._watch = watch
-        self._checkpoint = Checkpoint()
-
-    def transaction(self) -> AbstractContextManager[Checkpoint]:
-        return nullcontext(self._checkpoint)
-
-    def write(self, step: Step, unfinished: Report | None) -> None:
-        self._checkpoint = step.checkpoint
-        self._watch(step)

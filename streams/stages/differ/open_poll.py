@@ -1,16 +1,17 @@
 """What a differ remembers of a poll between its two markers, and which marker closes it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from itertools import filterfalse
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from streams.core.errors import BadRow
-from streams.core.protocol.checkpoint import Checkpoint, Tally
-from streams.core.protocol.messages import Begin, End, Marker
+from streams.core.protocol.checkpoint import Checkpoint, Entry, Tally
+from streams.core.protocol.delta_batch import DeltaBatch, Origin
+from streams.core.protocol.digests import GONE, SEEN, UNPROVEN, DigestMap
+from streams.core.protocol.messages import Begin, End, Marker, Rows
 from streams.core.protocol.records import (
     Counts,
     Outcome,
@@ -20,61 +21,13 @@ from streams.core.protocol.records import (
 )
 from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.canonical import parse
-from streams.core.rows.keys import KEYLESS, decode_key, encode_key, key_of
+from streams.core.rows.keys import KEYLESS, decode_key, encode_key
 from streams.core.rows.policy import compiled_policy
 
-SET_KEYS_MAX = 1_200_000
-"""Just short of the size at which a set's table doubles to 64 MiB."""
-_BUCKETS = 1 << 16
-_BUCKETS_MIN = 1 << 13
 # A poller stores its cursor only within the time allowed, by its own clock. The grace keeps a
 # poll open until that is surely over, by the broker's.
 CURSOR_GRACE_MS = 600_000
 SUPERSEDED = "a later poll began"
-
-
-class SeenKeys(set[bytes]):
-    """A set, at about 115 bytes a key. Beyond a limit, keys are packed at their own length.
-
-    Those are lines in a text for each bucket of hashes, which is slower to search, and as exact.
-    """
-
-    def __init__(self, partitions: int = 1) -> None:
-        """Several partitions share half of `SET_KEYS_MAX`: their clients' buffers take the rest."""
-        self._keys_max = SET_KEYS_MAX // (2 * partitions if partitions > 1 else 1)
-        self._bucket_count = max(_BUCKETS // max(partitions, 1), _BUCKETS_MIN)
-        self._buckets: defaultdict[int, bytearray] = defaultdict(lambda: bytearray(b"\n"))
-
-    def see(self, keys: list[bytes]) -> set[int]:
-        """Take note of some keys, and give the indexes of those that were seen before."""
-        is_full = len(self) >= self._keys_max
-        if not is_full and self.isdisjoint(keys):
-            expected = len(self) + len(keys)
-            self.update(keys)
-            if len(self) == expected and KEYLESS not in self:
-                return set()
-            self.difference_update(keys)
-        repeats = set()
-        for index, key in enumerate(keys):
-            if key in self:
-                repeats.add(index)
-            elif key == KEYLESS:
-                continue
-            elif not is_full or b"\n" in key:  # only a damaged message's key has a line feed
-                self.add(key)
-            elif b"\n%b\n" % key in (bucket := self._buckets[hash(key) % self._bucket_count]):
-                repeats.add(index)
-            else:
-                bucket += key + b"\n"
-        return repeats
-
-    def lacking(self, keys: Iterable[bytes]) -> Iterable[bytes]:
-        """Those of some sound keys that were not seen."""
-        others, buckets = filterfalse(self.__contains__, keys), self._buckets
-        if not buckets:
-            return others
-        count = self._bucket_count
-        return [key for key in others if b"\n%b\n" % key not in buckets[hash(key) % count]]
 
 
 class PollLife:
@@ -136,13 +89,33 @@ def closed_by(marker: Marker, open_polls: Mapping[str, Poll]) -> list[Closing[Po
 
 
 class OpenPoll(PollLife):
-    def __init__(self, begin: Begin, offset: int, timestamp_ms: int, earlier: Tally) -> None:
+    """What a differ remembers of a poll between its two markers."""
+
+    def __init__(
+        self,
+        begin: Begin,
+        marker: Marker,
+        partition: PartitionId,
+        dict_keys_max: int,
+        earlier: Tally,
+    ) -> None:
         """`earlier` counts the deltas that the poll gave before a recovery."""
-        super().__init__(begin, offset, timestamp_ms)
+        super().__init__(begin, marker.offset, marker.timestamp_ms)
         self.comparer = compiled_policy(begin.policy)
-        self.policy_id = self.comparer.id.hex()
-        self._hasher = BulkHasher(self.comparer, begin.scope, begin.key_fields)
-        self.seen = SeenKeys(begin.partitions)
+        self.hasher = BulkHasher(self.comparer, begin.scope, begin.key_fields)
+        self.origin = Origin(
+            partition,
+            begin.scope,
+            tuple(begin.key_fields),
+            self.comparer.id.hex(),
+            begin.poll_id,
+            begin.polled_at,
+        )
+        self.dict_keys_max = dict_keys_max
+        self.digests: DigestMap | None = None
+        """The scope's live keys. Those that the poll has had a row for are marked as seen."""
+        self.is_first = False
+        """Whether the scope had no entry but for those of the keys in `digests`."""
         self.approved: set[bytes] = set()
         self.set_aside: dict[bytes, bytes] = {}
         """The hash of each key's first row, where that row was not admitted."""
@@ -153,11 +126,9 @@ class OpenPoll(PollLife):
     def tally(self) -> Tally:
         return Tally(self.counts.new, self.counts.changed, self.counts.deleted)
 
-    def report(
-        self, place: PartitionId, outcome: Outcome, reason: str | None, at: str, to: Checkpoint
-    ) -> Report:
+    def report(self, outcome: Outcome, reason: str | None, at: str, to: Checkpoint) -> Report:
         """The poll's report, if it is closed `at` that time and the differ has come `to` there."""
-        begin = self.begin
+        begin, place = self.begin, self.origin.place
         return Report(
             id=identity("report/1", place.feed, place.epoch, place.partition, begin.poll_id),
             feed=place.feed,
@@ -205,51 +176,104 @@ class OpenPoll(PollLife):
         begin = self.begin
         return len(parts) == len(begin.key_fields) and key == encode_key(begin.scope, parts)
 
-    def checked_view(
-        self, key: bytes, content: bytes, digest: bytes | None
-    ) -> dict[str, Any] | None:
-        """A row's view, if its content bears out its message's key and, if given, its digest."""
-        begin = self.begin
-        try:
-            fields = parse(content)
-            if len(content) > begin.row_bytes or key != key_of(
-                fields, begin.scope, begin.key_fields
-            ):
-                return None
-        except BadRow:
-            return None
-        view = self.comparer.view(fields, strict=False)
-        return view if digest is None or digest == self.comparer.digest(view) else None
+    def note_foreign(self, batch: DeltaBatch) -> None:
+        """Follow the deltas of a cursor poll or an erasure that overlaps with this snapshot."""
+        origin = batch.origin
+        if self.digests is None or origin.scope != self.origin.scope or origin is self.origin:
+            return
+        pairs = zip(self.digests.see(batch.keys), batch.fingerprints, strict=True)
+        marks = [SEEN if old == SEEN else UNPROVEN if live else GONE for old, live in pairs]
+        self.digests.update(batch.keys, marks)
 
-    def changed_fields(
-        self,
-        contents: list[bytes],
-        befores: list[str | None],
-        claimed: tuple[list[bytes], list[bytes]] | None,
-    ) -> list[list[str]] | None:
-        """For each of these rows, the fields in which it differs from its key's last row, if any.
-
-        `claimed` is their messages' keys and digests, unless those are trusted. Returns None unless
-        every row would pass `checked_view`, and is new or changed.
-        """
-        known = [at for at, before in enumerate(befores) if before is not None]
-        changed: list[list[str]] = [[] for _ in contents]
-        if not (claimed or known):
-            return changed
-        if max(map(len, contents)) > self.begin.row_bytes:
-            return None
-        if not claimed:
-            views = self._hasher.views(contents)
+    def identified(self, rows: Rows) -> "Block":
+        """Give each row its key and, if it can be admitted, its fingerprint."""
+        contents, limit = rows.contents, self.begin.row_bytes
+        if rows.fingerprints is not None:
+            block = Block(self, rows, rows.keys.copy(), rows.fingerprints.copy())
         else:
-            keys, digests, _, views = self._hasher.hash(contents)
-            if (keys, digests) != claimed:
-                return None
-        if views is None:
-            return None
-        earlier = [before.encode() for before in befores if before is not None]
-        found = self._hasher.changed_fields(earlier, [views[at] for at in known])
-        if found is None or not all(found):
-            return None
-        for at, fields in zip(known, found, strict=True):
-            changed[at] = fields
-        return changed
+            aside = {at for at, stamp in rows.stamps.items() if stamp.kind in ("held", "invalid")}
+            if aside or max(map(len, contents), default=0) > limit:
+                kept = [
+                    at for at, row in enumerate(contents) if at not in aside and len(row) <= limit
+                ]
+                block = Block(self, rows, [KEYLESS] * len(contents), [b""] * len(contents))
+                hashed = self.hasher.hash([contents[at] for at in kept])
+                for at, key, fingerprint in zip(kept, *hashed, strict=True):
+                    block.keys[at], block.fingerprints[at] = key, fingerprint
+            else:
+                block = Block(self, rows, *self.hasher.hash(contents))
+        if rows.stamps or self.begin.cursor or not all(block.keys):
+            for index in range(len(contents)):
+                block.check(index)
+        return block
+
+
+@dataclass
+class Block:
+    """A block of an open poll. Only a row that may become a delta's `after` has a fingerprint."""
+
+    poll: OpenPoll
+    rows: Rows
+    keys: list[bytes]
+    fingerprints: list[bytes]
+    damaged: set[int] = field(default_factory=set)
+    """The rows that no poller can have sent. They count as keyless."""
+
+    def check(self, index: int) -> None:
+        """Hold a row against its stamp, and take the key of one that the poller set aside."""
+        stamp, is_cursor = self.rows.stamps.get(index), self.poll.begin.cursor
+        if stamp and stamp.kind in ("held", "invalid"):
+            key = self.keys[index] = self.rows.keys[index]
+            sound = key == KEYLESS or self.poll.owns(key)
+        elif is_cursor:
+            sound = bool(self.keys[index] and stamp and stamp.order and stamp.order.isprintable())
+        else:
+            sound = bool(self.keys[index]) and not (stamp and stamp.kind == "deleted")
+        if not sound:
+            self.damaged.add(index)
+            self.keys[index] = KEYLESS
+        if not sound or (stamp and stamp.kind != "sound"):
+            self.fingerprints[index] = b""
+
+    def is_delete(self, index: int) -> bool:
+        stamp = self.rows.stamps.get(index)
+        return stamp is not None and stamp.kind == "deleted" and index not in self.damaged
+
+    def problem(self, index: int) -> str | None:
+        """Why a row has no fingerprint: by its stamp, or for what only parsing all of it shows."""
+        if (stamp := self.rows.stamps.get(index)) and stamp.kind != "sound":
+            return stamp.reason or "the row is invalid"
+        try:
+            self.poll.comparer.view(parse(self.rows.contents[index]))
+        except BadRow as error:
+            return str(error)
+        return None
+
+    def differences(self, indexes: list[int], entries: list[Entry]) -> list[list[str] | None]:
+        """The fields in which each of these rows differs from its entry, or None if it does not.
+
+        A new row and a delete differ in no field.
+        """
+        changes: list[list[str] | None] = [[]] * len(indexes)
+        compared, befores, afters = [], [], []
+        for number, (index, entry) in enumerate(zip(indexes, entries, strict=True)):
+            if entry.row is not None and self.fingerprints[index]:
+                compared.append(number)
+                befores.append(entry.row)
+                afters.append(self.rows.contents[index])
+            elif entry.row is None and not self.fingerprints[index]:
+                changes[number] = None
+        if not compared:
+            return changes
+        hasher, comparer, doubtful = self.poll.hasher, self.poll.comparer, {}
+        changed = hasher.changed_fields(befores, afters)
+        for number, before, fields in zip(compared, befores, changed, strict=True):
+            changes[number] = fields
+            if not fields:  # the same, or else the names that differ were too long to list
+                doubtful[number] = before
+        hashed = hasher.hash(list(doubtful.values())).fingerprints
+        for (number, before), known in zip(doubtful.items(), hashed, strict=True):
+            fingerprint = known or comparer.fingerprint(comparer.view_of(before))
+            if fingerprint == self.fingerprints[indexes[number]]:
+                changes[number] = None
+        return changes

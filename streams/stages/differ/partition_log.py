@@ -10,7 +10,7 @@ from streams.clients.kafka.producer import PooledSender, Sender
 from streams.clients.kafka.topics import Kind
 from streams.clients.kafka.wire import decode_all, encode_batch, encode_record
 from streams.core.errors import StreamsError, Unavailable
-from streams.core.protocol.delta_batch import batches_of
+from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
 from streams.core.rows.keys import encode_key
@@ -93,8 +93,7 @@ class PartitionLog:
         keys = [encode_key(record.scope, (record.key or {}).values()) for record in records]
         self._publish("quarantine", keys, list(map(encode_record, records)))
 
-    def publish_deltas(self, deltas: Sequence[DeltaRecord]) -> int:
-        batches = batches_of(deltas)
+    def publish_deltas(self, batches: Sequence[DeltaBatch]) -> int:
         keys = [key for batch in batches for key in batch.keys]
         self._publish("deltas", keys, [value for batch in batches for value in encode_batch(batch)])
         return self._sender.next_offset(*self._slot("deltas"))

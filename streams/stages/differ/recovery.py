@@ -7,10 +7,11 @@ nothing. Its last step, reading the open polls again, is the differ's own.
 from collections.abc import Iterator
 from typing import Protocol
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from streams.core.errors import StreamsError
 from streams.core.protocol.checkpoint import Checkpoint, State, Step
+from streams.core.protocol.delta_batch import DeltaBatch, batches_of
 from streams.core.protocol.follower import BACKLOG_CHARS_MAX, Follower
 from streams.core.protocol.records import DeltaRecord, PartitionId, Report
 
@@ -78,7 +79,9 @@ class Recovery:
         for deltas in self._published.inherited_after(self.checkpoint.inherited):
             count = self.checkpoint.inherited + len(deltas)
             self._write(
-                Step(inherited=deltas, checkpoint=replace(self.checkpoint, inherited=count))
+                Step(
+                    inherited=_batches(deltas), checkpoint=replace(self.checkpoint, inherited=count)
+                )
             )
 
     def _fold_published_deltas(self) -> None:
@@ -134,9 +137,16 @@ class Recovery:
         if deltas:
             checkpoint = self.checkpoint.folded(deltas)
             offset = deltas_offset or checkpoint.deltas_offset
-            self._write(Step(deltas=deltas, checkpoint=replace(checkpoint, deltas_offset=offset)))
+            self._write(
+                Step(batches=_batches(deltas), checkpoint=replace(checkpoint, deltas_offset=offset))
+            )
             self.folded += len(deltas)
 
     def _write(self, step: Step) -> None:
         self._store.write(step)
         self.checkpoint = step.checkpoint
+
+
+def _batches(deltas: list[DeltaRecord]) -> list[DeltaBatch]:
+    """For the state, an erased delta's key stands in for its row: a live key needs one."""
+    return batches_of(DeltaRecord(*astuple(d)) if d.content_erased else d for d in deltas)

@@ -14,6 +14,7 @@ from streams.clients.kafka.snapshot_wire import decode_snapshots
 from streams.clients.kafka.topics import Admin
 from streams.core.errors import Unavailable
 from streams.core.protocol.checkpoint import StateDamaged
+from streams.core.protocol.digests import DICT_KEYS_MAX
 from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import PartitionId
 from streams.feed.file import Feed
@@ -21,7 +22,6 @@ from streams.service.backoff import Backoff
 from streams.service.deadline import in_thread
 from streams.service.log import log
 from streams.service.poll_log import log_poll, log_quarantined
-from streams.stages.differ.digest_cache import CACHED_KEYS_MAX
 from streams.stages.differ.partition_log import PartitionLog
 from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.worker import PartitionWorker
@@ -163,8 +163,9 @@ class DifferStage:
         place = epoch.place(slot.partition)
         with self._erasing_if_damaged(place):
             done.result()
-        cached_keys = CACHED_KEYS_MAX // epoch.partitions
-        worker = PartitionWorker(place, state, topics, recovery.checkpoint, cached_keys)
+        state.drop_released()
+        dict_keys_max = DICT_KEYS_MAX // epoch.partitions
+        worker = PartitionWorker(place, state, topics, recovery.checkpoint, dict_keys_max)
         if lost := worker.give_up_below(recovery.first_offset, time.time_ns() // 1_000_000):
             log.error("snapshots.lost", feed=place.feed, reason=lost.reason)
         if recovery.folded:

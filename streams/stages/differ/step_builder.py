@@ -1,324 +1,297 @@
-"""The differ's work on rows: each is compared with the last one emitted under its key."""
+"""The differ's work on a block: each row is compared with the last one emitted under its key."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from itertools import compress, count, repeat
-from operator import ne
-from typing import Any
+from itertools import compress, count
+from operator import attrgetter, not_
 
 from streams.core.errors import BadRow
 from streams.core.health import moment
-from streams.core.protocol.checkpoint import Checkpoint, Entry, Step
-from streams.core.protocol.messages import Rows, Stamp, Undecodable
-from streams.core.protocol.records import DeltaRecord, PartitionId, key_row
+from streams.core.protocol.checkpoint import Checkpoint, Entry, Refreshed, State, Step
+from streams.core.protocol.delta_batch import DeltaBatch
+from streams.core.protocol.digests import ABSENT, SEEN, DigestMap
+from streams.core.protocol.messages import Rows, Stamp, Undecodable, runs_of_distinct_keys
+from streams.core.protocol.records import PartitionId, key_row
 from streams.core.rows.instants import Rank, is_ahead, rank
 from streams.core.rows.keys import KEYLESS
-from streams.core.rows.policy import changed_fields
-from streams.stages.differ.delta_builder import Change, build_deltas
-from streams.stages.differ.digest_cache import DigestCache
-from streams.stages.differ.open_poll import OpenPoll
+from streams.stages.differ.open_poll import Block, OpenPoll
 
-READ_KEYS_MAX = 1000
 _YEAR_SECONDS = 365 * 86_400
 _PLAIN = Stamp()
 _NO_ENTRY = Entry(0, None, None, None)
+_NO_KEY = b"[]"
+"""Stands for the key of every row that has none, in a map that takes no empty key."""
 _DIFFERS = "an earlier row of this poll has the same key and other content; that row was kept"
 _DRIFT = "drift: the row changed while its `order` value stayed the same"
 _LATE = "the row arrived after its poll had run out of time: poll once with --rewind"
 _DAMAGED = (
-    "the message's key, digest and row do not agree: find out what else writes to the snapshots "
-    "topic, and poll a cursor feed once with --rewind"
+    "no poller can have sent this row: find out what else writes to the snapshots topic, and poll "
+    "a cursor feed once with --rewind"
 )
-_NOT_ADMITTED = ("held", "invalid")
-
-View = dict[str, Any]
 
 
 class StepBuilder:
     """Gathers one step. It sees the stored state, overlaid with the step's own deltas."""
 
-    def __init__(self, place: PartitionId, state: DigestCache, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        partition: PartitionId,
+        state: State,
+        checkpoint: Checkpoint,
+        open_polls: Mapping[str, OpenPoll],
+    ) -> None:
         self.step = Step()
         self.seq = checkpoint.seq
-        self.digests: defaultdict[str, dict[bytes, bytes | None]] = defaultdict(dict)
-        """By scope and key, the digests that this step stores; None for a delete."""
-        self._place = place
+        self.row_bytes = 0
+        """The size of the rows that the step holds."""
+        self._partition = partition
         self._state = state
-        self._emitted: dict[bytes, DeltaRecord] = {}
+        self._open_polls = open_polls
+        self._emitted: dict[bytes, int] = {}
+        """The `seq` of each key's last delta in this step."""
 
     def undecodable(self, message: Undecodable) -> None:
-        record = self._place.undecodable("snapshots", message.offset, message.raw)
+        record = self._partition.undecodable("snapshots", message.offset, message.raw)
         self.step.quarantine.append(record)
 
     def compare(self, poll: OpenPoll | None, rows: Rows) -> None:
         if poll is None:
             self._late(rows)
             return
-        poll.received += len(rows.keys)
-        if poll.begin.cursor:
-            for index, entry in self._with_entries(poll, rows, range(len(rows.keys))):
-                self._cursor_row(poll, rows, index, entry)
+        poll.received += len(rows.contents)
+        block = poll.identified(rows)
+        if not poll.begin.cursor:
+            self._snapshot_rows(block)
             return
-        repeats = poll.seen.see(rows.keys)
-        aside = (index for index, stamp in rows.stamps.items() if stamp.kind in _NOT_ADMITTED)
-        suspects = sorted(repeats.union(aside, self._unproven(poll, rows)))
-        poll.counts.unchanged += len(rows.keys) - len(suspects)
-        for start in range(0, len(suspects), READ_KEYS_MAX):
-            chunk = suspects[start : start + READ_KEYS_MAX]
-            plain = repeats.isdisjoint(chunk) and rows.stamps.keys().isdisjoint(chunk)
-            if plain and self._admit_in_bulk(poll, rows, chunk):
-                continue
-            for index, entry in self._with_entries(poll, rows, chunk):
-                if index in repeats:
-                    self._repeated_row(poll, rows, index, entry)
-                elif not self._first_row(poll, rows, index, entry):
-                    poll.set_aside[rows.keys[index]] = sha256(rows.contents[index]).digest()
+        for indexes in runs_of_distinct_keys(block.keys):
+            self._cursor_rows(block, indexes)
+
+    def digests(self, poll: OpenPoll) -> DigestMap:
+        """A snapshot's digests, which are loaded when it first needs them."""
+        if poll.digests is None:
+            poll.digests = DigestMap(poll.dict_keys_max)
+            segments = self._state.segments(poll.begin.scope)
+            poll.is_first = not poll.digests.load(segments, poll.comparer.id)
+            for batch in self.step.batches:
+                poll.note_foreign(batch)
+        return poll.digests
 
     def delete(self, poll: OpenPoll, keys: list[bytes], offset: int) -> None:
-        for key, entry in zip(keys, self._state.entries(poll.begin.scope, keys), strict=True):
-            poll.counts.deleted += 1
-            self._emit(poll, key, offset, entry or _NO_ENTRY)
+        self._emit_deletes(poll, keys, self._entries(poll, keys), offset)
 
     def erase(self, poll: OpenPoll, offset: int) -> None:
         """Delete those of the poll's keys that are live here, with their key for a last row."""
         keys = sorted(set(filter(poll.owns, poll.begin.erase)))
-        for key, entry in zip(
-            keys, self._state.entries(poll.begin.scope, keys) if keys else [], strict=True
-        ):
-            if entry and entry.row is not None:
-                poll.counts.deleted += 1
-                bare = Entry(entry.version, entry.fingerprint, key_row(poll.named(key)), None)
-                self._emit(poll, key, offset, bare)
+        bare = {
+            key: Entry(entry.version, entry.fingerprint, key_row(poll.named(key)).encode(), None)
+            for key, entry in zip(keys, self._entries(poll, keys), strict=True)
+            if entry.fingerprint is not None
+        }
+        if bare:
+            self._emit_deletes(poll, list(bare), list(bare.values()), offset)
 
-    def _admit_in_bulk(self, poll: OpenPoll, rows: Rows, indexes: list[int]) -> bool:
-        """Emit a delta for each of these rows, if each is plainly new or changed, or else none."""
-        keys = list(map(rows.keys.__getitem__, indexes))
-        if not self._emitted.keys().isdisjoint(keys):
-            return False
-        entries = [entry or _NO_ENTRY for entry in self._state.entries(poll.begin.scope, keys)]
-        befores = [entry.row for entry in entries]
-        contents = list(map(rows.contents.__getitem__, indexes))
-        digests = list(map(rows.digests.__getitem__, indexes))
-        claimed = None if rows.trusted else (keys, digests)
-        if (changed := poll.changed_fields(contents, befores, claimed)) is None:
-            return False
-        poll.counts.new += (new := befores.count(None))
-        poll.counts.changed += len(keys) - new
-        offsets = map(rows.offsets.__getitem__, indexes)
-        changes = zip(keys, offsets, entries, contents, digests, changed, repeat(_PLAIN))
-        self._add_deltas(poll, keys, digests, changes)
-        return True
+    def _snapshot_rows(self, block: Block) -> None:
+        """Count the rows that their digests prove unchanged, and look at the others."""
+        poll, keys, fingerprints = block.poll, block.keys, block.fingerprints
+        known = self.digests(poll).see(keys if all(keys) else [key or _NO_KEY for key in keys])
+        unproven = list(compress(count(), map(not_, map(bytes.startswith, fingerprints, known))))
+        poll.counts.unchanged += len(keys) - len(unproven)
+        firsts, others = unproven, []
+        if SEEN in known or not all(fingerprints):
+            firsts = [at for at in unproven if fingerprints[at] and known[at] != SEEN]
+            others = sorted(set(unproven).difference(firsts))
+        if firsts:
+            self._first_rows(block, firsts, all_new=poll.is_first and set(known) <= {ABSENT, SEEN})
+        if others:
+            self._odd_rows(block, others, known)
 
-    def _unproven(self, poll: OpenPoll, rows: Rows) -> Iterable[int]:
-        """The rows that no stored digest proves to be unchanged."""
-        if not rows.keys or (self._emitted and not self._emitted.keys().isdisjoint(rows.keys)):
-            return range(len(rows.keys))
-        stored = self._state.digests(poll.begin.scope, rows.keys)
-        return compress(count(), map(ne, stored, rows.digests))
-
-    def _with_entries(
-        self, poll: OpenPoll, rows: Rows, indexes: Sequence[int]
-    ) -> Iterator[tuple[int, Entry]]:
-        scope = poll.begin.scope
-        for start in range(0, len(indexes), READ_KEYS_MAX):
-            chunk = indexes[start : start + READ_KEYS_MAX]
-            keys = [rows.keys[index] for index in chunk]
-            stored = self._state.entries(scope, keys)
-            for index, key, entry in zip(chunk, keys, stored, strict=True):
-                delta = self._emitted.get(key)
-                if delta and delta.scope == scope:
-                    yield index, Entry.after(delta)
-                else:
-                    yield index, entry or _NO_ENTRY
-
-    def _first_row(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> bool:
-        """Whether it is admitted. A row that its digest proves unchanged is taken on trust."""
-        if self._is_set_aside(poll, rows, index):
-            return False
-        before = _view_before(poll, entry)
-        if before is not None and poll.comparer.digest(before) == rows.digests[index]:
-            self._unchanged(poll, rows, index)
-            return True
-        after = poll.checked_view(rows.keys[index], rows.contents[index], rows.digests[index])
-        if after is None:
-            self._damaged(poll, rows, index)
-            return False
-        self._admit(poll, rows, index, entry, before, after)
-        return True
-
-    def _is_set_aside(self, poll: OpenPoll, rows: Rows, index: int) -> bool:
-        stamp, key = rows.stamps.get(index, _PLAIN), rows.keys[index]
-        if stamp.kind not in _NOT_ADMITTED:
-            return False
-        if key != KEYLESS and not poll.owns(key):
-            self._damaged(poll, rows, index)
-        elif stamp.kind == "held":
-            poll.counts.held += 1
-        else:
-            poll.counts.quarantined += 1
-            self._quarantine(poll, rows, index, stamp.reason or "the row is invalid")
-        return True
-
-    def _repeated_row(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> None:
-        """Count a duplicate. An admitted first row equals the entry, so it need not be kept."""
-        key, content, digest = rows.keys[index], rows.contents[index], rows.digests[index]
-        if rows.stamps.get(index, _PLAIN).kind in _NOT_ADMITTED:
-            sound = poll.owns(key)
-        else:
-            sound = poll.checked_view(key, content, digest) is not None
-        if not sound:
-            self._damaged(poll, rows, index)
+    def _first_rows(self, block: Block, indexes: list[int], *, all_new: bool) -> None:
+        """Take sound rows, each the first with its key. `all_new` spares a look for entries."""
+        if all_new:
+            self._admit(block, indexes, [_NO_ENTRY] * len(indexes), [[]] * len(indexes))
             return
-        poll.counts.duplicates += 1
-        first = poll.set_aside.get(key)
-        if first is None:
-            same = _digest(poll, _view_before(poll, entry)) == digest
-        else:
-            same = first == sha256(content).digest()
-        if not same:
-            poll.counts.conflicts += 1
-            self._quarantine(poll, rows, index, _DIFFERS)
+        entries = self._entries(block.poll, _pick(block.keys, indexes))
+        changes = block.differences(indexes, entries)
+        if None in changes:
+            differs = [fields is not None for fields in changes]
+            self._refresh(block, list(compress(indexes, map(not_, differs))))
+            indexes, entries = list(compress(indexes, differs)), list(compress(entries, differs))
+        self._admit(block, indexes, entries, [fields for fields in changes if fields is not None])
 
-    def _cursor_row(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> None:
-        if self._is_set_aside(poll, rows, index):
-            return
-        stamp = rows.stamps.get(index, _PLAIN)
-        gone = stamp.kind == "deleted"
-        digest = None if gone else rows.digests[index]
-        after = poll.checked_view(rows.keys[index], rows.contents[index], digest)
-        if after is None or not (stamp.order and stamp.order.isprintable()):
-            self._damaged(poll, rows, index)
-            return
-        ours, last = _rank(poll, stamp.order), _rank(poll, entry.order)
-        if ours < last and _is_absurd(poll, last) and not _is_absurd(poll, ours):
-            last = rank(None)
-        before = _view_before(poll, entry)
-        same = _digest(poll, before) == digest
-        if ours == last and not same:
-            poll.counts.quarantined += 1
-            self._quarantine(poll, rows, index, _DRIFT)
-        elif ours <= last:
+    def _odd_rows(self, block: Block, indexes: list[int], known: list[bytes]) -> None:
+        """Take the rows that are set aside, and those whose key has come before.
+
+        An admitted first row equals its key's entry, so only one that was set aside is kept.
+        """
+        poll, keys = block.poll, block.keys
+        sound = [at for at in indexes if block.fingerprints[at]]
+        changes = block.differences(sound, self._entries(poll, _pick(keys, sound)))
+        alike = {at for at, fields in zip(sound, changes, strict=True) if fields is None}
+        for index in indexes:
+            key, content_hash = keys[index], sha256(block.rows.contents[index]).digest()
+            if key == KEYLESS or known[index] != SEEN:
+                self._set_aside(block, index)
+                poll.set_aside[key] = content_hash
+                continue
             poll.counts.duplicates += 1
-        elif gone and same:
-            poll.counts.unchanged += 1
-        elif gone:
-            self._delete_marked(poll, rows, index, entry)
-        elif same:
-            self._unchanged(poll, rows, index)
-        else:
-            self._admit(poll, rows, index, entry, before, after)
+            first = poll.set_aside.get(key)
+            if not (index in alike if first is None else first == content_hash):
+                poll.counts.conflicts += 1
+                self._quarantine(block, index, _DIFFERS)
 
-    def _delete_marked(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> None:
-        poll.counts.deleted += 1
-        key, offset = rows.keys[index], rows.offsets[index]
-        self._emit(poll, key, offset, entry, rows.stamps[index])
-
-    def _unchanged(self, poll: OpenPoll, rows: Rows, index: int) -> None:
-        poll.counts.unchanged += 1
-        key = rows.keys[index]
-        if key not in self._emitted:
-            self.step.refreshed.append((poll.begin.scope, key, rows.digests[index]))
-            self.digests[poll.begin.scope][key] = rows.digests[index]
-
-    def _damaged(self, poll: OpenPoll, rows: Rows, index: int) -> None:
-        """Quarantine a damaged row. Its key is in doubt, so its poll will delete nothing."""
-        poll.damaged += 1
+    def _set_aside(self, block: Block, index: int) -> None:
+        """Count a row that has no fingerprint. If it is damaged, its poll will delete nothing."""
+        poll, stamp = block.poll, block.rows.stamps.get(index, _PLAIN)
+        reason = None if index in block.damaged else block.problem(index)
+        if stamp.kind == "held" and reason:
+            poll.counts.held += 1
+            return
+        poll.damaged += reason is None
         poll.counts.quarantined += 1
-        self._quarantine(poll, rows, index, _DAMAGED)
+        self._quarantine(block, index, reason or _DAMAGED)
+
+    def _cursor_rows(self, block: Block, indexes: range) -> None:
+        """Take rows whose keys are distinct. Each counts only if it is later than its entry."""
+        poll, stamps = block.poll, block.rows.stamps
+        sound = [at for at in indexes if block.fingerprints[at] or block.is_delete(at)]
+        entries = self._entries(poll, _pick(block.keys, sound))
+        changes = block.differences(sound, entries)
+        compared = dict(zip(sound, zip(entries, changes, strict=True), strict=True))
+        admitted: dict[int, list[str]] = {}
+        for index in indexes:
+            if index not in compared:
+                self._set_aside(block, index)
+                continue
+            entry, fields = compared[index]
+            ours, last = _rank(poll, stamps[index].order), _rank(poll, entry.order)
+            if ours < last and _is_absurd(poll, last) and not _is_absurd(poll, ours):
+                last = rank(None)
+            if ours == last and fields is not None:
+                poll.counts.quarantined += 1
+                self._quarantine(block, index, _DRIFT)
+            elif ours <= last:
+                poll.counts.duplicates += 1
+            elif fields is None:
+                poll.counts.unchanged += 1
+            else:
+                admitted[index] = fields
+        entries = [compared[index][0] for index in admitted]
+        self._admit(block, list(admitted), entries, list(admitted.values()))
+
+    def _refresh(self, block: Block, indexes: list[int]) -> None:
+        """Count rows that are unchanged, though their digests were of another policy."""
+        poll = block.poll
+        poll.counts.unchanged += len(indexes)
+        # Refreshed digests are stored before the step's deltas, whose own would then be lost.
+        stale = [at for at in indexes if block.keys[at] not in self._emitted]
+        keys, fingerprints = _pick(block.keys, stale), _pick(block.fingerprints, stale)
+        origin = poll.origin
+        self.step.refreshed.append(Refreshed(origin.scope, origin.policy_id, keys, fingerprints))
 
     def _admit(
-        self, poll: OpenPoll, rows: Rows, index: int, entry: Entry, before: View | None, after: View
+        self, block: Block, indexes: list[int], entries: list[Entry], changed: list[list[str]]
     ) -> None:
-        changed: list[str] = []
-        if before is None:
-            poll.counts.new += 1
-        else:
-            poll.counts.changed += 1
-            changed = changed_fields(before, after)
-        stamp = rows.stamps.get(index, _PLAIN)
-        row = rows.contents[index], rows.digests[index]
-        self._emit(poll, rows.keys[index], rows.offsets[index], entry, stamp, row, changed)
+        """Emit a delta for each of these rows, in their order. No two have the same key."""
+        if not indexes:
+            return
+        rows, stamps = block.rows, block.rows.stamps
+        batch = self._batch(block.poll, _pick(block.keys, indexes), entries, rows.offset)
+        batch.afters = _pick(rows.contents, indexes)
+        batch.fingerprints = _pick(block.fingerprints, indexes)
+        batch.changed_fields = changed
+        if not stamps.keys().isdisjoint(indexes):
+            own = [stamps.get(index, _PLAIN) for index in indexes]
+            batch.orders = [stamp.order for stamp in own]
+            batch.documents = [stamp.document for stamp in own]
+            batch.afters = [None if block.is_delete(at) else rows.contents[at] for at in indexes]
+            batch.fingerprints = [fingerprint or None for fingerprint in batch.fingerprints]
+        self._emit(block.poll, batch)
 
-    def _emit(
-        self,
-        poll: OpenPoll,
-        key: bytes,
-        offset: int,
-        entry: Entry,
-        stamp: Stamp = _PLAIN,
-        after: tuple[bytes, bytes] | tuple[None, None] = (None, None),
-        changed: list[str] | None = None,
+    def _emit_deletes(
+        self, poll: OpenPoll, keys: list[bytes], entries: list[Entry], offset: int
     ) -> None:
-        """`after` is the row and its digest. Without it, the delta is a delete."""
-        change = key, offset, entry, after[0], after[1], changed or [], stamp
-        self._add_deltas(poll, [key], [after[1]], [change])
+        self._emit(poll, self._batch(poll, keys, entries, offset))
 
-    def _add_deltas(
-        self,
-        poll: OpenPoll,
-        keys: list[bytes],
-        digests: Sequence[bytes | None],
-        changes: Iterable[Change],
-    ) -> None:
-        deltas = build_deltas(poll, self._place.partition, self.seq, changes, self.step.carried)
-        self.seq += len(deltas)
-        self.step.deltas += deltas
-        self._emitted.update(zip(keys, deltas, strict=True))
-        self.digests[poll.begin.scope].update(zip(keys, digests, strict=True))
+    def _batch(
+        self, poll: OpenPoll, keys: list[bytes], entries: list[Entry], offset: int
+    ) -> DeltaBatch:
+        """The deltas that follow these entries, as deletes."""
+        nothing = [None] * len(keys)
+        befores = [entry.row for entry in entries]
+        seqs = [None if entry.row is None else entry.seq for entry in entries]
+        return DeltaBatch(
+            origin=poll.origin,
+            first_seq=self.seq + 1,
+            keys=keys,
+            versions=[entry.version + 1 for entry in entries],
+            offsets=[offset] * len(keys),
+            befores=befores,
+            afters=nothing,
+            fingerprints=nothing,
+            previous_fingerprints=[entry.fingerprint for entry in entries],
+            changed_fields=[[]] * len(keys),
+            before_seqs=seqs if seqs.count(None) == befores.count(None) else (),
+        )
+
+    def _emit(self, poll: OpenPoll, batch: DeltaBatch) -> None:
+        new, deleted = batch.ops.count("new"), batch.ops.count("deleted")
+        poll.counts.new += new
+        poll.counts.deleted += deleted
+        poll.counts.changed += len(batch) - new - deleted
+        self.step.batches.append(batch)
+        self.seq = batch.last_seq
+        self.row_bytes += sum(map(len, filter(None, (*batch.befores, *batch.afters))))
+        self._emitted.update(zip(batch.keys, batch.seqs, strict=True))
+        for other in self._open_polls.values():
+            other.note_foreign(batch)
+
+    def _entries(self, poll: OpenPoll, keys: list[bytes]) -> list[Entry]:
+        stored = self._state.entries(poll.begin.scope, keys) if keys else []
+        entries = [entry or _NO_ENTRY for entry in stored]
+        batches = self.step.batches
+        for index in compress(count(), map(self._emitted.__contains__, keys)):
+            seq = self._emitted[keys[index]]
+            batch = batches[bisect_right(batches, seq, key=attrgetter("first_seq")) - 1]
+            entries[index] = Entry.in_batch(batch, seq - batch.first_seq)
+        return entries
 
     def _late(self, rows: Rows) -> None:
         """Quarantine a closed cursor poll's rows. A later snapshot makes up for a closed one."""
-        for index, stamp in rows.stamps.items():
+        for index, stamp in sorted(rows.stamps.items()):
             if stamp.order is not None and stamp.kind != "held":
-                self._quarantine(None, rows, index, _LATE)
+                self._publish_aside(rows, index, _LATE)
 
-    def _quarantine(self, poll: OpenPoll | None, rows: Rows, index: int, reason: str) -> None:
-        offset, key = rows.offsets[index], rows.keys[index]
-        record = self._place.quarantined(
-            "snapshots",
-            offset,
-            reason,
-            rows.contents[index],
-            scope=poll.begin.scope if poll else "",
-            key=poll.named(key) if poll and poll.owns(key) else None,
-            poll_id=rows.poll_id,
-            polled_at=poll.begin.polled_at if poll else None,
-            line=rows.stamps.get(index, _PLAIN).line,
+    def _quarantine(self, block: Block, index: int, reason: str) -> None:
+        begin, key = block.poll.begin, block.keys[index]
+        named = block.poll.named(key) if key else None
+        known = {"scope": begin.scope, "key": named, "polled_at": begin.polled_at}
+        self._publish_aside(block.rows, index, reason, **known)
+
+    def _publish_aside(self, rows: Rows, index: int, reason: str, **known: object) -> None:
+        raw, line = rows.contents[index], rows.stamps.get(index, _PLAIN).line
+        record = self._partition.quarantined(
+            "snapshots", rows.offset, reason, raw, index, poll_id=rows.poll_id, line=line, **known
         )
         self.step.quarantine.append(record)
+        self.row_bytes += len(raw)
 
 
 class Rereader(StepBuilder):
     """Takes the rows that were handled before a recovery: it counts them, and emits nothing.
 
     The state already holds what they gave, and perhaps later rows too, so none counts as a change.
+    Its step is never taken: the quarantine records in it were published before.
     """
 
-    def _admit_in_bulk(self, poll: OpenPoll, rows: Rows, indexes: list[int]) -> bool:
-        return False
-
-    def _unchanged(self, poll: OpenPoll, rows: Rows, index: int) -> None:
-        poll.counts.unchanged += 1
-
     def _admit(
-        self, poll: OpenPoll, rows: Rows, index: int, entry: Entry, before: View | None, after: View
+        self, block: Block, indexes: list[int], entries: list[Entry], changed: list[list[str]]
     ) -> None:
-        self._unchanged(poll, rows, index)
-
-    def _delete_marked(self, poll: OpenPoll, rows: Rows, index: int, entry: Entry) -> None:
-        self._unchanged(poll, rows, index)
-
-    def _quarantine(self, poll: OpenPoll | None, rows: Rows, index: int, reason: str) -> None:
-        """Do nothing: the record was published before the checkpoint passed the row."""
+        block.poll.counts.unchanged += len(indexes)
 
 
-def _view_before(poll: OpenPoll, entry: Entry) -> View | None:
-    return None if entry.row is None else poll.comparer.view_of(entry.row.encode())
-
-
-def _digest(poll: OpenPoll, view: View | None) -> bytes | None:
-    return None if view is None else poll.comparer.digest(view)
+def _pick(column: Sequence[bytes], indexes: list[int]) -> list[bytes]:
+    return list(column if len(indexes) == len(column) else map(column.__getitem__, indexes))
 
 
 def _is_absurd(poll: OpenPoll, order: Rank) -> bool:

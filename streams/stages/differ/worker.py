@@ -7,8 +7,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from streams.core.protocol.checkpoint import Checkpoint, Step
+from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Input
-from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
+from streams.core.protocol.records import PartitionId, Quarantined, Report
 from streams.stages.differ.differ import Differ
 from streams.stages.differ.recovery import StateStore
 
@@ -21,7 +22,7 @@ class Publisher(Protocol):
 
     def publish_quarantine(self, records: Sequence[Quarantined]) -> None: ...
 
-    def publish_deltas(self, deltas: Sequence[DeltaRecord]) -> int:
+    def publish_deltas(self, batches: Sequence[DeltaBatch]) -> int:
         """Returns the offset that follows the last delta."""
 
     def publish_report(self, report: Report) -> None: ...
@@ -36,12 +37,12 @@ class PartitionWorker:
         store: StateStore,
         publisher: Publisher,
         checkpoint: Checkpoint,
-        cached_keys: int,
+        dict_keys_max: int,
     ) -> None:
         self.checkpoint = checkpoint
         self._store = store
         self._publisher = publisher
-        self._differ = Differ(place, store, checkpoint, cached_keys)
+        self._differ = Differ(place, store, checkpoint, dict_keys_max)
 
     def give_up_below(self, first_offset: int, now_ms: int) -> Report | None:
         """Report as lost the snapshots that are still needed, and that retention has removed."""
@@ -68,12 +69,12 @@ class PartitionWorker:
     def _publish(self, step: Step) -> int:
         """Recovery skips all that precedes a published delta or report, so those go last."""
         publisher, deltas_offset = self._publisher, self.checkpoint.deltas_offset
-        if step.quarantine or step.deltas or step.report:
+        if step.quarantine or step.batches or step.report:
             with publisher.atomically():
                 if step.quarantine:
                     publisher.publish_quarantine(step.quarantine)
-                if step.deltas:
-                    deltas_offset = publisher.publish_deltas(step.deltas)
+                if step.batches:
+                    deltas_offset = publisher.publish_deltas(step.batches)
                 if step.report:
                     publisher.publish_report(step.report)
         return deltas_offset

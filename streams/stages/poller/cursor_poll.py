@@ -108,7 +108,6 @@ def set_future_rows_aside(rows: Rows, settings: Cursor, date_order: str | None, 
             )
             invalid = Stamp(kind="invalid", reason=reason)
             rows.stamps[index] = Stamp(kind="held") if stamp.kind == "held" else invalid
-            rows.digests[index] = b""
 
 
 class Parking:

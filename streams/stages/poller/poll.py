@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.protocol.messages import Begin, Ending, Forecast, Rows
-from streams.core.protocol.records import identity
 from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy
 from streams.sources.formats.items import ReadRequest
@@ -121,7 +120,7 @@ class Poll:
             self._held,
             poller.validator,
             poller.documents,
-            poller.cache and poller.cache / identity(scope)[:32],
+            hashes=poller.snapshot_log.takes_fingerprints,
         )
 
     def run(self) -> Polled:

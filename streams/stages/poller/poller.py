@@ -4,7 +4,6 @@ import threading
 import uuid
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 from streams.core.errors import SettingsError
 from streams.core.protocol.messages import Begin
@@ -87,10 +86,7 @@ class Poller:
         database: Database,
         snapshot_log: SnapshotLog,
         stop: threading.Event,
-        cache: Path | None = None,
     ) -> None:
-        """`cache` is a folder of the feed's own, for what speeds up the next poll."""
-        self.cache = cache
         self.feed = feed
         self.source = source
         self.epoch = epoch

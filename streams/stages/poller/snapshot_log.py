@@ -12,7 +12,8 @@ from streams.service.deadline import Deadline
 class PollWriter(Protocol):
     """One poll, whose begin marker is acknowledged."""
 
-    def send(self, rows: Rows) -> None: ...
+    def send(self, rows: Rows) -> None:
+        """The rows are the writer's from now on: read them, but do not change them."""
 
     def flush(self) -> None:
         """Wait until all that was sent is acknowledged."""
@@ -41,6 +42,9 @@ class PollWriter(Protocol):
 
 
 class SnapshotLog(Protocol):
+    takes_fingerprints: bool
+    """Whether the differ is in this process, so that one pass over the rows can serve it too."""
+
     def open(self, begin: Begin) -> AbstractContextManager[PollWriter]: ...
 
     def close(self) -> None: ...

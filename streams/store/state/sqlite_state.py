@@ -1,94 +1,85 @@
-"""The embedded differ's state. It lives beside the ledger, and points into it for the rows."""
+"""The embedded differ's state: packed digests beside the ledger, whose entries hold the rows."""
 
 from collections.abc import Iterator, Sequence
-from itertools import repeat
-from typing import Any
+from zlib import crc32
 
+import msgspec
+
+from streams.core.errors import Fenced
+from streams.core.protocol import digests
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Step
 from streams.core.protocol.records import PartitionId
-from streams.service.disk_map import key_range
-from streams.store.db.database import Database, Row, marks
+from streams.core.rows.keys import encode_key
+from streams.core.rows.policy import policy_id
+from streams.store.db.database import Database, Row
 
-_SCAN_KEYS = 20_000
-_IN_SCOPE = "checkpoint = ? AND key > ? AND key < ? AND digest IS NOT NULL"
+_ERASED_AT_ONCE = 100
+_OF_SCOPE = "digest_segments WHERE checkpoint = ? AND scope = ?"
+_WITH_CRC = """stored_entries INDEXED BY entries_by_key
+    WHERE key_crc = crc.value AND feed = ?2 AND epoch = ?3 AND scope = ?4"""
+_ENTRIES = """SELECT entries.key, version, fingerprint, CAST(after AS BLOB), order_value, seq
+    FROM json_each(?1) AS crc CROSS JOIN entries
+    WHERE feed = ?2 AND epoch = ?3 AND partition = 0 AND seq {}"""
+_NEWEST = _ENTRIES.format(f"= (SELECT seq FROM {_WITH_CRC} ORDER BY version DESC LIMIT 1)")
+_EVERY = _ENTRIES.format(f"IN (SELECT seq FROM {_WITH_CRC}) ORDER BY seq")
+_decode_key = msgspec.json.Decoder(dict[str, str]).decode
 
 
 class SqliteState:
     """Call `load`, the reads and `write` within one transaction, which is their fence."""
 
-    def __init__(self, database: Database, place: PartitionId) -> None:
+    def __init__(self, database: Database, partition: PartitionId) -> None:
         self._database = database
-        self._place = place
-        self._number = self._seq = 0
-        self._read: dict[bytes, Row] = {}
-        """What `entries` has found in this transaction."""
+        self._epoch = partition.feed, partition.epoch
+        self._number = 0
 
     def load(self) -> Checkpoint:
         sql = "SELECT number, next_offset, seq FROM checkpoints WHERE feed = ? AND epoch = ?"
-        rows = self._database.query(sql, self._place.feed, self._place.epoch)
-        self._read = {}
-        self._number, offset, self._seq = rows[0] if rows else (0, 0, 0)
-        return Checkpoint(offset=offset, seq=self._seq, resume=offset)
-
-    def digests(self, scope: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        sql = f"SELECT key, digest FROM state WHERE checkpoint = ? AND key IN ({marks(len(keys))})"
-        found: dict[bytes, bytes | None] = dict(
-            self._database.query(sql, self._number, *map(bytearray, keys))
-        )
-        return list(map(found.get, keys))
+        rows = self._database.query(sql, *self._epoch)
+        self._number, offset, seq = rows[0] if rows else (0, 0, 0)
+        return Checkpoint(offset=offset, seq=seq, resume=offset)
 
     def entries(self, scope: str, keys: Sequence[bytes]) -> list[Entry | None]:
-        sql = f"""
-            SELECT state.key, version, fingerprint, after, order_value, state.seq
-            FROM state CROSS JOIN stored_entries AS entries
-            ON feed = ? AND epoch = ? AND partition = ? AND entries.seq = state.seq
-            WHERE checkpoint = ? AND state.key IN ({marks(len(keys))})"""
-        rows = self._database.query(sql, *self._place.columns, self._number, *map(bytearray, keys))
-        self._read.update({row[0]: row for row in rows})
-        found = {
-            key: Entry(version, fingerprint.hex() if fingerprint else None, after, order)
-            for key, version, fingerprint, after, order, _ in rows
+        """The newest entry with a key's CRC is its own, unless another key shares that."""
+        last = self._last_entries(_NEWEST, scope, keys)
+        taken = set(map(crc32, last))
+        if shadowed := [key for key in keys if key not in last and crc32(key) in taken]:
+            last |= self._last_entries(_EVERY, scope, shadowed)
+        return list(map(last.get, keys))
+
+    def _last_entries(self, sql: str, scope: str, keys: Sequence[bytes]) -> dict[bytes, Entry]:
+        crcs = msgspec.json.encode(sorted(map(crc32, keys))).decode()
+        return {
+            encode_key(scope, _decode_key(key).values()): Entry(
+                version, fingerprint and bytes.fromhex(fingerprint), row, order, seq
+            )
+            for key, version, fingerprint, row, order, seq in self._database.query(
+                sql, crcs, *self._epoch, scope
+            )
         }
-        return list(map(found.get, keys))
 
-    def before_seqs(self, step: Step) -> list[int | None]:
-        """For each delta, the `seq` of the entry that its `before` was read from, if it was."""
-        if not self._read:
-            return []
-        return [
-            row[5] if row and row[3] is delta.before is not None else None
-            for delta, row in zip(step.deltas, map(self._read.get, step.hashes.keys), strict=True)
-        ]
+    def segments(self, scope: str) -> Iterator[bytes]:
+        """Each page begins with the last one's end, so that a compaction between them shows."""
+        sql = f"SELECT number, packed FROM {_OF_SCOPE} AND number >= ? ORDER BY number LIMIT ?"
+        last, size = 0, digests.SEGMENTS_AT_ONCE + 1
+        while True:
+            page = self._database.query(sql, self._number, scope, last, size)
+            if last and not (page and page[0][0] == last):
+                raise Fenced("the digests were compacted while they were read")
+            yield from (packed for number, packed in page if number != last)
+            if len(page) < size:
+                return
+            last = page[-1][0]
 
-    def live_keys(self, scope: str) -> Iterator[list[bytes]]:
-        return ([row[0] for row in rows] for rows in self._scan("key", scope))
-
-    def keys_since(self, scope: str, offset: int) -> Iterator[list[bytes]]:
-        return self.live_keys(scope)
-
-    def live_digests(self, scope: str) -> Iterator[list[tuple[bytes, bytes]]]:
-        return self._scan("key, digest", scope)
-
-    def holds_more_than(self, scope: str, keys: int) -> bool:
-        sql = f"SELECT 1 FROM state WHERE {_IN_SCOPE} LIMIT 1 OFFSET ?"
-        return self._seq > keys and bool(self._database.query(sql, *self._bounds(scope), keys))
-
-    def _scan(self, columns: str, scope: str) -> Iterator[list[Any]]:
-        number, after, end = self._bounds(scope)
-        sql = f"SELECT {columns} FROM state WHERE {_IN_SCOPE} ORDER BY key LIMIT {_SCAN_KEYS}"
-        while rows := self._database.query(sql, number, after, end):
-            yield rows
-            after = rows[-1][0]
-
-    def _bounds(self, scope: str) -> tuple[int, bytes, bytes]:
-        return self._number, *key_range(scope)
+    def segments_since(self, scope: str, offset: int) -> Iterator[bytes]:
+        return self.segments(scope)
 
     def erase(self) -> None:
-        """Delete every key, in short transactions. The checkpoint stays, and keeps its number."""
+        """Delete the digests, in short transactions. The checkpoint stays, and keeps its number."""
         self.load()
-        some = f"SELECT key FROM state WHERE checkpoint = ? LIMIT {_SCAN_KEYS}"
-        sql = f"DELETE FROM state WHERE checkpoint = ? AND key IN ({some})"
-        while self._database.execute(sql, self._number, self._number):
+        some = f"SELECT number FROM digest_segments WHERE checkpoint = ? LIMIT {_ERASED_AT_ONCE}"
+        sql = f"DELETE FROM digest_segments WHERE number IN ({some})"
+        while self._database.execute(sql, self._number):
             continue
 
     def write(self, step: Step) -> None:
@@ -96,19 +87,26 @@ class SqliteState:
             """INSERT INTO checkpoints (feed, epoch, next_offset, seq) VALUES (?, ?, ?, ?)
             ON CONFLICT (feed, epoch) DO UPDATE
             SET next_offset = excluded.next_offset, seq = excluded.seq RETURNING number""",
-            *(self._place.feed, self._place.epoch, step.checkpoint.offset, step.checkpoint.seq),
+            *(*self._epoch, step.checkpoint.offset, step.checkpoint.seq),
         )
-        number = self._number
-        self._database.execute_many(
-            "UPDATE state SET digest = ? WHERE checkpoint = ? AND key = ?",
-            [(digest, number, key) for _, key, digest in step.refreshed],
-        )
-        hashes = step.hashes
-        # sqlite3 binds a bytearray at once, but first looks for an adapter for bytes.
-        rows = zip(
-            repeat(number),
-            map(bytearray, hashes.keys),
-            [digest and bytearray(digest) for digest in hashes.digests],
-            [delta.seq for delta in step.deltas],
-        )
-        self._database.execute_many("INSERT OR REPLACE INTO state VALUES (?, ?, ?, ?)", rows)
+        for scope, growth in digests.growth_of(step).items():
+            _, live, waste = self._totals(scope)
+            self._append(scope, iter(growth.segments), live + growth.live, waste + growth.waste)
+        if report := step.report:
+            last, live, waste = self._totals(report.scope)
+            if digests.is_wasteful(live, waste):
+                segments = digests.compacted(self.segments(report.scope), policy_id(report.policy))
+                self._append(report.scope, segments, live, 0)
+                sql = f"DELETE FROM {_OF_SCOPE} AND number <= ?"
+                self._database.execute(sql, self._number, report.scope, last)
+
+    def _totals(self, scope: str) -> Row:
+        """The number of the scope's last segment, its live keys and its waste."""
+        sql = f"SELECT number, live, waste FROM {_OF_SCOPE} ORDER BY number DESC LIMIT 1"
+        return next(iter(self._database.query(sql, self._number, scope)), (0, 0, 0))
+
+    def _append(self, scope: str, segments: Iterator[bytes], live: int, waste: int) -> None:
+        sql = """INSERT INTO digest_segments (checkpoint, scope, live, waste, packed)
+            VALUES (?, ?, ?, ?, ?)"""
+        for segment in segments:
+            self._database.execute(sql, self._number, scope, live, waste, segment)

@@ -17,16 +17,18 @@ NEW_IN_A_POLL_MAX = 10_000
 """A poll adds no more rows than this. Its report counts them all, and the topic has them all."""
 _PAGE_SUBJECTS = 200
 _UPSERT = """INSERT INTO quarantine (
-        id, feed, epoch, poll_id, recorded_at, subject, record, first_at, source_offset
-    ) SELECT ?, ?, ?, ?, ?, ?, ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM quarantine WHERE id = ?)
+        id, feed, epoch, poll_id, recorded_at, subject, record, first_at, source_offset, row_index
+    ) SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM quarantine WHERE id = ?)
     ON CONFLICT (feed, epoch, subject) DO UPDATE
     SET id = excluded.id, poll_id = excluded.poll_id, recorded_at = excluded.recorded_at,
         record = excluded.record, source_offset = excluded.source_offset,
+        row_index = excluded.row_index,
         times = quarantine.times + 1, times_in_poll = CASE
             WHEN quarantine.poll_id = excluded.poll_id THEN quarantine.times_in_poll + 1 ELSE 1 END
     WHERE (excluded.recorded_at, excluded.source_offset)
             > (quarantine.recorded_at, quarantine.source_offset)
-        OR excluded.source_offset > quarantine.source_offset"""
+        OR (excluded.source_offset, excluded.row_index)
+            > (quarantine.source_offset, quarantine.row_index)"""
 _decode = msgspec.json.Decoder(Quarantined).decode
 
 
@@ -55,7 +57,7 @@ def record(database: Database, records: Sequence[Quarantined]) -> None:
                 (
                     *(item.id, item.feed, item.epoch, item.poll_id, item.polled_at or now),
                     *(_subject(item), msgspec.json.encode(item).decode()),
-                    *(item.polled_at or now, item.source_offset, item.id),
+                    *(item.polled_at or now, item.source_offset, item.row_index, item.id),
                 )
                 for item in _within_bound(database, kept)
             ],

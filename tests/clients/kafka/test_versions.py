@@ -1,55 +1,59 @@
-"""The second versions of the begin marker and the report."""
+"""What earlier releases wrote on the topics is still read."""
 
 import json
 
 import msgspec
 import pytest
+from confluent_kafka import Message
+from stages.differ.partition import PLACE, Output, Partition
 
-from streams.clients.kafka.avro import Schema
-from streams.clients.kafka.snapshot_wire import BEGIN, END, encode_marker
-from streams.clients.kafka.wire import REPORT
-from streams.core.protocol.messages import Begin, End, Window
-from streams.core.protocol.records import Report
-
-PLAIN = Begin(
-    feed="rooms",
-    epoch=1,
-    key_fields=["night"],
-    poll_id="ab" * 16,
-    scope="",
-    polled_at="2026-03-01T00:00:00.000000Z",
-    time_allowed_ms=1000,
-    policy="{}",
-    row_bytes=1000,
-    held=[b"\xff"],
+from streams.clients.kafka.snapshot_wire import (
+    BEGIN,
+    END,
+    ROW,
+    STAMPED_ROW,
+    decode_snapshots,
+    row_count,
 )
+from streams.clients.kafka.wire import QUARANTINE, REPORT
+from streams.core.protocol.messages import Begin, End, Marker
+from streams.core.protocol.records import Quarantined, Report
 
 
-def test_a_marker_that_uses_nothing_new_is_written_as_released():
-    assert Begin(**Schema("begin").decode(encode_marker(PLAIN))) == PLAIN
+def as_released(inputs):
+    """Each marker in its first schema, and each row as a message of its own."""
+    for item in inputs:
+        if isinstance(item, Marker):
+            versions = BEGIN if isinstance(item.message, Begin) else END
+            yield b"", versions.schemas[0].encode(msgspec.to_builtins(item.message))
+            continue
+        for index, (key, content) in enumerate(zip(item.keys, item.contents, strict=True)):
+            fields = {"poll_id": item.poll_id, "digest": bytes(40), "content": content}
+            if stamp := item.stamps.get(index):
+                yield key, STAMPED_ROW.encode(fields | msgspec.to_builtins(stamp))
+            else:
+                yield key, ROW.encode(fields | {"poll_id": bytes.fromhex(item.poll_id)})
+
+
+@pytest.mark.parametrize("cursor", [False, True])
+def test_one_row_messages_are_blocks_of_one(cursor):
+    partition = Partition(cursor=cursor)
+    partition.poll([{"id": "a", "at": 1}, {"id": "b", "at": 1}])
+    partition.poll([{"id": "a", "at": 2}, {"at": 2}, {"id": "a", "at": 2}])
+    messages = [
+        Message("topic", 0, offset, key, value, timestamp=(0, 0))
+        for offset, (key, value) in enumerate(as_released(partition.inputs))
+    ]
+    output, expected = Output().take([decode_snapshots(PLACE, messages)]), partition.run()
+    assert (output.history, output.counts) == (expected.history, expected.counts)
+    assert [delta.source_offset for delta in output.deltas][:3] == [1, 2, 5]
+    assert sum(row_count(message.value()) for message in messages) == 5
 
 
 @pytest.mark.parametrize(
-    "new",
-    [
-        {"window": Window("night", "2026-03-01T00:00:00+01:00", None)},
-        {"backfilled_at": "2026-04-01T00:00:00.000000Z"},
-    ],
+    ("versions", "kind"), [(BEGIN, Begin), (END, End), (REPORT, Report), (QUARANTINE, Quarantined)]
 )
-def test_a_new_field_travels_in_the_second_version(new):
-    begin = msgspec.structs.replace(PLAIN, **new)
-    message = encode_marker(begin)
-    assert message.startswith(BEGIN.second.header)
-    assert msgspec.convert(BEGIN.decode(message), Begin) == begin
-
-
-def test_a_new_enum_symbol_travels_in_the_second_version():
-    end = End(poll_id="ab" * 16, rows=0, outcome="held_back")
-    assert msgspec.convert(END.second.decode(encode_marker(end)), End) == end
-
-
-@pytest.mark.parametrize(("schemas", "kind"), [(BEGIN, Begin), (END, End), (REPORT, Report)])
-def test_the_second_version_has_the_released_fields_and_every_new_one(schemas, kind):
-    first, second = (json.loads(one.text)["fields"] for one in (schemas.first, schemas.second))
-    assert [field["name"] for field in second[: len(first)]] == [field["name"] for field in first]
-    assert {field["name"] for field in second} == set(kind.__struct_fields__)
+def test_each_version_adds_to_the_one_before_and_the_last_has_every_field(versions, kind):
+    names = [[f["name"] for f in json.loads(one.text)["fields"]] for one in versions.schemas]
+    assert all(earlier == names[-1][: len(earlier)] for earlier in names)
+    assert set(names[-1]) == set(kind.__struct_fields__)

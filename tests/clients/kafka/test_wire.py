@@ -14,7 +14,13 @@ from stages.differ.partition import PLACE, Output, Partition
 
 from streams.clients.kafka import wire
 from streams.clients.kafka.avro import HEADER_BYTES
-from streams.clients.kafka.snapshot_wire import ROW, decode_snapshots, encode_marker, encode_rows
+from streams.clients.kafka.snapshot_wire import (
+    BLOCK_BYTES,
+    decode_snapshots,
+    encode_marker,
+    encode_rows,
+    row_count,
+)
 from streams.clients.kafka.wire import (
     DELTA,
     decode_all,
@@ -39,10 +45,10 @@ stamps = st.builds(
     order=st.none() | texts,
     document=st.none() | documents,
 )
-poll_ids = st.binary(min_size=16, max_size=16)
-digests = st.binary(min_size=40, max_size=40)
 contents = st.binary(max_size=9) | st.builds(
-    bytes.__mul__, st.sampled_from([b"x", b"\xff"]), st.sampled_from([63, 64, 8191, 8192, 1 << 20])
+    bytes.__mul__,
+    st.sampled_from([b"x", b"\xff", b"\n"]),
+    st.sampled_from([63, 64, 8191, 200_000, 1 << 20]),
 )
 
 
@@ -59,7 +65,7 @@ def on_the_wire(inputs):
         if isinstance(item, Marker):
             pairs.append((b'[""]', encode_marker(item.message)))
         else:
-            pairs += zip(item.keys, encode_rows(item), strict=True)
+            pairs += [(b'[""]', value) for value in encode_rows(item, cursor=False)]
     return pairs
 
 
@@ -85,23 +91,22 @@ def damaged(draw, value):
     return value[:at] + junk + value[at + draw(st.sampled_from([0, 1, 1, 2, len(value)])) :]
 
 
-@given(poll_ids, digests, contents)
-def test_a_row_built_by_its_offsets_is_what_fastavro_writes(poll_id, digest, content):
-    (value,) = encode_rows(Rows(poll_id.hex(), [b"key"], [digest], [content]))
-    assert value == ROW.encode({"poll_id": poll_id, "digest": digest, "content": content})
-
-
-@given(st.lists(st.tuples(st.sampled_from("01"), texts, digests, contents, st.none() | stamps)))
-def test_rows_come_back_as_they_were_sent(rows):
-    sent = [(poll * 32, key.encode(), *rest) for poll, key, *rest in rows]
-    runs = [Rows(p, [k], [d], [c], {0: mark} if mark else {}) for p, k, d, c, mark in sent]
-    decoded = list(decode_snapshots(PLACE, as_messages(on_the_wire(runs))))
-    assert sent == [
-        (run.poll_id, key, run.digests[index], run.contents[index], run.stamps.get(index))
-        for run in decoded
-        for index, key in enumerate(run.keys)
+@given(st.lists(st.tuples(texts, contents, st.none() | stamps), min_size=1), st.booleans())
+def test_rows_come_back_as_they_were_sent_in_messages_of_a_bounded_size(rows, cursor):
+    keys, sent = [key.encode() for key, _, _ in rows], [content for _, content, _ in rows]
+    marks = {index: stamp for index, (_, _, stamp) in enumerate(rows) if stamp}
+    values = list(encode_rows(Rows("poll", keys, sent, marks), cursor=cursor))
+    blocks = list(decode_snapshots(PLACE, as_messages((None, value) for value in values)))
+    assert [(key.encode() if stamp else b"", content, stamp) for key, content, stamp in rows] == [
+        (key, block.contents[index], block.stamps.get(index))
+        for block in blocks
+        for index, key in enumerate(block.keys)
     ]
-    assert [offset for run in decoded for offset in run.offsets] == list(range(len(sent)))
+    for value, block in zip(values, blocks, strict=True):
+        assert row_count(value) == len(block.contents)
+        assert len(value) <= BLOCK_BYTES or row_count(value) == 1
+        named = list(filter(None, block.keys))
+        assert not cursor or len(set(named)) == len(named)
 
 
 @pytest.mark.parametrize("cursor", [False, True])
@@ -197,7 +202,7 @@ def test_a_damaged_record_is_set_aside_or_is_still_a_record(data, record):
 
 
 @settings(max_examples=500)
-@given(st.data(), st.booleans(), st.integers(4, 9), st.sampled_from([0, 1, 1, 1]))
+@given(st.data(), st.booleans(), st.integers(3, 5), st.sampled_from([0, 1, 1, 1]))
 def test_a_damaged_snapshot_message_stops_nothing_and_makes_up_no_row(data, cursor, offset, part):
     partition = example(cursor)
     pairs = list(map(list, on_the_wire(partition.inputs)))

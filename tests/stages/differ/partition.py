@@ -1,17 +1,17 @@
 """One partition in memory: snapshots are written as the poller would, and run through a differ."""
 
 import json
-from dataclasses import replace
+from collections import defaultdict
 from pathlib import Path
 
 import msgspec
 
 from streams.core.protocol.checkpoint import Checkpoint, Entry
+from streams.core.protocol.digests import DICT_KEYS_MAX, growth_of
 from streams.core.protocol.messages import Approved, Begin, End, Marker
 from streams.core.protocol.records import PartitionId
-from streams.core.rows.keys import decode_key
 from streams.core.rows.policy import CompiledPolicy, Policy
-from streams.feed.file import Feed
+from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import Cursor, PythonSource
 from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.items import ReadRequest
@@ -24,7 +24,9 @@ TIME_ALLOWED_MS = 1000
 
 
 class Partition:
-    def __init__(self, *, cursor=False):
+    def __init__(self, *, cursor=False, hashes=False, row_bytes=1000):
+        """With `hashes` the poller fingerprints the rows, as it does in embedded mode."""
+        self._hashes, self._row_bytes = hashes, row_bytes
         self.inputs = []
         self.now_ms = 0
         self._cursor = Cursor(order="at", deleted="gone") if cursor else None
@@ -33,8 +35,13 @@ class Partition:
 
     def begin(self, policy=None, scope="", held=()):
         poll_id, policy = f"{len(self._polls):032x}", policy or Policy()
-        feed = msgspec.structs.replace(FEED, policy=policy, cursor=self._cursor)
-        self._polls[poll_id] = [RowBatcher(feed, ReadRequest(scope, 0), poll_id, held), 0]
+        feed = msgspec.structs.replace(
+            FEED, policy=policy, cursor=self._cursor, limits=Limits(row_bytes=self._row_bytes)
+        )
+        self._polls[poll_id] = [
+            RowBatcher(feed, ReadRequest(scope, 0), poll_id, held, hashes=self._hashes),
+            0,
+        ]
         self._mark(
             Begin(
                 feed="stock",
@@ -45,7 +52,7 @@ class Partition:
                 polled_at="2026-01-02T03:04:05.000006Z",
                 time_allowed_ms=TIME_ALLOWED_MS,
                 policy=CompiledPolicy(policy).text,
-                row_bytes=1000,
+                row_bytes=self._row_bytes,
                 cursor=bool(self._cursor),
                 held=list(held),
             )
@@ -53,12 +60,12 @@ class Partition:
         return poll_id
 
     def send(self, poll_id, rows):
-        """Gives the run of rows, for a test to spoil."""
+        """Gives the block, for a test to spoil."""
         batcher = self._polls[poll_id][0]
         texts = [row if isinstance(row, bytes) else json.dumps(row).encode() for row in rows]
-        *_, (run, _) = batcher.from_source(block for block in [RowBlock(texts)])
-        run.offsets = range(self._offset, self._offset + len(rows))
-        self._offset += len(rows)
+        run, _ = next(batcher.from_source(block for block in [RowBlock(texts)]))
+        run.offset = self._offset
+        self._offset += bool(rows)
         self._polls[poll_id][1] += len(rows)
         self.inputs += [run] if rows else []
         return run
@@ -77,18 +84,6 @@ class Partition:
         self.end(poll_id, **ending)
         return run
 
-    def one_by_one(self):
-        """The same inputs, with each row in a run of its own."""
-        for item in self.inputs:
-            if not hasattr(item, "digests"):
-                yield item
-                continue
-            for index in range(len(item.keys)):
-                one = slice(index, index + 1)
-                columns = ("keys", "digests", "contents", "offsets")
-                stamps = {0: item.stamps[index]} if index in item.stamps else {}
-                yield replace(item, stamps=stamps, **{c: getattr(item, c)[one] for c in columns})
-
     def run(self):
         return Output().take([self.inputs])
 
@@ -100,18 +95,19 @@ class Partition:
 class Output:
     """A differ's effects, and the state that they add up to."""
 
-    def __init__(self, *, cache=True):
+    def __init__(self, *, cache=True, dict_keys_max=DICT_KEYS_MAX):
         self.steps, self.deltas, self.reports, self.quarantine = [], [], [], []
         self.entries_read = 0
         self.checkpoint = Checkpoint()
-        self._cache, self._digests, self._entries = cache, {}, {}
+        self._cache, self._dict_keys_max = cache, dict_keys_max
+        self._segments, self._entries = defaultdict(list), {}
 
     def take(self, batches):
         """With a new differ, as after a recovery."""
-        differ = Differ(PLACE, self, self.checkpoint)
+        differ = Differ(PLACE, self, self.checkpoint, self._dict_keys_max)
         for batch in batches:
             for step in differ.steps(batch):
-                self._write(step)
+                self.write(step)
         return self
 
     @property
@@ -121,34 +117,27 @@ class Output:
     @property
     def counts(self):
         """Those of the last report that are not zero."""
-        return {k: v for k, v in msgspec.structs.asdict(self.reports[-1].counts).items() if v}
-
-    def digests(self, scope, keys):
-        return [self._digests.get((scope, key)) if self._cache else None for key in keys]
+        return nonzero(self.reports[-1].counts)
 
     def entries(self, scope, keys):
         self.entries_read += len(keys)
         return [self._entries.get((scope, key)) for key in keys]
 
-    def live_keys(self, scope):
-        live = [key for (_, key), entry in self._entries.items() if entry.row]
-        yield [key for key in reversed(live) if decode_key(key)[0] == scope]
+    def segments(self, scope):
+        """Without `cache`, each is of a policy that no poll has."""
+        return iter(s if self._cache else bytes(8) + s[8:] for s in self._segments[scope])
 
-    def live_digests(self, scope):
-        yield [
-            (key, digest) for (its, key), digest in self._digests.items() if digest and its == scope
-        ]
-
-    def holds_more_than(self, scope, keys):
-        return not self._cache or len(self._digests) > keys
-
-    def _write(self, step):
+    def write(self, step):
         self.steps.append(step)
         self.deltas += step.deltas
         self.quarantine += step.quarantine
         self.reports += [step.report] if step.report else []
         self.checkpoint = step.checkpoint
-        self._digests |= {(scope, key): digest for scope, key, digest in step.refreshed}
+        for scope, growth in growth_of(step).items():
+            self._segments[scope] += growth.segments
         for delta in step.deltas:
-            self._digests[delta.scope, delta.key_bytes] = delta.digest
             self._entries[delta.scope, delta.key_bytes] = Entry.after(delta)
+
+
+def nonzero(counts):
+    return {name: count for name, count in msgspec.structs.asdict(counts).items() if count}

@@ -1,5 +1,4 @@
 import json
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -8,7 +7,7 @@ from stages.differ.partition import TIME_ALLOWED_MS, Output, Partition
 
 from streams.core.protocol.messages import Stamp
 from streams.core.rows.policy import Policy
-from streams.stages.differ.step_builder import READ_KEYS_MAX, StepBuilder
+from streams.stages.differ.differ import DELETES_AT_ONCE
 
 A, A2, B = {"id": "a", "v": 1}, {"id": "a", "v": 2}, {"id": "b", "v": 1}
 
@@ -34,7 +33,7 @@ def test_an_unchanged_row_reads_no_entry_and_writes_nothing(partition, stamps):
     partition.poll([A])
     partition.poll([b'{"v":1.0, "id":"\\u0061"}']).stamps = stamps
     output = partition.run()
-    assert (output.counts, output.entries_read) == ({"unchanged": 1}, 1)
+    assert (output.counts, output.entries_read) == ({"unchanged": 1}, 0)
     assert output.steps[-1].deltas == output.steps[-1].refreshed == []
 
 
@@ -129,11 +128,11 @@ def test_a_held_key_is_neither_changed_nor_deleted(partition):
 
 
 def test_deletes_come_in_key_order_and_in_bounded_steps(partition):
-    partition.poll([{"id": number} for number in range(READ_KEYS_MAX + 5)])
+    partition.poll([{"id": number} for number in range(DELETES_AT_ONCE + 5)])
     partition.poll([])
     steps = partition.run().steps[-2:]
     keys = [delta.key_bytes for step in steps for delta in step.deltas]
-    assert [len(step.deltas) for step in steps] == [READ_KEYS_MAX, 5]
+    assert [len(step.deltas) for step in steps] == [DELETES_AT_ONCE, 5]
     assert keys == sorted(keys)
 
 
@@ -149,49 +148,40 @@ def test_a_cursor_feed_never_turns_time_back():
 
 
 DAMAGE = [
-    ("contents", b'{"id":"a","v":"\xff"}'),
-    ("contents", b'{"id":"a",'),
-    ("contents", b""),
-    ("contents", b'{"id":"a","v":3}'),
-    ("contents", b'{"id":"a","v":2}' + b" " * 1000),
-    ("digests", b"short"),
-    ("digests", bytes(40)),
-    ("keys", b""),
-    ("keys", b"\xff"),
-    ("keys", b"[]"),
-    ("keys", b'["",1]'),
-    ("keys", b'["","\xff"]'),
-    ("keys", b'["","a","b"]'),
-    ("keys", b'["other","a"]'),
-    ("keys", b'["", "a"]'),
-    ("keys", b'["","b"]'),
-    ("keys", b'["","c"]'),
+    b'{"id":"a","v":"\xff"}',
+    b'{"id":"a",',
+    b"",
+    b'{"v":2}',
+    b'{"id":"a","v":2}' + b" " * 1000,
 ]
 
 
 @pytest.mark.parametrize("cursor", [False, True])
 @pytest.mark.parametrize("known", [[], [A | {"at": 1}]], ids=["new", "changed"])
-@pytest.mark.parametrize(("column", "value"), DAMAGE, ids=lambda value: repr(value)[:30])
-def test_a_damaged_row_is_quarantined_and_deletes_nothing(cursor, known, column, value):
+@pytest.mark.parametrize("content", DAMAGE, ids=lambda value: repr(value)[:30])
+def test_a_damaged_row_is_quarantined_and_deletes_nothing(cursor, known, content):
     partition = Partition(cursor=cursor)
     policy = Policy(ignore=("at",))
     partition.poll([*known, B | {"at": 1}], policy)
-    run = partition.poll([B | {"at": 2}, A2 | {"at": 2}], policy)
-    getattr(run, column)[1] = value
+    block = partition.poll([B | {"at": 2}, A2 | {"at": 2}], policy)
+    block.contents[1] = content
     output = partition.run()
     assert len(output.deltas) == len(known) + 1
     assert output.counts == {"unchanged": 1, "quarantined": 1}
     assert output.reports[-1].outcome == "incomplete"
-    assert [item.source_offset for item in output.quarantine] == [run.offsets[1]]
+    assert [(it.source_offset, it.row_index) for it in output.quarantine] == [(block.offset, 1)]
     recovered = Output().take([partition.inputs[:-1]]).take([partition.inputs[-3:]])
     assert (recovered.deltas, recovered.reports) == (output.deltas, output.reports)
 
 
 @pytest.mark.parametrize("kind", ["invalid", "held"])
-def test_a_stamped_row_under_a_damaged_key_is_quarantined_too(partition, kind):
+@pytest.mark.parametrize(
+    "key", [b"[", b"[]", b'["",1]', b'["","a","b"]', b'["x","a"]', b'["", "a"]']
+)
+def test_a_stamped_row_under_a_damaged_key_is_quarantined_too(partition, kind, key):
     partition.poll([A])
     run = partition.poll([A])
-    run.keys[0], run.stamps[0] = b"[", Stamp(kind=kind)
+    run.keys[0], run.stamps[0] = key, Stamp(kind=kind)
     output = partition.run()
     assert (output.history, output.counts) == (["new a"], {"quarantined": 1})
 
@@ -213,11 +203,10 @@ def test_neither_the_digests_nor_the_batches_reach_the_output(polls):
     for rows, policy, scope, damage in polls:
         run = partition.poll(rows, policy, scope)
         if rows and damage:
-            getattr(run, damage[0])[0] = damage[1]
+            run.contents[0] = damage
     fast = partition.run()
-    with patch.object(StepBuilder, "_admit_in_bulk", lambda *_: False):
-        slow = Output(cache=False).take([partition.inputs])
-    singly = Output().take([item] for item in partition.one_by_one())
+    slow = Output(cache=False).take([partition.inputs])
+    singly = Output(dict_keys_max=0).take([item] for item in partition.inputs)
     for other in (slow, singly):
         assert (other.deltas, other.reports) == (fast.deltas, fast.reports)
         assert other.quarantine == fast.quarantine

@@ -129,7 +129,7 @@ def test_a_failed_document_is_tried_again_although_the_cursor_has_passed(project
 
 def test_rows_out_of_order_move_the_cursor_only_at_the_end():
     bookmark = Bookmark(Cursor(order="at"), "0", None, 0)
-    bookmark.watch(Rows("", [], [], [], dict(enumerate(Stamp(order=n) for n in ("9", "10", "5")))))
+    bookmark.watch(Rows("", [], [], dict(enumerate(Stamp(order=n) for n in ("9", "10", "5")))))
     assert (bookmark.after_page(None, is_sorted=True), bookmark.at_end()) == ("0", "9")
 
 

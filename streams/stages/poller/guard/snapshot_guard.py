@@ -109,7 +109,6 @@ class Guard:
                 for index in range(len(rows.keys)):
                     if rows.stamps.get(index, Stamp()).kind == "sound":
                         rows.stamps[index] = Stamp(kind="invalid", reason=_CUT)
-                        rows.digests[index] = b""
         self.watch(rows)
 
     def watch(self, rows: Rows) -> None:
@@ -187,4 +186,3 @@ def _quarantine_dateless(rows: Rows, window: KeyWindow) -> None:
         except BadRow as error:
             if rows.stamps.get(index, Stamp()).kind == "sound":
                 rows.stamps[index] = Stamp(kind="invalid", reason=str(error))
-                rows.digests[index] = b""

@@ -7,10 +7,9 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from streams.core.errors import PollFailed
-from streams.core.protocol.messages import Rows, Stamp
+from streams.core.protocol.messages import Rows
 
-_Stored = tuple[str, list[bytes], list[bytes], list[bytes], dict[int, Stamp]]
-_decode = msgspec.msgpack.Decoder(_Stored).decode
+_decode = msgspec.msgpack.Decoder(Rows).decode
 
 
 @contextmanager
@@ -33,16 +32,14 @@ class Spool:
             self._file = tempfile.TemporaryFile(prefix="streams-")  # noqa: SIM115
 
     def send(self, rows: Rows) -> None:
-        contents = [rows.contents[index] for index in range(len(rows.keys))]
-        stored = rows.poll_id, rows.keys, rows.digests, contents, rows.stamps
         with _explained():
-            self._sizes.append(self._file.write(msgspec.msgpack.encode(stored)))
+            self._sizes.append(self._file.write(msgspec.msgpack.encode(rows)))
 
     def __iter__(self) -> Iterator[Rows]:
         with _explained():
             self._file.seek(0)
             for size in self._sizes:
-                yield Rows(*_decode(self._file.read(size)))
+                yield _decode(self._file.read(size))
 
     def close(self) -> None:
         with suppress(OSError):  # it would write what a full disk has refused already
