@@ -1,9 +1,12 @@
 """The unit in which rows leave a source: a block of records that nobody has parsed yet."""
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Protocol, TypeVar
+
+import msgspec
 
 BLOCK_ROWS = 1000
 BLOCK_BYTES = 1 << 20
@@ -73,6 +76,16 @@ class RowBlock:
         for at in range(0, len(self.records), size):
             part = slice(at, at + size)
             yield replace(self, records=self.records[part], lines=self.lines[part])
+
+
+@lru_cache(maxsize=64)
+def row_maker(names: tuple[str, ...]) -> Callable[..., object]:
+    """Give what turns a row's values into an object that msgspec writes with these names."""
+    fields = {f"field{at}": name for at, name in enumerate(names)}
+    try:
+        return msgspec.defstruct("Row", list(fields), rename=fields, gc=False)
+    except ValueError:  # a struct is faster, but takes no name with a quote or a line break
+        return lambda *values: dict(zip(names, values, strict=True))
 
 
 def record_count(item: object) -> int:

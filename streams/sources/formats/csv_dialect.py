@@ -6,14 +6,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
-from itertools import repeat
+from itertools import repeat, starmap
 from typing import Literal
 
+import msgspec
+
 from streams.core.rows.canonical import encode_exact
+from streams.sources.formats.blocks import row_maker
 from streams.sources.formats.columns import Header
 
 _INSIDE = rb'"(?:[^"]++|"")*+'
 _ESCAPED = bytes(range(32)) + b'"\\'
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,10 @@ class CsvTable:
     def to_json(self, records: list[bytes]) -> list[bytes]:
         if plain := self._plain_rows(records):
             return plain
-        return list(map(self.header.to_json, self.dialect.cells(map(bytes.decode, records))))
+        rows, header = list(self.dialect.cells(map(bytes.decode, records))), self.header
+        if header.unnamed or set(map(len, rows)) != {header.width}:
+            return list(map(header.to_json, rows))
+        return _encode_lines(list(starmap(row_maker(tuple(header.names)), rows))).splitlines()
 
     def _plain_rows(self, records: list[bytes]) -> list[bytes] | None:
         """Make all the rows in one step, if each is whole and no cell needs to be escaped."""

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from itertools import repeat
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from streams.core.errors import BadRow
-from streams.sources.formats.blocks import BLOCK_BYTES, RowBlock, Unreadable, in_blocks
+from streams.sources.formats.blocks import BLOCK_BYTES, RowBlock, Unreadable, in_blocks, row_maker
 from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import Item, Items, PageEnd
 
@@ -151,10 +151,9 @@ def table_items(
     """
     first = 1
     for names, columns in tables:
-        rows: list[dict[str, Any]] = []
+        by_name = dict(sorted(zip(names, columns, strict=True), key=itemgetter(0)))
         try:
-            values = zip(*map(_without_nan, columns), strict=True)
-            rows += map(dict, map(zip, repeat(names), values))
+            rows = list(map(row_maker(tuple(by_name)), *map(_without_nan, by_name.values())))
             text = _encoder.encode_lines(rows)
         except _UNWRITABLE:  # each row that is at fault gets its own reason
             rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
