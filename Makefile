@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # More workers than cores, since most tests wait for a server.
 TESTS ?= -n 5 --dist worksteal --ignore tests/interop -m "not long"
 
-.PHONY: demo console test quick test-long interop lowest lint simulate fuzz chaos bench bench-features
+.PHONY: demo console test quick test-long interop lowest lint simulate privacy fuzz chaos bench bench-features
 
 demo: .venv/installed
 	$(BIN)/python examples/quickstart/demo.py
@@ -42,6 +42,9 @@ lint: .venv/installed-dev
 
 simulate: .venv/installed-dev
 	$(BIN)/python -m ops.simulation --seeds 20000
+
+privacy: .venv/installed-dev
+	$(WITH_STACK) MARKER_SEEDS=25 $(BIN)/pytest -q -n 2 tests/faults/test_markers.py
 
 fuzz: .venv/installed-dev
 	$(BIN)/pip install --quiet atheris

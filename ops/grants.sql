@@ -47,6 +47,8 @@ GRANT SELECT, INSERT ON streams.stored_entries, streams.entry_runs, streams.entr
     TO streams_ledger_writer;
 GRANT SELECT, INSERT ON streams.policies, streams.polls TO streams_ledger_writer;
 GRANT SELECT, INSERT, UPDATE ON streams.quarantine, streams.writer_offsets TO streams_ledger_writer;
+-- After a restore, it removes the quarantined rows of keys that were erased since.
+GRANT DELETE ON streams.quarantine TO streams_ledger_writer;
 
 -- The poller applies the retention of reports and quarantine.
 GRANT UPDATE (kept), DELETE ON streams.polls TO streams_poller;

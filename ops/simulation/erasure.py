@@ -9,10 +9,10 @@ from ops.simulation.scheduler import require
 from ops.simulation.world import World
 from streams.admin.erase import erase, lift
 from streams.core.errors import StreamsError
+from streams.core.protocol.erasure import Exclusion
 from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.store.ledger import entries, erasures, findings, polls
-from streams.store.ledger.erasures import Exclusion
 
 _NEVER = threading.Event()
 _PATIENCE_TURNS = 600
@@ -59,13 +59,13 @@ def unfinished(world: World) -> list[Exclusion]:
     """The erasures that `status` would ask to be run again."""
     database, feed = world.database, world.feed.name
     keys = {it.subject.encode() for it in findings.standing(database, feed, "erasure_unfinished")}
-    keys |= {it.key_bytes for it in erasures.with_content(database, feed)}
+    keys |= {it.key_bytes for it in erasures.still_live(database, feed)}
     excluded = erasures.excluded(database, feed)
     return [Exclusion(it.scope, it.key) for key, it in excluded.items() if key in keys]
 
 
 def let_in(world: World, it: Exclusion) -> None:
-    lift(world.feed, _Mode(world), it)
+    lift(world.feed, _Mode(world), it, _NEVER)
 
 
 def _polls_with_content(world: World, it: Exclusion) -> set[str]:
@@ -88,6 +88,12 @@ class _Mode:
 
     def open_database(self) -> Any:
         return nullcontext(self.world.database)
+
+    def recall_erasures(self, database: Any, epoch: Any) -> None:
+        """The stand-in for the ledger writer does that, as it meets each report."""
+
+    def earlier_ledger(self, feed: str) -> None:
+        return None
 
     def copies(self, feed: Any) -> dict[str, float]:
         return {}

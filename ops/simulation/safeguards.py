@@ -25,7 +25,6 @@ from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.step_builder import Rereader
 from streams.stages.differ.worker import PartitionWorker
 from streams.stages.poller.cursor_poll import Bookmark
-from streams.stages.poller.kept_out import KeptOut
 from streams.store.state import redis_state
 from streams.store.state.redis_state import RedisState
 
@@ -217,8 +216,8 @@ _returning("contradiction", "streams.stages.poller.guard.snapshot_guard.Guard.no
 _returning("shifted-pages", "streams.stages.poller.guard.snapshot_guard.Guard.turn_page", None)
 _returning("future-rows", "streams.stages.poller.cursor_poll.set_future_rows_aside", None)
 _returning("inherit", "streams.stages.differ.recovery.Recovery._inherit_keys", None)
-_returning("kept-out", "streams.stages.poller.poll.kept_out", KeptOut())
-_returning("erasure-on-topic", "streams.store.ledger.erasures.catch_up", None)
+_returning("kept-out", "streams.stages.poller.kept_out.KeptOut.read_erased", None)
+_returning("erasure-on-topic", "streams.store.erasing.recall_reported", None)
 _returning("seal", "streams.store.moves.seal_of", None)
 
 

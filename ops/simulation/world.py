@@ -33,9 +33,9 @@ from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.worker import PartitionWorker
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.poller import Poller
-from streams.stages.writer.stage import append_deltas
+from streams.stages.writer.stage import append_deltas, record_reports
 from streams.store.db.database import Database
-from streams.store.ledger import entries, epochs, polls
+from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
 from streams.store.state.redis_state import RedisState
 from streams.store.tables import quarantine
@@ -248,7 +248,7 @@ class World:
                     if follower.has_gap:
                         continue
                 elif records:
-                    (polls if topic == "polls" else quarantine).record(database, records)
+                    (record_reports if topic == "polls" else quarantine.record)(database, records)
                 self.scheduler.pause()
                 self.written[topic, number] = offsets[topic]
                 self._rest()

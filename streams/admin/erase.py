@@ -1,21 +1,16 @@
 """Erases one key's content, and keeps the chains valid. Each step is safe to repeat."""
 
-import re
+import difflib
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import pairwise
 
 import msgspec
 
-from streams.core.errors import BadRow, SettingsError, StreamsError
+from streams.core.errors import SettingsError, StreamsError
 from streams.core.health import moment_text
-from streams.core.protocol.erasure import Cover
-from streams.core.protocol.messages import Document
-from streams.core.protocol.records import ERASURE_POLL, DeltaRecord, Quarantined
-from streams.core.rows.canonical import parse
-from streams.core.rows.keys import key_of
+from streams.core.protocol.erasure import Cover, Exclusion
 from streams.delivery.sinks.erasure import erase_in_sinks
 from streams.delivery.sinks.sink import SinkContext
 from streams.feed.file import Feed
@@ -26,12 +21,11 @@ from streams.sources.formats.items import NoSource, ReadRequest
 from streams.stages.poller.document_store import DocumentStore
 from streams.stages.poller.kept_out import legal_holds
 from streams.stages.poller.poll import PollOptions
-from streams.store import moves
+from streams.store import erasing, moves
 from streams.store.db.database import Database
-from streams.store.ledger import entries, epochs, erasures, findings, life, polls, timeline
+from streams.store.ledger import epochs, erasures, findings, life, lineage, polls
 from streams.store.ledger.epochs import Epoch
-from streams.store.ledger.erasures import Exclusion
-from streams.store.tables import quarantine, scopes, sink_states
+from streams.store.ledger.gates import TRUSTED_SECONDS
 
 
 class Remainder(msgspec.Struct, frozen=True):
@@ -39,6 +33,8 @@ class Remainder(msgspec.Struct, frozen=True):
 
     what: str
     until: str
+    uncleared: bool = False
+    """Whether it is a place that we wrote, and that keeps the content until a person acts."""
 
 
 class Erased(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,183 +49,177 @@ class Erased(msgspec.Struct, frozen=True, kw_only=True):
     remains: list[Remainder]
     finished: bool
     """False if a step failed that should be tried again."""
+    found: bool
+    """Whether the ledger had anything of the key. If not, it may be mistyped."""
+    nearest: dict[str, str] | None
+    """If nothing was found, the scope's key that is most like it."""
+
+    @property
+    def needs_a_look(self) -> bool:
+        return not (self.finished and self.found) or any(left.uncleared for left in self.remains)
 
 
-def erase(feed: Feed, mode: Mode, it: Exclusion, stop: threading.Event) -> Erased:
+_ALWAYS = (
+    Remainder("backups, and the disk's freed blocks", "they are replaced"),
+    Remainder("exports, and what subscribers have received", "their owners erase it"),
+    Remainder("the key, and which fields changed when", "always: the chain covers them"),
+    Remainder("the rows' hashes, from which a very small row could be guessed", "always"),
+)
+
+
+def erase(feed: Feed, mode: Mode, exclusion: Exclusion, stop: threading.Event) -> Erased:
+    """Keep a key out, delete it for subscribers, and remove its rows from all that we can reach."""
     with mode.open_database() as database:
         latest = epochs.required(database, feed.name)
         latest.check(feed)
         moves.refuse_sealed(database, feed.name, latest.number)
-        _exclude(feed, database, it, stop)
+        _exclude(feed, database, exclusion, stop)
+        mode.recall_erasures(database, latest)
         has_state = not life.removal(database, feed.name)
-        deleted = has_state and _delete_for_subscribers(feed, mode, it, stop)
-        every_epoch = epochs.listed(database, feed.name)
-        keys = {epoch.number: _keys_in(database, feed, epoch, it) for epoch in every_epoch}
-        found = [
-            pair
-            for epoch in every_epoch
-            for pair in _histories(database, epoch, it.scope, keys[epoch.number])
-        ]
+        deleted = has_state and _delete_for_subscribers(feed, mode, exclusion, stop)
+        covers = erasing.covers(database, feed.name, exclusion)
         with database.transaction(f"decisions {feed.name}"):
-            _refuse_if_held(feed, database, it, stop)
-            erasures.refuse_live(database, feed.name, it)
-            count = erasures.blank(database, feed.name, it, [cover for cover, _ in found])
-        quarantined = sum(_clear_set_aside(database, feed, epoch, it) for epoch in every_epoch)
-        documents, shared = _remove_documents(
-            feed, database, it, {d for _, its in found for d in its}
-        )
-        in_sinks = erase_in_sinks(SinkContext(feed, mode, Deadline(stop=stop)), it.scope, keys)
+            _refuse_if_held(feed, database, exclusion, stop)
+            erasures.refuse_live(database, feed.name, exclusion)
+            count = erasures.blank(database, feed.name, exclusion, covers)
+        gates_shut = Deadline.after(TRUSTED_SECONDS if feed.sink else 0)
+        quarantined = erasing.clear_set_aside(database, feed.name, exclusion)
+        documents, kept_documents = _remove_documents(feed, database, exclusion, covers)
+        context = SinkContext(feed, mode, Deadline(stop=stop))
+        in_sinks = erase_in_sinks(context, database, exclusion, covers)
+        moved_from = list(_erase_where_moved_from(feed, mode, database, exclusion, covers))
         database.compact()
-        finished = not any(left.failed for left in in_sinks.values())
-        if finished:
-            findings.clear(database, feed.name, "erasure_unfinished", it.key_bytes.decode())
-        unreached = list(_unreached(feed, database, every_epoch))
+        if finished := not any(left.failed for left in in_sinks.values()):
+            findings.clear(database, feed.name, "erasure_unfinished", exclusion.key_bytes.decode())
+        is_found = bool(count or quarantined or documents or kept_documents)
+        nearest = None if is_found else _nearest_key(database, latest, exclusion)
+    Deadline().sleep(gates_shut.seconds_left)
     remains = [
+        *(Remainder(f"the sink {name}", s.until, s.uncleared) for name, s in in_sinks.items()),
+        *moved_from,
+        *kept_documents,
         *(Remainder(what, _after(seconds)) for what, seconds in mode.copies(feed).items()),
-        *unreached,
-        *(Remainder(f"the sink {name}", left.until) for name, left in in_sinks.items()),
-        *(Remainder(f"the document {place}", why) for place, why in shared.items()),
-        Remainder("backups, and the disk's freed blocks", "they are replaced"),
-        Remainder("exports, and what subscribers have received", "their owners erase it"),
-        Remainder("the key, and which fields changed when", "always: the chain covers them"),
-        Remainder("the rows' hashes, from which a very small row could be guessed", "always"),
+        *_ALWAYS,
     ]
     return Erased(
         feed=feed.name,
-        scope=it.scope,
-        key=it.key,
+        scope=exclusion.scope,
+        key=exclusion.key,
         deleted=deleted,
         entries=count,
         quarantined=quarantined,
         documents=documents,
         remains=remains,
         finished=finished,
+        found=is_found,
+        nearest=nearest,
     )
 
 
-def lift(feed: Feed, mode: Mode, it: Exclusion) -> None:
+def lift(feed: Feed, mode: Mode, exclusion: Exclusion, stop: threading.Event) -> None:
     """Let an erased key into polls again. What was erased stays erased."""
     with mode.open_database() as database:
-        if not erasures.lift(database, feed.name, it):
-            raise StreamsError(f"{feed.name}: the key {list(it.key.values())} is not kept out")
-        findings.clear(database, feed.name, "erasure_unfinished", it.key_bytes.decode())
+        erasing.recall_key(database, epochs.required(database, feed.name), exclusion.key_bytes)
+        if exclusion.key_bytes not in erasures.excluded(database, feed.name):
+            raise StreamsError(f"{feed.name}: the key {_shown(exclusion)} is not kept out")
+        if erasures.is_live(database, feed.name, exclusion):
+            erase(feed, mode, exclusion, stop)  # readers have had it blank, so it must come as new
+        erasures.lift(database, feed.name, exclusion)
+        findings.clear(database, feed.name, "erasure_unfinished", exclusion.key_bytes.decode())
 
 
-def _exclude(feed: Feed, database: Database, it: Exclusion, stop: threading.Event) -> None:
+def _shown(exclusion: Exclusion) -> list[str]:
+    return list(exclusion.key.values())
+
+
+def _exclude(feed: Feed, database: Database, exclusion: Exclusion, stop: threading.Event) -> None:
     if not database.may_erase():
         raise SettingsError("erasing needs the role streams_eraser: see docs/security.md")
     with database.transaction(f"decisions {feed.name}"):
-        _refuse_if_held(feed, database, it, stop)
-        erasures.exclude(database, feed.name, it)
+        _refuse_if_held(feed, database, exclusion, stop)
+        erasures.exclude(database, feed.name, exclusion)
         cause = "`ledger erase` is running, or was stopped before its end"
-        findings.store(database, feed.name, erasures.unfinished(it, cause))
+        findings.store(database, feed.name, erasures.unfinished(exclusion, cause))
 
 
-def _refuse_if_held(feed: Feed, database: Database, it: Exclusion, stop: threading.Event) -> None:
-    reading = ReadRequest(it.scope, time.monotonic() + feed.limits.poll_time, stop=stop)
-    if (reason := legal_holds(feed, database, reading).get(it.key_bytes)) is not None:
+def _refuse_if_held(
+    feed: Feed, database: Database, exclusion: Exclusion, stop: threading.Event
+) -> None:
+    reading = ReadRequest(exclusion.scope, time.monotonic() + feed.limits.poll_time, stop=stop)
+    if (reason := legal_holds(feed, database, reading).get(exclusion.key_bytes)) is not None:
         raise StreamsError(
-            f"{feed.name}: the key {list(it.key.values())} is under a legal hold ({reason}), so it "
+            f"{feed.name}: the key {_shown(exclusion)} is under a legal hold ({reason}), so it "
             "is not erased. Release the hold first"
         )
 
 
-def _delete_for_subscribers(feed: Feed, mode: Mode, it: Exclusion, stop: threading.Event) -> bool:
+def _delete_for_subscribers(
+    feed: Feed, mode: Mode, exclusion: Exclusion, stop: threading.Event
+) -> bool:
     """Send the erasure through the differ, which drops its copy of the row, and wait for it."""
     with open_poller(feed, mode, stop, NoSource()) as poller:
-        (polled,) = mode.poll_to_ledger(poller, [it.scope], PollOptions(erase=it.key_bytes))
+        (polled,) = mode.poll_to_ledger(
+            poller, [exclusion.scope], PollOptions(erase=exclusion.key_bytes)
+        )
         reports = polls.of_polls(poller.database, [polled.poll_id])
     if not reports or any(report.outcome != "finished" for report in reports):
         raise StreamsError(f"{feed.name}: the differ did not finish the erasure: run this again")
     return any(report.counts.deleted for report in reports)
 
 
-def _histories(
-    database: Database, epoch: Epoch, scope: str, keys: list[dict[str, str]]
-) -> Iterator[tuple[Cover, set[Document]]]:
-    """The entries to blank in one epoch, key by key, and the documents that they point at."""
-    for key in keys:
-        partition, seqs = timeline.seqs_of_key(database, epoch, scope, key)
-        last, last_row, documents = 0, None, set[Document]()
-        for entry in timeline.at_seqs(database, epoch.place(partition), seqs):
-            # An erasure's delete holds only the key. If the row did too, the two share one copy.
-            if not entry.delta.poll_id.startswith(ERASURE_POLL) or entry.before_sha256 == last_row:
-                last, last_row = entry.delta.seq, entry.after_sha256
-                documents.update(filter(None, [entry.delta.document]))
-        if last:
-            yield Cover(epoch.number, partition, scope, key, last), documents
-
-
-def _keys_in(database: Database, feed: Feed, epoch: Epoch, it: Exclusion) -> list[dict[str, str]]:
-    """The keys that the row had in an epoch. Under other key fields, only its content can tell."""
-    if set(epoch.key_fields) <= set(feed.key) and len(epoch.key_fields) == len(feed.key):
-        return [{name: it.key[name] for name in epoch.key_fields}]
-    found = {
-        delta.key_bytes: delta.key
-        for place in epoch.places
-        for page in entries.deltas_after(database, place, 0)
-        for delta in page
-        if _is_of(delta, feed, it)
-    }
-    # A run that was stopped has blanked the rows that would tell.
-    covered = erasures.covers_of(database, feed.name, it)
-    earlier = [cover.key for cover in covered if cover.epoch == epoch.number]
-    return [*found.values(), *(key for key in earlier if key not in found.values())]
-
-
-def _is_of(delta: DeltaRecord, feed: Feed, it: Exclusion) -> bool:
-    return delta.scope == it.scope and _has_key((delta.after or "").encode(), feed, it)
-
-
-def _has_key(row: bytes, feed: Feed, it: Exclusion) -> bool:
-    with suppress(BadRow):
-        return key_of(parse(row), it.scope, feed.key) == it.key_bytes
-    return False
-
-
-def _clear_set_aside(database: Database, feed: Feed, epoch: Epoch, it: Exclusion) -> int:
-    """Remove the key's quarantined and parked rows. Returns how many were quarantined."""
-    subjects = quarantine.subjects(database, epoch)
-    ours = [subject.id for subject in subjects if _may_be_of(subject.latest, feed, it)]
-    quarantine.remove(database, epoch, ours)
-    scopes.remove_parked(database, epoch, it.scope, lambda row: _has_key(row, feed, it))
-    return len(ours)
-
-
-def _may_be_of(item: Quarantined, feed: Feed, it: Exclusion) -> bool:
-    """A record without a key counts if its bytes hold each key part as a word."""
-    if item.key:
-        return item.scope == it.scope and (item.key == it.key or _has_key(item.raw, feed, it))
-    words = (rb"(?<!\w)%b(?!\w)" % re.escape(part.encode()) for part in it.key.values())
-    return item.scope in (it.scope, "") and all(re.search(word, item.raw) for word in words)
-
-
 def _remove_documents(
-    feed: Feed, database: Database, it: Exclusion, documents: set[Document]
-) -> tuple[int, dict[str, str]]:
-    """Returns how many are gone, and by place until when each other one stays."""
-    places = {document.place: document.payload_sha256 for document in documents}
+    feed: Feed, database: Database, exclusion: Exclusion, covers: list[Cover]
+) -> tuple[int, list[Remainder]]:
+    """Remove the documents that no other key shares. Returns how many, and those that stay."""
+    hashes = {
+        document.place: document.payload_sha256
+        for cover in covers
+        for entry in erasing.covered_entries(database, feed.name, cover)
+        if (document := entry.delta.document)
+    }
     if feed.documents is None:
-        return 0, dict.fromkeys(places, "you remove it: the feed no longer names its store")
-    store, shared = DocumentStore(feed), {}
-    fetched = store.fetched_for(it.key_bytes)
-    places |= {stored.place: stored.payload_sha256 for stored in fetched.values()}
-    for place, payload_sha256 in sorted(places.items()):
+        until = "you remove it: the feed no longer names its store"
+        return 0, [Remainder(f"the document {name}", until, uncleared=True) for name in hashes]
+    store, kept = DocumentStore(feed), []
+    fetched = store.fetched_for(exclusion.key_bytes)
+    hashes |= {stored.place: stored.payload_sha256 for stored in fetched.values()}
+    for name, payload_sha256 in sorted(hashes.items()):
         if erasures.document_is_needed(database, payload_sha256):
-            shared[place] = "the other keys that share it are erased"
+            until = "the other keys that share it are erased"
+            kept.append(Remainder(f"the document {name}", until))
         else:
-            store.remove(payload_sha256, (note for note in fetched if fetched[note].place == place))
-    return len(places) - len(shared), shared
+            store.remove(payload_sha256, (note for note in fetched if fetched[note].place == name))
+    return len(hashes) - len(kept), kept
 
 
-def _unreached(feed: Feed, database: Database, every_epoch: list[Epoch]) -> Iterator[Remainder]:
-    """The copies that we made, and whose addresses we no longer know."""
-    if any(later.continues and not one.topic_ids for one, later in pairwise(every_epoch)):
-        yield Remainder("the embedded ledger that this feed was moved from", "you delete it")
-    declared = {sink.name for sink in feed.sink}
-    for name in sink_states.names(database, feed.name):
-        if name not in declared:
-            yield Remainder(f"the sink {name}", "you erase it there: the feed file lacks it")
+def _erase_where_moved_from(
+    feed: Feed, mode: Mode, database: Database, exclusion: Exclusion, covers: list[Cover]
+) -> Iterator[Remainder]:
+    """Erase the key in the embedded ledger that the feed has left, or say that it is not here."""
+    every = epochs.listed(database, feed.name)
+    left = [one for one, later in pairwise(every) if later.continues and not one.topic_ids]
+    if not left:
+        return
+    if earlier := mode.earlier_ledger(feed.name):
+        with earlier:
+            if epochs.listed(earlier, feed.name)[0].began_at == every[0].began_at:
+                erasing.redo(earlier, feed.name, exclusion)
+                earlier.compact()
+                return
+    until = "you delete it, or run this again with its STREAMS_HOME"
+    had_it = any(cover.epoch <= left[-1].number for cover in covers)
+    yield Remainder("the embedded ledger that this feed was moved from", until, uncleared=had_it)
+
+
+def _nearest_key(database: Database, epoch: Epoch, exclusion: Exclusion) -> dict[str, str] | None:
+    keys = {
+        " ".join(key.values()).casefold(): key
+        for one in lineage.of(database, epoch)
+        for scope, key in erasing.known_keys(database, one)
+        if scope == exclusion.scope
+    }
+    typed = " ".join(exclusion.key.values()).casefold()
+    return next((keys[text] for text in difflib.get_close_matches(typed, keys, 1, 0.5)), None)
 
 
 def _after(seconds: float | None) -> str:

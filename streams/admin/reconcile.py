@@ -28,11 +28,15 @@ from streams.service.deadline import Deadline
 from streams.service.disk_map import DiskMap
 from streams.sources.formats.items import Contradiction, ReadRequest, Source
 from streams.sources.registry import open_source
-from streams.stages.differ.dry_run import read_beside_differ, segments_beside_differ
+from streams.stages.differ.dry_run import (
+    ReadOnlyDatabase,
+    read_beside_differ,
+    segments_beside_differ,
+)
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.document_store import DocumentStore
 from streams.stages.poller.documents import open_documents
-from streams.stages.poller.kept_out import kept_out
+from streams.stages.poller.kept_out import KeptOut, legal_holds
 from streams.stages.poller.scope_list import ScopeList
 from streams.stages.poller.validator import open_validator
 from streams.store.db.database import Database
@@ -312,12 +316,16 @@ class _Reconciliation:
         reading = self._reading(scope)
         if memory := ScopeRecord(self._database, self._epoch, scope).read():
             reading = replace(reading, spellings=memory.spellings, memory=memory.source)
-        self._held = kept_out(self._feed, self._database, reading).reasons
+        self._held = legal_holds(self._feed, self._database, reading)
+        erased = KeptOut(ReadOnlyDatabase(self._database), self._epoch, scope)
+        erased.read_erased()
         reached = self._reached.get(scope, _NO_ORDER)
         for key, theirs, ours in self._paired(scope, self._read(reading)):
             aside = self._quarantined.get(key)
             same_order = self._rank(theirs.order) == self._rank(ours.order)
             drifted = self._feed.cursor and same_order
+            if key in erased:
+                self._held.setdefault(key, "it was erased")
             if key in self._held:
                 self._found.add("held", key, self._held[key])
             elif theirs.problem:

@@ -10,7 +10,7 @@ from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.modes.reader import Reader, Request, Runs
 from streams.service.deadline import Deadline
 from streams.store.db.database import Database, OpenDatabase
-from streams.store.ledger import entries, epochs, lineage
+from streams.store.ledger import entries, epochs, gates, lineage
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import positions
 
@@ -34,6 +34,10 @@ class LedgerReader(Reader):
         if self._database and group and position and position != self._stored:
             positions.save(self._database, self.request.feed, group, position)
             self._stored = position
+
+    def _outward(self, run: list[DeltaRecord]) -> list[DeltaRecord]:
+        assert self._database
+        return gates.outward(self._database, run)
 
     def _session(self) -> Runs:
         feed, group = self.request.feed, self.request.group

@@ -100,8 +100,16 @@ class Mode(ABC):
         """A check for each server beside the ledger, which says what it found or raises."""
 
     def server_risks(self, feed: Feed) -> list[str]:
-        """The servers' settings that could lose the feed's data. Raises for those that will."""
+        """The settings that could lose or expose the feed's data. Raises for those that will."""
         return []
+
+    @abstractmethod
+    def recall_erasures(self, database: Database, epoch: Epoch) -> None:
+        """Bring the ledger level with the record of erasures that outlasts its restore."""
+
+    def earlier_ledger(self, feed: str) -> Database | None:
+        """Open the embedded ledger that the feed was moved from, if it is in our home."""
+        return None
 
     def copies(self, feed: Feed) -> dict[str, float | None]:
         """Where the servers still have rows after an erasure, and for how many seconds if known."""

@@ -121,7 +121,7 @@ class Reader(ABC):
         for deltas in session:
             self._backoff.end()
             for at in range(0, len(deltas), size):
-                yield (run := deltas[at : at + size])
+                yield (run := self._outward(deltas[at : at + size]))
                 self.finish(run[-1])
                 if self.request.stop.is_set():
                     return True
@@ -186,6 +186,10 @@ class Reader(ABC):
     def _overdue(self) -> bool:
         """Whether the session must end, because the caller has kept it waiting."""
         return False
+
+    @abstractmethod
+    def _outward(self, run: list[DeltaRecord]) -> list[DeltaRecord]:
+        """Blank the rows that are erased by now, since a session reads ahead."""
 
     @abstractmethod
     def _session(self) -> Runs:

@@ -31,7 +31,7 @@ def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> 
             "timedatectl status  # on each machine",
         )
     named = {found.subject for found in status.findings if found.code == "erasure_unfinished"}
-    for it in islice(erasures.with_content(database, feed.name), _COUNTED_MAX):
+    for it in islice(erasures.still_live(database, feed.name), _COUNTED_MAX):
         if (found := erasures.unfinished(it, erasures.RETURNED)).subject not in named:
             yield with_path(found, feed.path)
     if feed.cursor and (rows := list(islice(quarantine.listed(database, epoch), _COUNTED_MAX))):

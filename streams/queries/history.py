@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from streams.core.protocol.chain import LedgerEntry, flaw
-from streams.core.protocol.erasure import Coverage
 from streams.core.protocol.records import DeltaRecord, PartitionId, delta_object
 from streams.queries.page import Page, check_limit, every_item, read_cursor, write_cursor
 from streams.store.audit.verify import UNCOVERED
 from streams.store.db.database import Database
-from streams.store.ledger import entries, erasures, lineage, polls, timeline
+from streams.store.ledger import entries, lineage, polls, timeline
 from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.gates import erasures_of
 from streams.store.ledger.last_rows import last_seen
 
 
@@ -95,13 +95,11 @@ def _versions(
         seen[deltas[-1].id] = last_seen(database, epoch, deltas)
     reports = polls.of_polls(database, list({entry.delta.poll_id for entry in found}))
     backfilled = {report.poll_id: report.backfilled_at for report in reports}
-    blank = any(entry.delta.content_erased for entry in found)
-    coverage = erasures.coverage(database, found[0].delta.feed) if blank else Coverage()
     return [
         Version(
             delta=entry.delta,
             hash=entry.hash,
-            flaw=_flaw(database, entry, coverage),
+            flaw=_flaw(database, entry),
             backfilled_at=backfilled.get(entry.delta.poll_id),
             last_seen_at=seen.get(entry.delta.id),
         )
@@ -117,9 +115,10 @@ def _load(database: Database, places: list[tuple[PartitionId, int]]) -> list[Led
     ]
 
 
-def _flaw(database: Database, entry: LedgerEntry, coverage: Coverage) -> str | None:
+def _flaw(database: Database, entry: LedgerEntry) -> str | None:
     place = PartitionId(entry.delta.feed, entry.delta.epoch, entry.delta.partition)
-    if entry.delta.content_erased and not coverage.has(entry.delta):
+    delta = entry.delta
+    if delta.content_erased and not erasures_of(database, delta.feed).hides(delta):
         return UNCOVERED
     return flaw(entries.hash_before(database, place, entry.delta.seq), entry)
 

@@ -17,13 +17,14 @@ from streams.admin.feed_life import begin_epoch
 from streams.admin.reconcile import reconcile
 from streams.admin.reprocess import reprocess
 from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.erasure import Exclusion
 from streams.delivery.sinks.sql.sink import SqlSink
 from streams.delivery.sinks.topic_formats import Debezium
 from streams.feed.file import load_feed
+from streams.stages.writer.stage import record_reports
 from streams.store.audit import archive, heads, proofs
 from streams.store.audit.verify import verify
 from streams.store.ledger import erasures, findings, holds, polls
-from streams.store.ledger.erasures import Exclusion
 from streams.store.tables import quarantine
 
 SECRET = "zebra-lane"
@@ -79,7 +80,7 @@ def test_the_content_goes_and_everything_else_goes_on(project):
         assert not findings.standing(database, project.name)
         assert SECRET not in repr(list(archive.lines(database, project.name, None, None, None)))
 
-    erasing.lift(project.feed, project.mode, Exclusion("", {"id": "1"}))
+    erasing.lift(project.feed, project.mode, Exclusion("", {"id": "1"}), NEVER)
     assert counts(project.poll([{"id": 1, "street": "new"}, people()[1]])) == {
         "new": 1,
         "unchanged": 1,
@@ -118,8 +119,9 @@ def test_a_ledger_from_before_the_erasure_learns_of_it_from_the_report(embedded)
         with embedded.database() as database:
             reports = polls.where(database, "outcome = 'erasure'")
         backup.backup(live)
+    (embedded.folder / "home/erased" / embedded.name).unlink()
     with embedded.database() as database:
-        polls.record(database, reports)  # as the ledger writer does, from the topic
+        record_reports(database, reports)
         assert list(erasures.excluded(database, embedded.name)) == [b'["","1"]']
         assert [it.code for it in findings.standing(database, embedded.name)] == [
             "erasure_unfinished"
@@ -137,12 +139,15 @@ def test_a_hold_refuses_it(embedded):
 
 
 @pytest.mark.parametrize(
-    "step", ["_delete_for_subscribers", "_histories", "_clear_set_aside", "erase_in_sinks"]
+    "step",
+    ["_delete_for_subscribers", "erasing.covers", "erasing.clear_set_aside", "erase_in_sinks"],
 )
 def test_it_can_be_stopped_at_any_step_and_run_again(embedded, monkeypatch, step):
     embedded.poll([*people(), {"id": 1, "street": SECRET}])
     with monkeypatch.context() as patch:
-        patch.setattr(erasing, step, lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(
+            f"streams.admin.erase.{step}", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
+        )
         with pytest.raises(KeyboardInterrupt):
             erase(embedded)
     status = streams.status(embedded.file, connections=embedded.connections)
@@ -195,7 +200,7 @@ def test_a_document_of_a_poll_that_was_held_back_goes_and_is_not_missed(embedded
     assert embedded.poll(people(file="b"))["outcome"] == "held_back"
     assert erase(embedded).documents == 2
     assert SECRET.encode() not in on_disk(embedded)
-    erasing.lift(embedded.feed, embedded.mode, Exclusion("", {"id": "1"}))
+    erasing.lift(embedded.feed, embedded.mode, Exclusion("", {"id": "1"}), NEVER)
     assert embedded.poll(people(file="a"))["new"] == 1
     with embedded.database() as database:
         assert not findings.standing(database, embedded.name)
@@ -244,7 +249,7 @@ def test_a_sink_that_is_busy_is_tried_again_and_a_dead_one_leaves_it_unfinished(
     embedded.configure(MIRROR)
     run(embedded, people())
     with patch.object(SqlSink, "erase", side_effect=Unavailable("locked")) as erasure:
-        with patch("streams.delivery.sinks.erasure.PATIENCE_SECONDS", 0.01):
+        with patch("streams.delivery.sinks.erasure.TRYING_SECONDS", 0.01):
             assert not erase(embedded).finished
         erasure.side_effect = [Unavailable("locked"), True]
         assert erase(embedded).finished
@@ -262,19 +267,26 @@ def test_erased_deltas_say_so_in_parquet_and_fit_connects_types(embedded):
     assert [len(encode(delta)) for delta in embedded.ledger()] == [1, 1, 2]
 
 
-def test_after_a_move_it_is_proven_and_names_the_ledger_that_was_left(kafka):
+def test_after_a_move_it_is_proven_and_reaches_or_names_the_ledger_that_was_left(kafka):
     servers, embedded = kafka.settings, {"STREAMS_HOME": kafka.settings["STREAMS_HOME"]}
     kafka.settings = embedded
     kafka.poll(people())
     kafka.settings = servers
     kafka.mode.move_feed(kafka.feed, "", NEVER)
-    assert any("embedded ledger" in left.what for left in erase(kafka).remains)
+    kafka.settings = servers | {"STREAMS_HOME": str(kafka.folder / "elsewhere")}
+    assert "Not cleared, and until when:\n    the embedded ledger" in (
+        kafka.call("ledger erase", 1, status=3).stdout
+    )
+    assert SECRET.encode() in on_disk(kafka)
+    kafka.settings = servers
+    assert not erase(kafka).needs_a_look
+    assert SECRET.encode() not in on_disk(kafka)
     with kafka.database() as database:
         head = heads.take(database, kafka.name)
         assert verify(database, kafka.name, [head]).ok
         assert len(proofs.prove_key(database, kafka.epoch(), "", {"id": "1"}, head).entries) == 2
     kafka.settings = embedded
     with pytest.raises(StreamsError, match="feed move"):
-        erase(kafka)
+        erase(kafka, id="2")
     with kafka.database() as database:
-        assert not erasures.excluded(database, kafka.name)
+        assert list(erasures.excluded(database, kafka.name)) == [b'["","1"]']

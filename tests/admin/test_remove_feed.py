@@ -10,7 +10,7 @@ from streams.admin import feed_life as removing
 from streams.admin.erase import erase
 from streams.admin.feed_life import begin_epoch
 from streams.core.errors import SettingsError, StreamsError
-from streams.store.ledger.erasures import Exclusion
+from streams.core.protocol.erasure import Exclusion
 
 ROWS = [{"id": number, "name": "private"} for number in range(3)]
 

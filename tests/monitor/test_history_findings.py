@@ -12,6 +12,7 @@ from streams.admin.reconcile import reconcile
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import moment_text
 from streams.core.protocol.chain import Head
+from streams.core.protocol.erasure import Exclusion
 from streams.core.rows.instants import time_text
 from streams.modes.embedded import snapshot_log
 from streams.monitor.watcher import Watcher
@@ -20,7 +21,6 @@ from streams.stages.differ import in_process
 from streams.stages.poller import poll as poll_module
 from streams.stages.poller.kept_out import KeptOut
 from streams.store.ledger import entries, polls
-from streams.store.ledger.erasures import Exclusion
 
 
 def codes(project):
@@ -70,7 +70,7 @@ def test_a_cursor_feeds_quarantined_row_is_a_finding_until_delivered_or_dismisse
 
 def test_a_row_that_a_stalled_poll_brings_back_reopens_its_erasure(embedded):
     def stalled_poll():  # it asked what is kept out before the erasure began
-        with patch.object(poll_module, "kept_out", lambda *_: KeptOut()):
+        with patch.object(KeptOut, "read_erased", lambda _: None):
             embedded.poll([{"id": 1, "name": "Ada"}])
 
     def erase():

@@ -7,7 +7,7 @@ import msgspec
 import typer
 from msgspec.structs import replace
 
-from streams.admin.erase import erase, lift
+from streams.admin.erase import Erased, erase, lift
 from streams.cli.commands.stages import serve_stages
 from streams.cli.context import FeedFile, FeedOrName, for_each_feed
 from streams.cli.exits import DONE, FAILED, LOOK, stop_on_signal
@@ -28,6 +28,7 @@ from streams.cli.options import (
 from streams.cli.output import brief, key_label, print_heading, print_json, say
 from streams.cli.views import print_delta
 from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.erasure import Exclusion
 from streams.modes import choose_mode
 from streams.queries.history import whole_history
 from streams.queries.page import named_key
@@ -36,7 +37,6 @@ from streams.service.poll_log import POLL_EVENTS
 from streams.store.audit import archive, heads, proofs
 from streams.store.audit.verify import UNCOVERED, verify
 from streams.store.ledger import decisions
-from streams.store.ledger.erasures import Exclusion
 
 
 @for_each_feed
@@ -261,34 +261,46 @@ def ledger_erase_command(
     """Erase one key's content, and keep the chain valid. It cannot be undone.
 
     The key is deleted for subscribers, and kept out of later polls until `--lift`. It ends by
-    saying what remains. If it is stopped, run it again.
+    saying what remains, and exits 3 if it found nothing, or could not clear a place that it
+    names. If it is stopped, run it again.
 
     Example: streams ledger erase feed.toml 1042 --reason "request 26-31"
     """
     hushed.update(POLL_EVENTS)
     loaded = context.feed
-    it = Exclusion(scope, named_key(loaded, scope, key), reason=reason)
-    name, label = (loaded.name, "bold"), key_label(scope, it.key)
+    exclusion = Exclusion(scope, named_key(loaded, scope, key), reason=reason)
     if lifting:
-        lift(loaded, context.mode, it)
+        lift(loaded, context.mode, exclusion, stop_on_signal())
         if json:
-            return print_json(
-                [{"feed": loaded.name, "scope": scope, "key": it.key, "lifted": True}]
-            )
-        return say(name, f": {label} is polled again. A cursor feed needs one poll with --rewind")
-    done = erase(loaded, context.mode, it, stop_on_signal())
+            lifted = {"feed": loaded.name, "scope": scope, "key": exclusion.key, "lifted": True}
+            return print_json([lifted])
+        label = key_label(scope, exclusion.key)
+        rewind = "A cursor feed needs one poll with --rewind"
+        return say((loaded.name, "bold"), f": {label} is polled again. {rewind}")
+    done = erase(loaded, context.mode, exclusion, stop_on_signal())
     if json:
         print_json([done])
     else:
+        _print_erased(done)
+    raise typer.Exit(LOOK if done.needs_a_look else DONE)
+
+
+def _print_erased(done: Erased) -> None:
+    name, label = (done.feed, "bold"), key_label(done.scope, done.key)
+    if done.found:
         counts = f"{done.entries:,} entries, {done.quarantined:,} quarantined rows"
         say(name, f": {label} is erased from {counts} and {done.documents:,} documents")
-        if not (done.entries or done.quarantined):
-            say(("  the ledger had no row with this key: check its spelling", "yellow"))
-        say("  Subscribers get a delete. " if done.deleted else "  ", "Later polls leave it out.")
-        say("  What remains, and until when:")
-        for left in done.remains:
+    else:
+        say(name, (f": nothing was found under {label}, so nothing was erased", "yellow"))
+        if done.nearest:
+            say(f"  The nearest key is {key_label(done.scope, done.nearest)}.")
+        say("  If it was mistyped, let it in again with --lift.")
+    say("  Subscribers get a delete. " if done.deleted else "  ", "Later polls keep it out.")
+    for uncleared, title in (True, "Not cleared"), (False, "What remains"):
+        if remains := [left for left in done.remains if left.uncleared == uncleared]:
+            say((f"  {title}, and until when:", "yellow" if uncleared else ""))
+        for left in remains:
             say(f"    {left.what}: ", (left.until, "dim"))
-    raise typer.Exit(DONE if done.finished else LOOK)
 
 
 def ledger_watch_command(

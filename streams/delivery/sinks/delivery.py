@@ -19,7 +19,7 @@ from streams.feed.sink_settings import SinkSettings
 from streams.service.deadline import Deadline, Expired, in_thread
 from streams.service.log import log
 from streams.store.db.database import Database
-from streams.store.ledger import epochs
+from streams.store.ledger import epochs, gates
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import dead_letters, sink_states
 from streams.store.tables.sink_states import Failure, SinkState
@@ -124,7 +124,7 @@ class Delivery:
             raise Expired
         if deltas:
             self._sink.wait_turn()
-        return partial(self._sink.deliver, deltas, position)
+        return partial(self._sink.deliver, gates.outward(self._database, deltas), position)
 
     def _deliver(self, batch: Batch) -> None:
         """Deliver a batch. One that is refused is halved until the delta at fault stands alone."""

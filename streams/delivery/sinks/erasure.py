@@ -4,11 +4,16 @@ from contextlib import closing
 from typing import NamedTuple
 
 from streams.core.errors import StreamsError, Unavailable
+from streams.core.protocol.erasure import Cover, Exclusion
 from streams.delivery.sinks.sink import SinkContext
 from streams.delivery.sinks.sql.sink import KeysByEpoch, SqlSink
-from streams.feed.sink_settings import SinkSettings, SqlSettings
+from streams.feed.sink_settings import FilesSettings, SqlSettings
+from streams.store import erasing
+from streams.store.db.database import Database
+from streams.store.ledger import epochs
+from streams.store.tables import sink_states
 
-PATIENCE_SECONDS = 10.0
+TRYING_SECONDS = 10.0
 """For how long a target is tried. DuckDB is locked while the sink delivers the erasure's delete."""
 _PAUSE_SECONDS = 0.5
 
@@ -17,25 +22,43 @@ class Left(NamedTuple):
     """Until when a sink's target may still hold the content."""
 
     until: str
+    uncleared: bool = False
+    """Whether it stays, in a place that we wrote, until a person acts."""
     failed: bool = False
 
 
-def erase_in_sinks(context: SinkContext, scope: str, keys: KeysByEpoch) -> dict[str, Left]:
+def erase_in_sinks(
+    context: SinkContext, database: Database, exclusion: Exclusion, covers: list[Cover]
+) -> dict[str, Left]:
     """Erase a key in each SQL sink's tables. Returns what is left, by sink.
 
     It is safe to repeat, and to call while the sinks run.
     """
-    left = {settings.name: _erase(settings, context, scope, keys) for settings in context.feed.sink}
-    return {name: it for name, it in left.items() if it}
+    feed = context.feed
+    keys = {
+        epoch.number: erasing.keys_in(database, epoch, exclusion)
+        for epoch in epochs.listed(database, feed.name)
+    }
+    unknown = Left("you erase it there: the feed file lacks it", uncleared=bool(covers))
+    left = dict.fromkeys(sink_states.names(database, feed.name), unknown)
+    for settings in feed.sink:
+        has_run = left.pop(settings.name, None) is not None
+        if isinstance(settings, SqlSettings):
+            if in_tables := _erase(settings, context, exclusion.scope, keys):
+                left[settings.name] = in_tables
+        elif isinstance(settings, FilesSettings):
+            until = "you remove it from the files that were written before"
+            left[settings.name] = Left(until, uncleared=has_run and bool(covers))
+        else:
+            left[settings.name] = Left("what it has delivered cannot be called back")
+    return left
 
 
 def _erase(
-    settings: SinkSettings, context: SinkContext, scope: str, keys: KeysByEpoch
+    settings: SqlSettings, context: SinkContext, scope: str, keys: KeysByEpoch
 ) -> Left | None:
-    if not isinstance(settings, SqlSettings):
-        return Left("what it has delivered cannot be called back")
     cause = "it was stopped"
-    for _ in context.deadline.within(PATIENCE_SECONDS).tries(_PAUSE_SECONDS):
+    for _ in context.deadline.within(TRYING_SECONDS).tries(_PAUSE_SECONDS):
         try:
             with closing(SqlSink(settings, context)) as sink:
                 is_gone = sink.erase(scope, keys)
@@ -44,4 +67,4 @@ def _erase(
             cause = str(error)
             if not isinstance(error, Unavailable):
                 break
-    return Left(f"its tables could not be changed: {cause}", failed=True)
+    return Left(f"its tables could not be changed: {cause}", uncleared=True, failed=True)

@@ -68,6 +68,7 @@ class SinkRunner:
             for _ in self._deadline.tries(_IDLE_SECONDS):
                 with database.lease(sink_states.lease_name(*self._names), _LEASE_SECONDS) as ours:
                     if ours:
+                        self._recall_erasures(database)
                         return self._work_until(database, has_arrived)
                 if has_arrived():
                     return
@@ -128,7 +129,14 @@ class SinkRunner:
                 with database.lease(sink_states.lease_name(*self._names), _LEASE_SECONDS) as ours:
                     self.backoff.end()
                     if ours:
+                        self._recall_erasures(database)
                         self._follow(database)
+
+    def _recall_erasures(self, database: Database) -> None:
+        """A restored ledger may hold erased rows, and its writer may start after us."""
+        if epoch := epochs.latest(database, self._names[0]):
+            with suppress(Unavailable):  # a sink needs no broker
+                self._context.mode.recall_erasures(database, epoch)
 
     def _follow(self, database: Database) -> None:
         due = True  # once at the start, since the target may have been dropped or restored

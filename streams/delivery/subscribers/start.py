@@ -20,7 +20,8 @@ _FORMS = (
     '`start` must be "first", "now", "snapshot", a time, or the text of a position, as '
     "`streams export` or `Subscription.position` gave it"
 )
-_RUN_DELTAS = 1000
+_RUN_DELTAS = 50
+"""Few, since a slow pipe holds a run up after it has passed the gate for erased rows."""
 
 
 def is_position(start: object) -> bool:

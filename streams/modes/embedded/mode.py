@@ -1,9 +1,10 @@
 """Embedded mode's answers to the `Mode` protocol."""
 
+import shlex
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NoReturn
 
 from streams.core.errors import SettingsError
@@ -20,8 +21,9 @@ from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.stages.poller.schedule import poll_once
 from streams.stages.poller.snapshot_log import SnapshotLog
+from streams.store import erasing
 from streams.store.db.database import Database
-from streams.store.db.sqlite import Sqlite
+from streams.store.db.sqlite import FILE_NAME, Sqlite
 from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
 from streams.store.state.sqlite_state import SqliteState
@@ -75,7 +77,21 @@ class EmbeddedMode(Mode):
         return True
 
     def open_database(self, *, create: bool = False) -> Database:
-        return Sqlite(self.connections.home, create=create)
+        with ExitStack() as stack:
+            database = stack.enter_context(Sqlite(self.connections.home, create=create))
+            erasing.recall_every_filed(database, self.connections.home)
+            stack.pop_all()
+        return database
+
+    def recall_erasures(self, database: Database, epoch: Epoch) -> None:
+        erasing.recall_filed(database, self.connections.home, epoch.feed)
+
+    def server_risks(self, feed: Feed) -> list[str]:
+        home = self.connections.home.absolute()
+        if not ((home / FILE_NAME).exists() and home.stat().st_mode & 0o077):
+            return []
+        step = shlex.join(["chmod", "-R", "go-rwx", str(home)])
+        return [f"other users of this machine can read the home, which has every row: {step}"]
 
     def open_snapshot_log(self, feed: Feed, database: Database) -> tuple[Epoch, SnapshotLog]:
         return ensure_epoch(database, feed), EmbeddedLog(database)

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from streams.clients.kafka.cluster import Cluster
 from streams.clients.kafka.groups import GroupDirectory
 from streams.clients.kafka.topics import KINDS, Admin, topic_name
+from streams.core.errors import SettingsError
 from streams.core.health import STAGES, Stage
 from streams.core.protocol.checkpoint import StoredState
 from streams.feed.connections import Connections
@@ -14,7 +15,7 @@ from streams.feed.file import Feed
 from streams.modes.kafka import administration
 from streams.modes.kafka.administration import begin_on_new_topics, move_group, remove_group
 from streams.modes.kafka.consumer_lag import KafkaLag
-from streams.modes.kafka.move_brokers import move_feed
+from streams.modes.kafka.move_brokers import embedded_ledger, move_feed
 from streams.modes.kafka.reader import TopicReader
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.kafka.wait_for_ledger import poll_to_ledger
@@ -26,9 +27,10 @@ from streams.stages.differ.stage import DifferStage
 from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.stages.poller.snapshot_log import SnapshotLog
-from streams.stages.writer.stage import LedgerWriter
+from streams.stages.writer.stage import LedgerWriter, recall_erasures
 from streams.store.db.database import Database
 from streams.store.db.postgres import PostgresServer
+from streams.store.ledger import life
 from streams.store.ledger.epochs import Epoch
 from streams.store.state.redis_state import RedisServer
 from streams.store.topology import Topology
@@ -73,6 +75,7 @@ class KafkaMode(Mode):
     def open_snapshot_log(self, feed: Feed, database: Database) -> tuple[Epoch, SnapshotLog]:
         topology = Topology.ensure(self.admin, database, feed)
         self.admin.adjust(feed)
+        self.recall_erasures(database, topology.epoch)
         for risk in self.server_risks(feed):
             log.warning("topics.at_risk", feed=feed.name, reason=risk)
         return topology.epoch, KafkaLog(topology, self.connections)
@@ -112,6 +115,15 @@ class KafkaMode(Mode):
 
     def server_risks(self, feed: Feed) -> list[str]:
         return self.admin.risks(feed)
+
+    def recall_erasures(self, database: Database, epoch: Epoch) -> None:
+        if life.removal(database, epoch.feed):
+            return
+        with suppress(SettingsError):  # without the privileges, that is left to the ledger writer
+            recall_erasures(self.admin, database, epoch)
+
+    def earlier_ledger(self, feed: str) -> Database | None:
+        return embedded_ledger(self.connections.home, feed)
 
     def copies(self, feed: Feed) -> dict[str, float | None]:
         names = [topic_name(feed.name, kind) for kind in KINDS if kind != "polls"]

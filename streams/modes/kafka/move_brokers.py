@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ from streams.modes.mode import Mode
 from streams.service.deadline import Deadline, ThreadGroup
 from streams.stages.differ.partition_log import PartitionLog
 from streams.stages.differ.recovery import Recovery
-from streams.store import moves, transfer
+from streams.store import erasing, moves, transfer
 from streams.store.db.database import Database
 from streams.store.db.sqlite import FILE_NAME, Sqlite
 from streams.store.ledger import entries, epochs, life, lineage
@@ -49,8 +50,9 @@ def move_feed(
             raise StreamsError(f"{feed.name} is being moved by another process")
         brokers, wanted = KafkaBrokers(feed, mode, redis, database, stop), feed.topics.partitions
         old = epochs.latest(database, feed.name)
-        source = _embedded_ledger(stack, mode, feed)
+        source = mode.earlier_ledger(feed.name)
         if source:
+            stack.enter_context(source)
             transfer.refuse_other_history(source, database, feed.name)
         if not (old and old.topic_ids):
             if not source:
@@ -71,11 +73,17 @@ def move_feed(
         return new
 
 
-def _embedded_ledger(stack: ExitStack, mode: Mode, feed: Feed) -> Database | None:
-    if not (mode.connections.home / FILE_NAME).exists():
+def embedded_ledger(home: Path, feed: str) -> Database | None:
+    """Open the embedded ledger in `home`, if there is one that has this feed."""
+    if not (home / FILE_NAME).exists():
         return None
-    source = stack.enter_context(Sqlite(mode.connections.home, create=True))
-    return source if epochs.latest(source, feed.name) else None
+    with ExitStack() as stack:
+        source = stack.enter_context(Sqlite(home, create=True))
+        if not epochs.latest(source, feed):
+            return None
+        erasing.recall_filed(source, home, feed)
+        stack.pop_all()
+    return source
 
 
 def _check_movable(database: Database, feed: Feed) -> None:

@@ -12,7 +12,6 @@ from streams.clients.kafka.consumer import Message, Receiver, Slot
 from streams.clients.kafka.topics import may_be_same, topic_name
 from streams.clients.kafka.wire import decode_all, decode_delta
 from streams.core.errors import SettingsError, Unavailable
-from streams.core.protocol.erasure import MADE, Coverage
 from streams.core.protocol.follower import GAP_SECONDS, Follower
 from streams.core.protocol.messages import Undecodable
 from streams.core.protocol.position import Earlier, Gap, new_epoch
@@ -20,11 +19,12 @@ from streams.core.protocol.records import DeltaRecord, PartitionId, Report
 from streams.modes.mode import Mode
 from streams.service.log import log
 from streams.store.db.database import Database
-from streams.store.ledger import decisions, entries, epochs, lineage
+from streams.store.ledger import entries, epochs, gates, lineage
 from streams.store.ledger.epochs import Epoch
 
 _RECENT_REPORTS = 100
-_ERASURES_SECONDS = 5
+_AWAY_SECONDS = 5
+"""How long a reader goes by the erasures that it knows, once the ledger has not answered."""
 
 
 class LedgerBackfill:
@@ -37,8 +37,7 @@ class LedgerBackfill:
         self._mode = mode
         self._admin = mode.admin
         self._database: Database | None = None
-        self._erased = Coverage()
-        self._last_erasure, self._erasures_due = 0, 0.0
+        self._ledger_due = 0.0
         self.epoch: int | None = None
         """The topic's, if the ledger has told us."""
         self.line: list[Epoch] = []
@@ -65,14 +64,14 @@ class LedgerBackfill:
 
     def without_erased(self, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
         """The topic keeps erased rows until its retention ends, and we do not hand them out."""
-        if self.has_ledger and time.monotonic() >= self._erasures_due:
-            with suppress(Unavailable):
-                ledger = self.ledger()
-                for made in decisions.listed(ledger, self._feed, MADE, after=self._last_erasure):
-                    self._erased.add(made)
-                    self._last_erasure = made.number
-            self._erasures_due = time.monotonic() + _ERASURES_SECONDS
-        return self._erased.applied(deltas)
+        if self.has_ledger and time.monotonic() >= self._ledger_due:
+            try:
+                return gates.outward(self.ledger(), deltas)
+            except Unavailable:
+                self._ledger_due = time.monotonic() + _AWAY_SECONDS
+        if not self._database:
+            return deltas
+        return gates.without_erased(gates.last_read(self._database, self._feed), deltas)
 
     def last_seq(self, place: PartitionId) -> int:
         """How far a partition has come whose deltas were all removed."""

@@ -195,6 +195,9 @@ class TopicReader(Reader):
         receiver.assign(starts)
         return receiver
 
+    def _outward(self, run: list[DeltaRecord]) -> list[DeltaRecord]:
+        return self._backfill.without_erased(run)
+
     def _read(self, receiver: Receiver) -> Runs:
         heard_at = time.monotonic()
         while True:
@@ -205,8 +208,7 @@ class TopicReader(Reader):
             for slot, partition in self._partitions.items():
                 yield from self._snapshot(slot.partition, self._backfill.ledger)
                 yield from self._read_moved_keys(slot.partition)
-                runs = partition.runs(batch.get(slot, []), at_end=slot in receiver.at_end)
-                yield from map(self._backfill.without_erased, runs)
+                yield from partition.runs(batch.get(slot, []), at_end=slot in receiver.at_end)
             yield []
             if self.request.follow:
                 continue

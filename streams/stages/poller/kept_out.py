@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import msgspec
 
 from streams.core.errors import BadRow, PollFailed, SettingsError
+from streams.core.protocol.erasure import key_hash
 from streams.core.protocol.records import identity
 from streams.core.rows.canonical import parse
 from streams.core.rows.keys import decode_key, encode_key, part_text
@@ -18,8 +19,11 @@ from streams.feed.source_settings import FileSource, SourceSettings, SqlSource
 from streams.sources.formats.items import Contradiction, ReadRequest
 from streams.sources.registry import open_source
 from streams.stages.poller.batcher import Batch, RowBatcher
+from streams.store import erasing
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, erasures, holds
+from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.gates import erasures_of
 
 HOLDS_MAX = 50_000
 _KIND = "registry.changed"
@@ -102,18 +106,35 @@ def _chain(database: Database, feed: str, listed: list[tuple[str, ...]]) -> None
         decisions.record(database, feed, _KIND, detail)
 
 
-@dataclass
 class KeptOut:
-    reasons: dict[bytes, str] = field(default_factory=dict)
-    erased: set[bytes] = field(default_factory=set)
-    """Those of them whose rows must not even wait for a release."""
+    """One scope's keys that are under a legal hold or erased. It is empty until it is read."""
 
+    def __init__(self, database: Database, epoch: Epoch, scope: str) -> None:
+        self.keys: set[bytes] = set()
+        self.erased: set[bytes] = set()
+        """Those of them whose rows must not even wait for a release."""
+        self.hashes: set[str] = set()
+        """Erased keys that a restored ledger knows only by their hashes."""
+        self._database = database
+        self._epoch = epoch
+        self._scope = scope
 
-def kept_out(feed: Feed, database: Database, reading: ReadRequest) -> KeptOut:
-    """One scope's keys. Raises `PollFailed` if a registry of holds cannot be read."""
-    erased = set(erasures.excluded(database, feed.name, reading.scope))
-    reasons = dict.fromkeys(erased, "it was erased")
-    return KeptOut(reasons | legal_holds(feed, database, reading), erased)
+    def read_erased(self) -> None:
+        """Add the keys that are erased by now."""
+        known = erasures_of(self._database, self._epoch.feed)
+        self.erased.update(erasures.excluded(self._database, self._epoch.feed, self._scope))
+        self.keys |= self.erased
+        self.hashes = known.hashes.copy()
+
+    def __bool__(self) -> bool:
+        return bool(self.keys or self.hashes)
+
+    def __contains__(self, key: object) -> bool:
+        if self.hashes and isinstance(key, bytes) and key_hash(key) in self.hashes:
+            erasing.recall_key(self._database, self._epoch, key)
+            self.erased.add(key)
+            self.keys.add(key)
+        return key in self.keys
 
 
 def legal_holds(feed: Feed, database: Database, reading: ReadRequest) -> dict[bytes, str]:

@@ -15,7 +15,7 @@ from streams.sources.formats.items import ReadRequest
 from streams.stages.poller.batcher import RowBatcher
 from streams.stages.poller.guard.spool import Spool
 from streams.stages.poller.guard.withheld import WithheldDeletes
-from streams.stages.poller.kept_out import KeptOut, kept_out
+from streams.stages.poller.kept_out import KeptOut, legal_holds
 from streams.stages.poller.snapshot_log import PollWriter
 from streams.store.ledger import findings
 from streams.store.tables.reviews import ScopeReviews
@@ -81,11 +81,13 @@ class Poll:
             days=window.days(as_of) if window else {},
         )
         self._no_holds: PollFailed | None = None
+        self._kept_out = KeptOut(poller.database, poller.epoch, scope)
+        self._kept_out.read_erased()
         try:
-            self._kept_out = kept_out(feed, poller.database, self._reading)
+            self._kept_out.keys.update(legal_holds(feed, poller.database, self._reading))
         except PollFailed as error:  # the poll is opened all the same, so that it is reported
-            self._kept_out, self._no_holds = KeptOut(), error
-        self._held = self._kept_out.reasons
+            self._no_holds = error
+        self._held = self._kept_out.keys
         self._begin = Begin(
             feed=feed.name,
             epoch=poller.epoch.number,
@@ -117,7 +119,7 @@ class Poll:
             feed,
             self._reading,
             self._begin.poll_id,
-            self._held,
+            self._kept_out,
             poller.validator,
             poller.documents,
             hashes=poller.snapshot_log.takes_fingerprints,
@@ -126,6 +128,8 @@ class Poll:
     def run(self) -> Polled:
         polled, wrong_settings = self._polled, None
         with self._poller.snapshot_log.open(self._begin) as writer:
+            # An erasure that this misses comes after our begin marker, where the differ sees it.
+            self._kept_out.read_erased()
             try:
                 if self._no_holds:
                     raise self._no_holds

@@ -152,7 +152,8 @@ class SnapshotPoll(Poll):
     def _circumstances(self) -> str:
         """What could make the same answer from the source give other deltas."""
         feed, validator = self._feed, self._poller.validator
-        settings = (feed.source, feed.documents, feed.limits.row_bytes, self._begin.held)
+        held = [*sorted(self._held), *sorted(self._kept_out.hashes)]
+        settings = (feed.source, feed.documents, feed.limits.row_bytes, held)
         plain = msgspec.to_builtins(settings, enc_hook=float)
         if feed.transform or feed.window:
             plain = [plain, self._begin.window, transform_id(feed, self._begin.poll_id)]

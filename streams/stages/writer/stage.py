@@ -9,8 +9,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from streams.clients.kafka.avro import NotOurs
-from streams.clients.kafka.consumer import CommittedOffset, Member, Message, Slot
-from streams.clients.kafka.topics import Admin, Kind
+from streams.clients.kafka.consumer import CommittedOffset, Member, Message, Receiver, Slot
+from streams.clients.kafka.topics import Admin, Kind, topic_name
 from streams.clients.kafka.wire import decode_all, decode_batches, decode_delta
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.chain import Head
@@ -24,9 +24,11 @@ from streams.service.backoff import Backoff
 from streams.service.deadline import Background
 from streams.service.log import log
 from streams.service.poll_log import log_quarantined
+from streams.store import erasing
 from streams.store.db.database import Database, OpenDatabase
 from streams.store.ledger import entries, polls
 from streams.store.ledger.entries import AT_PLACE
+from streams.store.ledger.epochs import Epoch
 from streams.store.tables import quarantine
 from streams.store.topology import Topology
 
@@ -56,6 +58,23 @@ def append_deltas(
     return head
 
 
+def record_reports(database: Database, reports: Sequence[Report]) -> None:
+    erasing.recall_reported(database, reports)
+    polls.record(database, reports)
+
+
+def recall_erasures(admin: Admin, database: Database, epoch: Epoch) -> None:
+    """Redo the erasures that are on the polls topic, beyond what the ledger has of it."""
+    for place in epoch.places:
+        slot = Slot(topic_name(epoch.feed, "polls"), place.partition)
+        start = load(database, place, "polls")
+        first, end = admin.bounds(*slot)
+        if max(start, first) < end:
+            with Receiver(admin.cluster, ledger_group(epoch.feed)) as receiver:
+                for messages in receiver.scan(slot, max(start, first)):
+                    erasing.recall_reported(database, decode_all(Report, place, messages)[0])
+
+
 class _Decoded(NamedTuple):
     slot: Slot
     records: list[Any]
@@ -82,6 +101,7 @@ class LedgerWriter:
         self._turns = count()
         self._followers: dict[Slot, Follower] = {}
         self._writing = Background()
+        self._may_lack_erasures = False
         self._positions: dict[Slot, CommittedOffset] = {}
         """What has been written and not yet committed."""
 
@@ -107,6 +127,9 @@ class LedgerWriter:
             fetched = member.fetch(member.patience)
             decoded = [self._decode(slot, messages) for slot, messages in fetched.items()]
             self._commit(member)
+            if self._may_lack_erasures:  # first, or the deltas would bring erased rows back
+                recall_erasures(self._admin, self._database, self._topology.epoch)
+                self._may_lack_erasures = False
             if self._topology.check_is_due:
                 self._topology.check()
                 self._check_next_note(sorted(member.owned))
@@ -125,9 +148,11 @@ class LedgerWriter:
         first, end = self._admin.bounds(*slot)
         self._notes[slot] = ""
         if not (committed and committed.note):
+            self._may_lack_erasures |= first < end
             return first
         if not self._has(slot, committed.note):
             log.warning("ledger.behind", feed=self._feed.name, **slot._asdict(), reason=_BEHIND)
+            self._may_lack_erasures = True
             return first
         self._notes[slot] = committed.note
         return committed.offset if first <= committed.offset <= end else first
@@ -177,7 +202,7 @@ class LedgerWriter:
         if kind == "deltas":
             self._append(slot, place, records, strays)
         elif records:
-            (polls if kind == "polls" else quarantine).record(self._database, records)
+            (record_reports if kind == "polls" else quarantine.record)(self._database, records)
         if strays:
             set_aside = [place.undecodable(kind, stray.offset, stray.raw) for stray in strays]
             quarantine.record(self._database, set_aside)

@@ -40,7 +40,7 @@ def lines(
         end = entries.head(database, place) if ends is None else ends.get(place, Head())
         for rows in entries.pages(database, place, starts.get(place, Head()).seq):
             wanted = [entry for entry in map(entries.from_row, rows) if entry.delta.seq <= end.seq]
-            yield from map(line, wanted)
+            yield from (line(entries.handed_out(database, entry)) for entry in wanted)
             if len(wanted) < len(rows):
                 break
 

@@ -4,7 +4,7 @@ import re
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class Sqlite(Database):
             )
         with self._guarded():
             if create:
-                self._locks.mkdir(parents=True, exist_ok=True)
+                self._make_home()
             self._connection = sqlite3.connect(
                 self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
@@ -55,6 +55,18 @@ class Sqlite(Database):
         except BaseException:
             self.close()
             raise
+
+    def _make_home(self) -> None:
+        """A new home is its owner's alone. So is a new file, in a folder that has other uses."""
+        home = self.path.parent
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.path.exists():
+            if not any(home.iterdir()):
+                with suppress(PermissionError):  # such as a volume that another user owns
+                    home.chmod(0o700)
+            with suppress(FileExistsError):
+                self.path.touch(0o600, exist_ok=False)  # SQLite gives its log the same mode
+        self._locks.mkdir(exist_ok=True)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database, Row
-from streams.store.ledger import blocks, stored_entries
+from streams.store.ledger import blocks, gates, stored_entries
 
 COLUMNS = (
     *("feed", "epoch", "scope", "key", "op", "version", "partition", "seq", "id"),
@@ -53,7 +53,7 @@ def append(database: Database, place: PartitionId, batches: Sequence[DeltaBatch]
                 seq = batch.last_seq
         if taken:
             hashes = links(last, chain.from_iterable(batch.ids for batch in taken))
-            stored_entries.insert(database, taken, hashes)
+            stored_entries.insert(database, [gates.inward(database, b) for b in taken], hashes)
             blocks.summarise(database, place, seq)
             last = Head(seq, hashes[-1].hex())
         for copy in copies:
@@ -92,7 +92,7 @@ def pages(database: Database, place: PartitionId, after_seq: int = 0) -> Iterato
 
 def deltas_after(database: Database, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
     for rows in pages(database, place, seq):
-        yield [from_row(row).delta for row in rows]
+        yield gates.outward(database, [from_row(row).delta for row in rows])
 
 
 def at_key(feed: str, scope: str, key: dict[str, str]) -> tuple[str, Row]:
@@ -133,6 +133,12 @@ def from_row(row: Row) -> LedgerEntry:
     if (delta.before is None and row[20]) or (delta.after is None and row[21]):
         delta = ErasedDelta.of(delta)
     return LedgerEntry(delta, row[20], row[21], row[22])
+
+
+def handed_out(database: Database, entry: LedgerEntry) -> LedgerEntry:
+    """A stored entry as it may be shown now."""
+    (delta,) = gates.outward(database, [entry.delta])
+    return entry if delta is entry.delta else msgspec.structs.replace(entry, delta=delta)
 
 
 def age(database: Database, place: PartitionId, seq: int, now: float) -> float:

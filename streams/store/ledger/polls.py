@@ -9,7 +9,6 @@ import msgspec
 from streams.core.health import moment_text
 from streams.core.protocol.records import ERASURE_POLL, PartitionId, Report
 from streams.store.db.database import Database, marks
-from streams.store.ledger import erasures
 from streams.store.ledger.chained_tables import chain_policy
 from streams.store.ledger.epochs import Epoch
 
@@ -22,8 +21,6 @@ def record(database: Database, reports: Sequence[Report]) -> None:
     with database.transaction(f"polls {reports[0].feed}"):
         for policy in sorted({report.policy for report in reports if report.outcome != "lost"}):
             chain_policy(database, reports[0].feed, policy)
-        for report in reports:
-            erasures.catch_up(database, report)
         database.execute_many(
             f"INSERT INTO polls VALUES ({marks(11)}, 0) ON CONFLICT DO NOTHING",
             [

@@ -93,7 +93,8 @@ def at_seqs(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iter
     remaining = iter(seqs)
     while listed := ",".join(f"{seq:d}" for seq in islice(remaining, _PAGE_ENTRIES)):
         sql = f"{SELECT} WHERE {AT_PLACE} AND seq IN ({listed}) ORDER BY seq"
-        yield from map(entries.from_row, database.query(sql, *place.columns))
+        for row in database.query(sql, *place.columns):
+            yield entries.handed_out(database, entries.from_row(row))
 
 
 def seqs_of_key(

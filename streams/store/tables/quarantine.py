@@ -8,9 +8,8 @@ import msgspec
 
 from streams.core.protocol.records import Quarantined, identity
 from streams.core.rows.instants import time_text
-from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database
-from streams.store.ledger import decisions, entries, erasures, polls
+from streams.store.ledger import decisions, entries, gates, polls
 from streams.store.ledger.epochs import Epoch
 
 NEW_IN_A_POLL_MAX = 10_000
@@ -49,8 +48,7 @@ def record(database: Database, records: Sequence[Quarantined]) -> None:
     """
     feed, now = records[0].feed, time_text(datetime.now(UTC))
     with database.transaction(f"quarantine {feed}"):
-        erased = erasures.excluded(database, feed)
-        kept = [it for it in records if encode_key(it.scope, (it.key or {}).values()) not in erased]
+        kept = gates.inward_records(database, records)
         database.execute_many(
             _UPSERT,
             [

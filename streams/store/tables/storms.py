@@ -43,4 +43,4 @@ def _sample(database: Database, reports: Sequence[Report]) -> Iterator[DeltaReco
             page = seqs[start : start + _PAGE_ENTRIES]
             sql = f"{entries.SELECT} WHERE {entries.AT_PLACE} AND seq IN ({marks(len(page))})"
             for row in database.query(sql, *_place(report).columns, *page):
-                yield entries.from_row(row).delta
+                yield entries.handed_out(database, entries.from_row(row)).delta

@@ -10,8 +10,8 @@ from harness import counts
 
 from streams.admin.erase import erase
 from streams.core.errors import StreamsError
+from streams.core.protocol.erasure import Exclusion
 from streams.store.ledger import decisions
-from streams.store.ledger.erasures import Exclusion
 
 FROM_FILE = '[holds]\nfile = "holds.csv"'
 

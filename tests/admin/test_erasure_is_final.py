@@ -1,0 +1,122 @@
+"""What could bring an erased row back, what `erase` owns up to, and who may read the home."""
+
+import shutil
+import stat
+
+import pytest
+from admin.test_erase import MIRROR, NEVER, SECRET, erase, on_disk, people, read
+from delivery.sinks.driving import run, sink
+from harness import counts
+
+import streams
+from streams.admin.erase import lift
+from streams.core.protocol.erasure import Exclusion
+from streams.store.tables import quarantine
+
+
+def codes(project):
+    status = streams.status(project.file, connections=project.connections)
+    return [finding.code for finding in status.findings]
+
+
+@pytest.fixture
+def restored(embedded):
+    """Call it with a backup's rows: 1 then has a row, is erased, and the backup is put back."""
+
+    def restore(rows):
+        ledger, backup = embedded.folder / "home/streams.db", embedded.folder / "backup.db"
+        embedded.poll(rows)
+        shutil.copy(ledger, backup)
+        embedded.poll(people(2))
+        erase(embedded)
+        shutil.copy(backup, ledger)
+
+    return restore
+
+
+def test_a_restored_file_loses_the_content_as_it_is_opened(embedded, restored):
+    restored([*people(), {"id": 1, "street": SECRET}])
+    assert SECRET not in embedded.call("export").stdout
+    assert SECRET.encode() not in on_disk(embedded)
+    assert counts(embedded.poll()) == {"unchanged": 1, "held": 1}
+    assert "erasure_unfinished" in codes(embedded)
+    assert erase(embedded).deleted
+    assert codes(embedded) == []
+    assert streams.verify(embedded.file, connections=embedded.connections).ok
+
+
+def test_a_key_that_the_backup_never_had_is_kept_out_by_its_hash(embedded, restored):
+    restored(people()[1:])
+    assert b'"1"' not in (embedded.folder / "home/erased" / embedded.name).read_bytes()
+    assert embedded.results("check")[0]["poll"]["held"] == 1
+    assert counts(embedded.poll()) == {"unchanged": 1, "held": 1}
+    assert SECRET.encode() not in on_disk(embedded)
+
+
+@pytest.mark.parametrize("rows", [people(), people()[1:]], ids=["known", "unknown"])
+def test_a_key_can_be_let_in_after_a_restore(embedded, restored, rows):
+    restored(rows)
+    lift(embedded.feed, embedded.mode, Exclusion("", {"id": "1"}), NEVER)
+    assert counts(embedded.poll(people())) == {"unchanged": 1, "new": 1}
+    assert read(embedded)[-1].after == people()[0]
+
+
+def test_the_file_of_erasures_is_made_from_the_ledger_and_outlasts_a_cut_line(embedded):
+    embedded.poll(people())
+    erase(embedded)
+    path = embedded.folder / "home/erased" / embedded.name
+    line = path.read_text()
+    path.write_text(line[:70])
+    embedded.poll()
+    assert path.read_text() == f"{line[:70]}\n{line}"
+
+
+def test_a_keyless_row_with_an_erased_key_is_counted_without_its_content(embedded):
+    embedded.poll(people())
+    erase(embedded)
+    report = embedded.poll([people()[1], f'{{"id": 1, "street": "{SECRET}', '{"id": 12, "oak'])
+    assert report["quarantined"] == 2
+    with embedded.database() as database:
+        kept = [subject.latest.raw for subject in quarantine.subjects(database, embedded.epoch())]
+    assert sorted(kept) == [b"", b'{"id": 12, "oak']
+
+
+def test_a_mistyped_key_is_kept_out_and_the_nearest_is_named(embedded):
+    embedded.poll([{"id": "ada@example.org"}, {"id": "bob@example.org"}])
+    said = embedded.call("ledger erase", "Ada@exmaple.org", status=3).stdout
+    assert "nothing was found" in said
+    assert "nearest key is id=ada@example.org" in said
+    assert counts(embedded.poll([{"id": "Ada@exmaple.org"}], allow_deletes=True))["held"] == 1
+    assert embedded.results("ledger erase", "ada@example.org")[0]["found"]
+
+
+def test_each_place_that_keeps_the_content_is_named(embedded):
+    files = sink("lake", type="files", path="lake")
+    embedded.configure(MIRROR + files)
+    run(embedded, people())
+    embedded.configure(files)
+    [done] = embedded.results("ledger erase", 1, status=3)
+    uncleared = [left["what"] for left in done["remains"] if left["uncleared"]]
+    assert sorted(uncleared) == ["the sink lake", "the sink out"]
+
+
+@pytest.mark.parametrize("made_before", [False, True])
+def test_a_new_home_is_its_owners_alone_and_check_reports_one_that_is_not(embedded, made_before):
+    home = embedded.folder / "home"
+    if made_before:
+        home.mkdir(0o755)
+    embedded.poll(people())
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (home, home / "streams.db")] == [
+        *(0o700, 0o600)
+    ]
+    assert "chmod" not in embedded.call("check").stdout
+    home.chmod(0o755)
+    assert f"chmod -R go-rwx {home}" in embedded.call("check").stdout
+
+
+def test_a_folder_with_other_uses_keeps_its_mode(embedded):
+    embedded.settings["STREAMS_HOME"] = str(embedded.folder)
+    embedded.folder.chmod(0o755)
+    embedded.poll(people())
+    assert stat.S_IMODE(embedded.folder.stat().st_mode) == 0o755
+    assert stat.S_IMODE((embedded.folder / "streams.db").stat().st_mode) == 0o600
