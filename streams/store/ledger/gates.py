@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.erasure import KINDS, MADE, Cover, Erasures, Exclusion
-from streams.core.protocol.records import DeltaRecord, ErasedDelta, Quarantined
+from streams.core.protocol.records import ERASURE_POLL, DeltaRecord, ErasedDelta, Quarantined
 from streams.store.db.database import Database
 from streams.store.ledger import decisions
 
@@ -65,7 +65,7 @@ def inward(database: Database, batch: DeltaBatch) -> DeltaBatch:
     """A batch as it may be stored: the rows of erased keys are blank, under a chained erasure."""
     feed = batch.origin.place.feed
     erasures = erasures_of(database, feed)
-    if not erasures.concerns(batch.keys):
+    if batch.origin.poll_id.startswith(ERASURE_POLL) or not erasures.concerns(batch.keys):
         return batch
     blank, befores, afters = batch[:], list(batch.befores), list(batch.afters)
     for index, delta in enumerate(batch.records()):
