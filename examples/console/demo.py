@@ -106,7 +106,8 @@ def main() -> None:
             subprocess.run(once, check=True, capture_output=True, **where)
         hotels.publish(with_faults=True)
         with (log := Path(name, "log")).open("w") as errors:
-            service = subprocess.Popen([*run, "--console", port], stderr=errors, **where)
+            streams = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
+            service = subprocess.Popen([*run, "--console", port], **streams, **where)
         try:
             keep_trading(hotels, service, log)
         finally:
@@ -115,19 +116,16 @@ def main() -> None:
 
 
 def keep_trading(hotels: Hotels, service: subprocess.Popen, log: Path) -> None:
-    address = None
+    if line := service.stdout.readline():
+        print(f"{line}Ctrl-C ends it.", flush=True)
+        if sys.stdout.isatty():
+            webbrowser.open(line.split()[-1])
     while True:
         with suppress(subprocess.TimeoutExpired):
-            service.wait(4 if address else 0.2)
+            service.wait(4)
             sys.exit(log.read_text().splitlines()[-1])
-        if address:
-            hotels.trade()
-            hotels.publish(with_faults=True)
-        elif lines := [it for it in log.read_text().splitlines() if "console.listening" in it]:
-            address = json.loads(lines[0])["address"]
-            print(f"The console is at {address}. Ctrl-C ends it.", flush=True)
-            if sys.stdout.isatty():
-                webbrowser.open(address)
+        hotels.trade()
+        hotels.publish(with_faults=True)
 
 
 if __name__ == "__main__":

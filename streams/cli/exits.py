@@ -3,7 +3,8 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import NoReturn
 
 import typer
@@ -53,9 +54,20 @@ def stop_on_signal() -> threading.Event:
     return stop
 
 
+def on_reload(action: Callable[[], None]) -> None:
+    """Run `action` at each SIGHUP, beside those that were named before."""
+    earlier = signal.getsignal(signal.SIGHUP)
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        threading.Thread(target=action).start()
+        if callable(earlier):
+            earlier(number, frame)
+
+    signal.signal(signal.SIGHUP, handle)
+
+
 def reload_on_signal() -> threading.Event:
-    """Set by each SIGHUP, where the system has that signal."""
+    """Set by each SIGHUP."""
     reload = threading.Event()
-    if hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload.set).start())
+    on_reload(reload.set)
     return reload

@@ -73,8 +73,12 @@ def busiest_fields(database: Database, epoch: Epoch, limit: int = 10) -> list[Fi
         last = entries.head(database, place).seq
         after = last - RECENT_ENTRIES // epoch.partitions
         counts += blocks.field_counts(database, place, after, last)
-    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    return [FieldCount(*item) for item in ranked[:limit]]
+    return ranked(counts, limit)
+
+
+def ranked(counts: Counter[str], limit: int) -> list[FieldCount]:
+    most_first = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    return [FieldCount(*item) for item in most_first[:limit]]
 
 
 def _check(epoch: Epoch, only: DeltaFilter) -> None:

@@ -1,13 +1,15 @@
 """What a change did to each field: old and new, and the part that differs."""
 
-from itertools import compress, count
+import re
+from itertools import compress, count, zip_longest
 from operator import ne
 from typing import Any, NamedTuple
 
 from streams.core.rows.canonical import decode_exact, encode_exact
-from streams.core.rows.paths import EACH, locate
+from streams.core.rows.paths import EACH, locate, lookup
 
 _CONTEXT_CHARS = 30
+_ID = re.compile(r"(?i:(?:^|[\W_])(?:id|key|code|sku|name))$|[a-z](?:Id|ID|Key|Code|Name)$")
 
 
 class Excerpt(NamedTuple):
@@ -41,9 +43,38 @@ class FieldChange(NamedTuple):
 
 
 def field_changes(before: str, after: str, paths: list[str]) -> list[FieldChange]:
-    """The values at `paths` in two versions of a row."""
+    """The values at `paths` in two versions of a row. Each list item that differs is named."""
     old, new = decode_exact(before), decode_exact(after)
-    return [FieldChange(path, _at(old, path), _at(new, path)) for path in paths]
+    return [change for path in paths for change in _changes(old, new, path)]
+
+
+def _changes(old: Any, new: Any, path: str) -> list[FieldChange]:
+    whole = FieldChange(path, _at(old, path), _at(new, path))
+    head, each, tail = path.partition(f".{EACH}.")
+    lists = lookup(old, head), lookup(new, head)
+    if each and all(type(items) is list for items in lists):
+        for pairs in (_paired_by_name(*lists), _paired_by_position(*lists)):
+            if named := [
+                change._replace(path=f"{head}[{name}].{change.path}")
+                for name, pair in pairs.items()
+                for change in _changes(*pair, tail)
+                if change.before != change.after
+            ]:
+                return named
+    return [whole]
+
+
+def _paired_by_name(old: list[Any], new: list[Any]) -> dict[str, tuple[Any, Any]]:
+    """Pair the items by a field that reads like their id, and names the same ones in both."""
+    for field in filter(_ID.search, old[0] if old and type(old[0]) is dict else ()):
+        was, now = ({_at(item, field): item for item in items} for items in (old, new))
+        if was.keys() == now.keys() and len(was) == len(old) == len(new) and None not in was:
+            return {f"{field}=" + str(name).strip('"'): (was[name], now[name]) for name in now}
+    return {}
+
+
+def _paired_by_position(old: list[Any], new: list[Any]) -> dict[str, tuple[Any, Any]]:
+    return {f"#{number}": pair for number, pair in enumerate(zip_longest(old, new), 1)}
 
 
 def shortened(text: str, chars_max: int = 120) -> str:

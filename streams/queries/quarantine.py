@@ -6,13 +6,15 @@ from itertools import islice
 
 import msgspec
 
-from streams.core.protocol.records import DeltaRecord
+from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.feed.file import Feed
 from streams.queries.page import Page, check_limit, read_cursor, write_cursor
 from streams.store.db.database import Database
+from streams.store.ledger import timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import dead_letters as letters
 from streams.store.tables import quarantine as stored
+from streams.store.tables import sink_states
 
 _FIXED_SKIPPED_MAX = 200
 _PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|-?\d+(?:[.,]\d+)*)(?!\w)""")
@@ -21,6 +23,7 @@ _PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|-?\d+(?:[.,]\d+)*)(?!\w)
 class QuarantinedRow(msgspec.Struct, frozen=True, kw_only=True):
     """A row as the latest poll that had it brought it."""
 
+    id: str
     scope: str
     key: dict[str, str] | None
     reason: str
@@ -90,6 +93,7 @@ def quarantine(
 def _row(subject: stored.Subject, fixed: bool, dismissed: bool) -> QuarantinedRow:
     record = subject.latest
     return QuarantinedRow(
+        id=subject.id,
         scope=record.scope,
         key=record.key,
         reason=record.reason,
@@ -114,6 +118,29 @@ class Letter(msgspec.Struct, frozen=True, kw_only=True):
     reason: str
     delta: DeltaRecord | None
     """None while the ledger lacks it, as after a restore."""
+    resend: bool
+    """Whether the sink has been asked to send it again."""
+
+
+class StuckSink(msgspec.Struct, frozen=True, kw_only=True):
+    sink: str
+    reason: str
+    """The receiver's answer, or why there was none."""
+    delta: DeltaRecord | None
+    """What it waits at, and can skip. None if no one delta is the cause."""
+
+
+def stuck_sinks(database: Database, feed: Feed) -> list[StuckSink]:
+    """List the sinks whose last try failed."""
+    stuck = []
+    for name in (sink.name for sink in feed.sink):
+        if (state := sink_states.load(database, feed.name, name)) and state.failure:
+            delta = None
+            if at := state.failure.delta:
+                place = PartitionId(feed.name, state.position.epoch, at[0])
+                delta = next((one.delta for one in timeline.at_seqs(database, place, at[1:])), None)
+            stuck.append(StuckSink(sink=name, reason=state.failure.reason, delta=delta))
+    return stuck
 
 
 def dead_letters(
@@ -126,7 +153,13 @@ def dead_letters(
         after = read_cursor("dead letters", cursor, tuple[str, int, int, int])
         found = [one for one in found if one[1:5] > after]
     items = [
-        Letter(group=one.subscriber, at=one.added_at, reason=one.reason, delta=one.delta(database))
+        Letter(
+            group=one.subscriber,
+            at=one.added_at,
+            reason=one.reason,
+            delta=one.delta(database),
+            resend=bool(one.resend),
+        )
         for one in found[:limit]
     ]
     more = len(found) > limit

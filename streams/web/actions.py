@@ -1,19 +1,27 @@
-"""What an operator can do, from a page or through the API."""
+"""What an operator can do, from a page or through the API. Each action says what it did."""
 
 from typing import Annotated, Literal
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field
 
-from streams.admin import approvals, feed_life
+from streams.admin import approvals, feed_life, subscribers
 from streams.admin.approvals import Approval
+from streams.core.errors import SettingsError
+from streams.store.ledger import life
+from streams.store.tables import quarantine
 from streams.store.tables.reviews import Kind
 from streams.web.access import Person
-from streams.web.feeds import Feeds
+from streams.web.feeds import Feeds, OpenFeed
+from streams.web.wording import counted
 
 Verb = Literal["pause", "resume", "poll"]
+SinkVerb = Literal["skip", "resend", "drop"]
 REASON_CHARS_MAX = 1000
 _Text = Annotated[str, Field(max_length=REASON_CHARS_MAX, pattern=r"^[^\x00]*$")]
+_Filled = Annotated[
+    str, Field(max_length=REASON_CHARS_MAX, pattern=r"^[^\x00]*[^\x00-\x20][^\x00]*$")
+]
 
 
 class Order(BaseModel):
@@ -22,6 +30,9 @@ class Order(BaseModel):
     model_config = ConfigDict(extra="forbid")
     scope: _Text = ""
     reason: _Text = ""
+    pause: int | None = Field(
+        default=None, description="For `resume`: the `number` of one pause to end."
+    )
 
 
 class Consent(BaseModel):
@@ -30,29 +41,117 @@ class Consent(BaseModel):
     model_config = ConfigDict(extra="forbid")
     scope: _Text = ""
     seen: _Text
-    reason: Annotated[
-        str, Field(max_length=REASON_CHARS_MAX, pattern=r"^[^\x00]*[^\x00-\x20][^\x00]*$")
-    ]
+    reason: _Filled
+
+
+class SinkOrder(BaseModel):
+    """For the delta that a sink is stuck at, or for some of its dead letters."""
+
+    model_config = ConfigDict(extra="forbid")
+    sink: _Filled
+    deltas: list[_Filled] = Field([], description="Their ids. Only `resend` takes none, for all.")
+    reason: _Text = ""
+
+
+class Dismissal(BaseModel):
+    """For some of a cursor feed's quarantined rows."""
+
+    model_config = ConfigDict(extra="forbid")
+    rows: list[_Filled] = Field(description="Their ids.")
+    reason: _Filled
 
 
 class Done(msgspec.Struct, frozen=True):
     changed: bool
-    """False if the feed was in that state already."""
+    """False if there was nothing to do."""
+    message: str
 
 
 def steer(feeds: Feeds, name: str, verb: Verb, order: Order, person: Person) -> Done:
-    with feeds.open(name) as it:
-        given, changed = (it.database, it.feed, order.scope), True
-        if verb == "poll":
-            feed_life.request_poll(*given, reason=order.reason, by=person.name)
-        else:
-            act = feed_life.pause if verb == "pause" else feed_life.resume
-            changed = act(*given, reason=order.reason, by=person.name)
-    feeds.note_change()
-    return Done(changed)
+    act = {"pause": _pause, "resume": _resume, "poll": _request_poll}[verb]
+    with feeds.changing(name) as opened:
+        return act(opened, order, person.name)
+
+
+def _pause(opened: OpenFeed, order: Order, by: str) -> Done:
+    if feed_life.pause(opened.database, opened.feed, order.scope, reason=order.reason, by=by):
+        return Done(True, f"{_subject(order)} is paused. A poll that is under way will finish.")
+    return Done(False, f"{_subject(order)} was already paused by you.")
+
+
+def _resume(opened: OpenFeed, order: Order, by: str) -> Done:
+    database, feed, _ = opened
+    changed = feed_life.resume(
+        database, feed, order.scope, number=order.pause, reason=order.reason, by=by
+    )
+    pauses = life.Pauses.read(database, feed.name)
+    ended = "The pause has ended." if changed else "There was no such pause to end."
+    if other := pauses.pause_of(order.scope):
+        return Done(changed, f"{ended} {_subject(order)} is still paused by {other.by}.")
+    scopes = len({one.scope for one in pauses.standing}) if not order.scope else 0
+    but = f", but for {counted(scopes, 'paused scope')}" if scopes else ""
+    return Done(changed, f"{ended} {_subject(order)} is polled when it is due{but}.")
+
+
+def _request_poll(opened: OpenFeed, order: Order, by: str) -> Done:
+    feed_life.request_poll(opened.database, opened.feed, order.scope, reason=order.reason, by=by)
+    return Done(True, "A poll is requested. If no poller is running, the next to start makes it.")
+
+
+def _subject(order: Order) -> str:
+    return f"Scope {order.scope}" if order.scope else "The feed"
 
 
 def approve(feeds: Feeds, name: str, kind: Kind, consent: Consent, person: Person) -> Approval:
-    with feeds.open(name) as it:
-        given = it.database, it.feed, kind, consent.scope
+    with feeds.changing(name) as (database, feed, _):
+        given = database, feed, kind, consent.scope
         return approvals.approve(*given, seen=consent.seen, reason=consent.reason, by=person.name)
+
+
+def approved(approval: Approval, kind: Kind, scope: str) -> Done:
+    """Say what an approval has recorded."""
+    if not approval.scopes:
+        return Done(False, "Nothing was approved: this no longer waits, after a later poll.")
+    what = counted(approval.approved, "delete") if kind == "deletes" else "the held-back poll"
+    where = f" in {scope}" if scope else ""
+    later = " A later poll has found something else, which is not approved." * approval.outdated
+    return Done(True, f"Approved {what}{where}. It takes effect with the next poll.{later}")
+
+
+def withdraw(feeds: Feeds, name: str, kind: Kind, order: Order, person: Person) -> Done:
+    with feeds.changing(name) as (database, feed, _):
+        given = database, feed, kind, order.scope
+        if approvals.withdraw(*given, reason=order.reason, by=person.name).scopes:
+            return Done(True, "The approval is withdrawn.")
+    return Done(False, "Nothing was withdrawn: a poll has used the approval, or there was none.")
+
+
+def dismiss(feeds: Feeds, name: str, dismissal: Dismissal, person: Person) -> Done:
+    with feeds.changing(name) as (database, feed, epoch):
+        if not feed.cursor:
+            raise SettingsError(f"{name} has no [cursor]: a later snapshot ends a row's quarantine")
+        rows = [
+            one.latest for one in quarantine.listed(database, epoch) if one.id in dismissal.rows
+        ]
+        if not rows:
+            raise SettingsError("nothing was dismissed: choose rows that are still in quarantine")
+        quarantine.dismiss(database, name, rows, dismissal.reason, person.name)
+    return Done(True, f"Dismissed {counted(len(rows), 'row')}.")
+
+
+def settle(feeds: Feeds, name: str, verb: SinkVerb, order: SinkOrder, person: Person) -> Done:
+    """Skip the delta that a sink is stuck at, or resend or drop its dead letters."""
+    sink, reason, by = order.sink, order.reason, person.name
+    if verb != "resend" and not (order.deltas and reason.strip()):
+        raise SettingsError(f"choose the changes to {verb}, and give a reason")
+    with feeds.changing(name) as (database, feed, _):
+        if verb == "skip":
+            subscribers.skip(feed, sink, feeds.mode, delta_id=order.deltas[0], reason=reason, by=by)
+            return Done(True, f"{sink} skips the change, which is now a dead letter.")
+        letters = [one for one, _ in subscribers.chosen_letters(database, name, sink, order.deltas)]
+        these = counted(len(letters), "dead letter")
+        if verb == "drop":
+            subscribers.drop(database, name, sink, letters, reason, by)
+            return Done(True, f"Dropped {these} of {sink}. The ledger keeps every change.")
+        subscribers.resend(database, feed, sink, letters, reason, by)
+    return Done(bool(letters), f"{sink} is asked to send {these} again, as soon as it runs.")

@@ -15,18 +15,19 @@ from streams.web.access import Access
 from streams.web.feeds import Feeds
 from streams.web.gate import Gate
 from streams.web.openapi import describe
-from streams.web.rendering import compile_templates, problem, status_of
+from streams.web.rendering import compile_templates, explained, problem, status_of
 
 
 def build(feeds: Feeds, access: Access) -> ASGIApp:
     app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.feeds, app.state.access, app.state.streams = feeds, access, 0
+    app.state.notices = forms.Notices()
     for module in (api, pages, forms):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("streams.web", "static")]))
     for kind in (StreamsError, HTTPException, RequestValidationError, ValidationError, Exception):
         app.add_exception_handler(kind, _explain)
-    vars(app)["openapi"] = cache(partial(describe, app, has_tokens=bool(access.tokens)))
+    vars(app)["openapi"] = cache(partial(describe, app))
     compile_templates()
     return Gate(app, access)
 
@@ -37,8 +38,5 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return problem(request, error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError | ValidationError):
-        first = error.errors()[0]
-        name = ".".join(map(str, first["loc"]))
-        is_pattern = first["type"] == "string_pattern_mismatch"
-        return problem(request, 400, f"{name}: {'type some text' if is_pattern else first['msg']}")
+        return problem(request, 400, explained(error))
     return problem(request, 500, "the console has a fault here: its log says which")

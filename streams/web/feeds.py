@@ -15,6 +15,7 @@ from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes.mode import Mode
 from streams.monitor.watcher import Watchers
+from streams.queries.net_view import NetViews
 from streams.service.log import log
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import epochs
@@ -40,6 +41,7 @@ class Feeds:
     def __init__(self, folder: FeedFolder, mode: Mode) -> None:
         self.mode = mode
         self.stop = threading.Event()
+        self.net_views = NetViews(mode.open_database)
         self._folder = folder
         self._wanted = threading.Event()
         self._looked = threading.Condition()
@@ -70,43 +72,42 @@ class Feeds:
 
     def close(self) -> None:
         self.stop.set()
+        self.net_views.close()
         self._wanted.set()
 
-    def statuses(self, patience: float) -> list[Status]:
-        """Each feed's health, the worst first. After `patience` seconds an older look will do."""
+    def statuses(self, wait: float) -> list[Status]:
+        """Each feed's health, the worst first. After `wait` seconds an older look will do."""
         since = max(time.monotonic() - FRESH_SECONDS, self._changed_at)
         with self._looked:
             if self._began_at < since:
                 self._wanted.set()
-                self._looked.wait_for(lambda: self._began_at >= since, patience)
+                self._looked.wait_for(lambda: self._began_at >= since, wait)
             if self._statuses is None:
                 raise Unavailable("the first look at the servers is still under way: try again")
             return self._statuses
 
-    def status(self, name: str, patience: float) -> Status:
-        for status in self.statuses(patience):
+    def status(self, name: str, wait: float) -> Status:
+        for status in self.statuses(wait):
             if status.feed == name:
                 return status
         raise _unknown(name)
 
-    def note_change(self) -> None:
-        """An action was taken, so no earlier look is fresh."""
-        self._changed_at = time.monotonic()
-
     @property
-    def names(self) -> list[str]:
-        return sorted(self._folder.feeds)
+    def served(self) -> dict[str, Feed]:
+        return self._folder.feeds
 
     def feed(self, name: str) -> Feed:
         if feed := self._folder.feeds.get(name):
             return feed
         if any(file.name == name for file in self._folder.broken):
-            raise HTTPException(409, f"the file of {name} cannot be used: run `streams check`")
+            raise HTTPException(409, f"the file of {name} cannot be used: see the list of feeds")
         raise _unknown(name)
 
     @contextmanager
-    def open(self, name: str) -> Iterator[OpenFeed]:
-        feed, never_run = self.feed(name), NeverRun(f"{name} has not run yet: `streams run` it")
+    def open(self, name: str, number: int = 0) -> Iterator[OpenFeed]:
+        """Open the ledger at a feed's latest epoch, or at the one with this number."""
+        feed = self.feed(name)
+        never_run = NeverRun(f"{name} has not run yet: start it with `streams run`")
         try:
             database = self.mode.open_database()
         except NoLedger:
@@ -114,15 +115,24 @@ class Feeds:
         with database:
             if (epoch := epochs.latest(database, name)) is None:
                 raise never_run
-            yield OpenFeed(database, feed, epoch)
+            yield OpenFeed(
+                database, feed, epochs.required(database, name, number) if number else epoch
+            )
+
+    @contextmanager
+    def changing(self, name: str) -> Iterator[OpenFeed]:
+        """Open a feed for an action, after which no earlier look at its health is fresh."""
+        with self.open(name) as opened:
+            yield opened
+        self._changed_at = time.monotonic()
 
 
 def _unknown(name: str) -> HTTPException:
     return HTTPException(404, f"this console serves no feed named {name!r}")
 
 
-def _urgency(status: Status) -> tuple[bool, str]:
-    return status.healthy, status.feed
+def _urgency(status: Status) -> tuple[bool, bool, str]:
+    return status.healthy, not status.pauses, status.feed
 
 
 def _without_file_text(status: Status) -> Status:

@@ -32,18 +32,19 @@ def answering(kind: Any, media_type: str = "application/json") -> dict[int | str
     return responses
 
 
-def describe(app: FastAPI, *, has_tokens: bool) -> dict[str, Any]:
+def describe(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(
         title="Snapshot Streams",
         version=version("snapshot-streams"),
         description="Follow a page's `next` until it is null: one that has it may be empty.",
         routes=app.routes,
+        servers=[{"url": "."}],
     )
     row, delta = {"type": ["object", "null"]}, _schemas["DeltaRecord"]
     delta["description"] = "A delta. Its rows keep the source's own spelling of each number."
     delta["properties"] |= {"before": row, "after": row, "erased": {"type": "boolean"}}
+    _schemas["NetChange"]["properties"] |= {"before": row, "after": row}
     document["components"]["schemas"] |= _schemas
-    if has_tokens:
-        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        document["security"] = [{"token": []}]
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"token": []}]
     return document

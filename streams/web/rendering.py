@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
+from fastapi.exceptions import RequestValidationError
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import ValidationError
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
-from streams.web import values
+from streams.web import wording
 
 _templates = Environment(
     loader=PackageLoader("streams.web"),
@@ -19,8 +21,8 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= values.FILTERS
-_templates.globals |= values.GLOBALS
+_templates.filters |= wording.FILTERS
+_templates.globals |= wording.GLOBALS
 
 
 def compile_templates() -> None:
@@ -36,20 +38,36 @@ def render(
     status: int = 200,
     headers: Mapping[str, str] | None = None,
 ) -> Response:
-    def query_with(**changed: str | None) -> str:
+    def query_with(**changed: str | int | None) -> str:
         """This page's query with some parameters replaced, or with None, left out."""
         given = request.query_params.multi_items()
-        kept = [pair for pair in given if pair[0] not in (*changed, "done")]
-        return "?" + urlencode(kept + [pair for pair in changed.items() if pair[1] is not None])
+        pairs = [pair for pair in given if pair[0] not in (*changed, "done")]
+        return "?" + urlencode(pairs + [pair for pair in changed.items() if pair[1] is not None])
 
-    text = _templates.get_template(template).render(
-        context,
-        asked=request.query_params,
-        query_with=query_with,
-        person=getattr(request.state, "person", None),
-        has_tokens=getattr(request.state, "has_tokens", False),
-    )
+    shared = {
+        "asked": request.query_params,
+        "query_with": query_with,
+        "root": root_of(request),
+        "here": own_address(request),
+        "person": getattr(request.state, "person", None),
+    }
+    text = _templates.get_template(template).render({**shared, **context})
     return HTMLResponse(text.encode(errors="backslashreplace"), status, headers)
+
+
+def root_of(request: Request) -> str:
+    """Return the way up to the console's root. Links are relative, so a proxy can add a path."""
+    return str("../" * (request.scope["raw_path"].count(b"/") - 1) or "./")
+
+
+def own_address(request: Request) -> str:
+    """Return a request's address from the console's root, without its notice."""
+    query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "done"])
+    return f"{quote(request.scope['path'][1:])}?{query}".rstrip("?")
+
+
+def redirect(request: Request, address: str) -> Response:
+    return RedirectResponse(root_of(request) + address, 303)
 
 
 def is_for_a_program(request: Request) -> bool:
@@ -63,6 +81,14 @@ def problem(
     if is_for_a_program(request):
         return JSONResponse({"error": message}, status, headers)
     return render(request, "problem.html", {"code": status, "message": message}, status, headers)
+
+
+def explained(error: StreamsError | ValidationError | RequestValidationError) -> str:
+    if isinstance(error, StreamsError):
+        return str(error)
+    first = error.errors()[0]
+    is_pattern = first["type"] == "string_pattern_mismatch"
+    return f"{'.'.join(map(str, first['loc']))}: {'type some text' if is_pattern else first['msg']}"
 
 
 def status_of(error: StreamsError) -> int:

@@ -27,10 +27,11 @@ _STOP_SECONDS = 3
 def serving(
     folder: FeedFolder, mode: Mode, host: str, port: int, access: Access | None = None
 ) -> Iterator[str]:
-    """Serve until the block ends, and give the address. Port 0 is any free one."""
+    """Serve until the block ends, and give the address to open. Port 0 is any free one."""
     feeds = Feeds(folder, mode)
+    access = access or Access.from_environment(host)
     config = uvicorn.Config(
-        build(feeds, access or Access.from_environment(host)),
+        build(feeds, access),
         http="h11",
         ws="none",
         loop="asyncio",
@@ -52,7 +53,7 @@ def serving(
         thread.start()
         log.info("console.listening", address=address)
         try:
-            yield address
+            yield f"{address}/?token={access.own_token}" if access.own_token else address
         finally:
             feeds.close()
             server.should_exit = True

@@ -1,32 +1,32 @@
-"""Values, times, counts and health as the pages put them. All of it is text."""
+"""A row's values as a person reads them, with the words marked in which two of them differ."""
 
 import re
-import time
-from collections.abc import Callable, Iterator
-from difflib import SequenceMatcher
-from typing import Any, NamedTuple
-from urllib.parse import urlencode
+import unicodedata
+from collections.abc import Collection
+from typing import NamedTuple
 
 import msgspec
+from rapidfuzz.distance import Levenshtein
 
-from streams.core.health import NOTICES, Status, moment, moment_text, span
 from streams.core.protocol.delta_filter import with_parents
 from streams.core.protocol.records import DeltaRecord
-from streams.core.rows.canonical import fields_of
 from streams.feed.file import Feed
 from streams.queries.field_changes import FieldChange, field_changes, shortened
-from streams.queries.polls import Poll
-from streams.queries.status import BAD_STATES, state_of
+from streams.queries.lookup import leaves
+from streams.queries.net_changes import NetChange
 from streams.service.log import printable
+from streams.store.tables.reviews import Example
 
-_SHORT_CHARS, _SUMMARY_CHARS = 24, 64
+_SHORT_CHARS, _SUMMARY_CHARS, _CONTEXT_CHARS = 24, 64, 24
+_WORDS_MAX = 20_000
+"""What lies between a text's first and last edit is marked as one beyond so many words."""
 _EMPTY = ("null", '""', "[]", "{}")
 _WORD = re.compile(r"\s*(?:[0-9A-Za-z\u00c0-\u052f]+(?:\.[0-9]+)?|\S)|\s+")
+_PART_OF_TEXT = "\t\n\r\u00ad\u200b\u200c\u200d\u200e\u200f\u2060"
+"""Python calls them unprintable. Unlike an override of direction, they cannot disguise a text."""
+_BREAKS = {"\t": "tab", "\n": "line break", "\r": "carriage return"}
 Pieces = list[tuple[str, bool]]
 """Each piece of a text, and whether it is marked. An absent value has none."""
-_REVIEWED = ("deletes_withheld", "changes_held_back", "rows_quarantined", "dead_letters")
-_STALE_SECONDS = 30
-_OUTLIER_TIMES = 20
 
 
 class Edit(NamedTuple):
@@ -36,162 +36,157 @@ class Edit(NamedTuple):
     is_long: bool
 
 
+class Edits(NamedTuple):
+    shown: list[Edit]
+    more: int
+
+
 class Summary(NamedTuple):
     cells: list[tuple[str, str]]
     more: int
 
 
-def edits(delta: DeltaRecord, most: int, chars_max: int) -> list[Edit]:
-    found = field_changes(delta.before or "{}", delta.after or "{}", delta.changed_fields[:most])
-    return [_edit(change, chars_max) for change in found]
+def readable(text: str) -> str:
+    """Return the text as it reads, with only its control characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if _is_blank(c) else printable(c) for c in text)
+
+
+def edits(
+    change: DeltaRecord | NetChange, most: int, chars_max: int, first: Collection[str] = ()
+) -> Edits:
+    """Return `most` of a change's edits. Those of the fields in `first` lead, and are all there."""
+    paths = sorted(change.changed_fields, key=lambda path: not is_among(path, first))
+    most = max(most, sum(is_among(path, first) for path in paths))
+    fields = field_changes(change.before or "{}", change.after or "{}", paths[:most])
+    shown = [edit(field, chars_max, field.path) for field in fields[:most]]
+    return Edits(shown, len(fields[most:]) + len(paths[most:]))
 
 
 def cells(row: str | msgspec.Raw | None, chars_max: int) -> list[tuple[str, str]]:
-    """Each field's dotted path and its value."""
-    return [(path, _shown(value, chars_max)) for path, value in _leaves(row or "{}")]
+    """Return each field's dotted path and its value."""
+    return [(path, _shown(value, chars_max)) for path, value in leaves(row or "{}")]
 
 
-def summary(row: str | msgspec.Raw | None, feed: Feed, most: int) -> Summary:
-    """The fields that say most about a row: those with a value, and first those beside its key."""
+def summary(
+    row: str | msgspec.Raw | None, feed: Feed, most: int, first: Collection[str] = ()
+) -> Summary:
+    """Return the fields that say most about a row: `first`, then filled ones beside its key."""
     parent = "".join(feed.key[0].rpartition(".")[:2])
     left_out = {*feed.key, *feed.policy.ignore}
-    found = [leaf for leaf in _leaves(row or "{}") if left_out.isdisjoint(with_parents([leaf[0]]))]
-    found.sort(key=lambda leaf: (leaf[1] in _EMPTY, not leaf[0].startswith(parent)))
-    shown = [(path.removeprefix(parent), _shown(it, _SUMMARY_CHARS)) for path, it in found[:most]]
-    return Summary(shown, len(found) - len(shown))
+
+    def rank(leaf: tuple[str, str]) -> tuple[bool, ...]:
+        path, value = leaf
+        return not is_among(path, first), value in _EMPTY, not path.startswith(parent)
+
+    kept = [leaf for leaf in leaves(row or "{}") if left_out.isdisjoint(with_parents([leaf[0]]))]
+    shown = [
+        (path.removeprefix(parent), _shown(value, _SUMMARY_CHARS))
+        for path, value in sorted(kept, key=rank)[: max(most, len(first))]
+    ]
+    return Summary(shown, len(kept) - len(shown))
 
 
-def _leaves(text: str | msgspec.Raw, parent: str = "") -> Iterator[tuple[str, str]]:
-    for name, raw in fields_of(text).items():
-        value = bytes(raw).decode()
-        if value.startswith("{") and value[1:-1].strip():
-            yield from _leaves(raw, f"{parent}{name}.")
-        else:
-            yield parent + name, value
+def is_among(path: str, fields: Collection[str]) -> bool:
+    """Whether a path is one of `fields`, lies inside one, or holds one."""
+    return any(name in fields for name in with_parents([path])) or path in with_parents(fields)
 
 
 def _shown(value: str, chars_max: int) -> str:
-    return printable(shortened(_unquoted(value), chars_max))
+    return readable(shortened(_unquoted(value), chars_max))
 
 
-def _edit(change: FieldChange, chars_max: int) -> Edit:
-    """Quotes are dropped unless they tell a text from another kind of value."""
-    texts = [change.before, change.after]
-    if all(text in (None, "null") or str(text).startswith('"') for text in texts):
-        texts = [text and _unquoted(text) for text in texts]
-    parts = FieldChange(change.path, *texts).excerpts(chars_max)
-    old, new = (printable("".join(part)) for part in parts)
+def edit(change: FieldChange | Example, chars_max: int, path: str = "") -> Edit:
+    """Mark how two values differ. Quotes are dropped unless they tell a text from a number."""
+    texts = [change.before or "", change.after or ""]
+    if all(text in ("", "null") or text.startswith('"') for text in texts):
+        texts = list(map(_unquoted, texts))
+    old, new = texts
     is_long = bool(old and new) and max(len(old), len(new)) > _SHORT_CHARS
-    if (is_long or (" " in old and " " in new)) and (marked := _marked(old, new)):
-        return Edit(change.path, *marked, is_long)
-    return Edit(change.path, [(old, False)] * bool(old), [(new, False)] * bool(new), is_long)
+    sides = [(old, False)] * bool(old), [(new, False)] * bool(new)
+    if is_long or (" " in old and " " in new) or _look(old) == _look(new) != '""':
+        sides = _marked(old, new) or sides
+    old_side, new_side = (_fitted(side, chars_max) for side in sides)
+    return Edit(path, old_side, new_side, is_long)
 
 
 def _marked(old: str, new: str) -> tuple[Pieces, Pieces] | None:
     """None if they have nothing in common, since marking everything says nothing."""
-    words = _WORD.findall(old), _WORD.findall(new)
-    steps = SequenceMatcher(None, *words, autojunk=False).get_opcodes()
-    if not any(step[0] == "equal" for step in steps):
-        return None
+    words = [_words(old), _words(new)]
     sides: tuple[Pieces, Pieces] = [], []
-    for kind, *ends in steps:
-        for pieces, its, start, end in zip(sides, words, ends[::2], ends[1::2], strict=True):
-            text = "".join(its[start:end])
-            space = " " * (text[:1] == " " and text[1:2].strip() != "")
-            pieces += [(space, False), (text[len(space) :], kind != "equal")] if text else []
-    return sides
+    in_common = _look(old) == _look(new)
+    for differs, parts in _stretches(*words):
+        in_common |= not differs
+        if differs and _look(parts[0]) == _look(parts[1]):
+            parts = list(map(_spelled_out, parts))
+        for pieces, text in zip(sides, parts, strict=True):
+            space = " " * (differs and text[:1] == " " and text[1:2].strip() != "")
+            pieces += [(space, False), (text[len(space) :], differs)] if text else []
+    return sides if in_common else None
+
+
+def _words(text: str) -> list[str]:
+    """A text that is too long to compare word by word is compared in longer pieces."""
+    words = _WORD.findall(text)
+    if len(words) <= _WORDS_MAX:
+        return words
+    half = _WORDS_MAX // 2
+    return [*words[:half], "".join(words[half:-half]), *words[-half:]]
+
+
+def _stretches(old: list[str], new: list[str]) -> list[tuple[bool, list[str]]]:
+    """Split two texts into stretches that are alike in both, and those that differ."""
+    stretches: list[tuple[bool, list[str]]] = []
+    for step in Levenshtein.opcodes(old, new):
+        differs = step.tag != "equal"
+        if not stretches or stretches[-1][0] != differs:
+            stretches.append((differs, ["", ""]))
+        stretches[-1][1][0] += "".join(old[step.src_start : step.src_end])
+        stretches[-1][1][1] += "".join(new[step.dest_start : step.dest_end])
+    return stretches
+
+
+def _fitted(pieces: Pieces, chars_max: int) -> Pieces:
+    """Cut what lies between a long text's marks. Marks beyond the room are counted at its end."""
+    if sum(len(text) for text, _ in pieces) <= chars_max or len(pieces) == 1:
+        return [(readable(shortened(text, chars_max)), marked) for text, marked in pieces]
+    fitted: Pieces = []
+    room = 4 * chars_max
+    for index, (text, marked) in enumerate(pieces):
+        if room < 0 and marked:
+            return [*fitted, (f"… and {sum(mark for _, mark in pieces[index:]):,} more", False)]
+        head = text[:_CONTEXT_CHARS] if index else ""
+        tail = text[-_CONTEXT_CHARS:] if index < len(pieces) - 1 else ""
+        if not marked and len(text) > len(head + tail) + 1:
+            text = f"{head}…{tail}"
+        fitted.append((readable(shortened(text, chars_max)), marked))
+        room -= len(fitted[-1][0])
+    return fitted
+
+
+def _is_blank(character: str) -> bool:
+    return character in _PART_OF_TEXT or unicodedata.category(character).startswith("Z")
+
+
+def _look(text: str) -> str:
+    """Return what is left of a text for an eye that cannot tell one blank from another."""
+    return "".join(c for c in unicodedata.normalize("NFC", text[:1000]) if not _is_blank(c))
+
+
+def _spelled_out(text: str) -> str:
+    """Name the blanks and accents in a text that looks like another."""
+    return "".join(
+        f"⟨{_BREAKS.get(c) or unicodedata.name(c).lower()}⟩"
+        if (_is_blank(c) and c != " ") or unicodedata.combining(c)
+        else c
+        for c in text
+    )
 
 
 def _unquoted(value: str) -> str:
-    text = msgspec.json.decode(value, type=str) if value.startswith('"') else ""
-    return text if text and text == text.strip() and text != "null" else value
-
-
-class Health(NamedTuple):
-    tone: str
-    words: str
-
-
-def health(status: Status) -> Health:
-    if status.removed:
-        return Health("quiet", "Removed")
-    if not status.healthy:
-        return Health("bad", "Needs attention")
-    return Health("warn", "Paused") if status.paused else Health("good", "Healthy")
-
-
-def to_review(status: Status | None) -> int:
-    return sum(one.code in _REVIEWED for one in status.findings) if status else 0
-
-
-def totals(polls: list[Poll], ops: list[str]) -> list[int]:
-    return [sum(getattr(poll.counts, op) for op in ops) for poll in polls]
-
-
-def chart_top(counts: list[int]) -> int:
-    """The count that fills a chart's height. A first load must not flatten every other column."""
-    ranked = sorted(filter(None, counts), reverse=True) or [1]
-    usual = ranked[len(ranked) // 2]
-    return next(count for count in ranked if count <= _OUTLIER_TIMES * usual)
-
-
-def row_query(scope: str, key: dict[str, str]) -> str:
-    named = not any("=" in name for name in key)
-    parts = [("key", f"{name}={text}" if named else text) for name, text in key.items()]
-    return "?" + urlencode([("scope", scope)] * bool(scope) + parts)
-
-
-def source_type(feed: Feed) -> str:
-    """All that a page says of the source, whose address may hold a secret."""
-    if feed.source is None:
-        return "pushed" if feed.has_file else ""
-    return str(feed.source.__struct_config__.tag)
-
-
-def clock(at: str | float) -> str:
-    return (at if isinstance(at, str) else moment_text(at))[:19].replace("T", " ")
-
-
-def ago(at: str | float) -> str:
-    seconds = time.time() - (moment(at) if isinstance(at, str) else at)
-    return f"{span(seconds)} ago" if seconds >= 1 else "just now"
-
-
-def due(at: float) -> str:
-    seconds = at - time.time()
-    if seconds >= 1:
-        return f"in {span(seconds)}"
-    return "due now" if -seconds < _STALE_SECONDS else "overdue"
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
-
-
-def sentence(text: str) -> str:
-    """A name that has to be typed keeps its case."""
-    first = text.partition(" ")[0]
-    return text[:1].upper() + text[1:] if first.isalpha() else text
-
-
-FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function
-    for function in (edits, cells, health, to_review, source_type, clock, ago, due, counted)
-} | {
-    "summary": summary,
-    "totals": totals,
-    "chart_top": chart_top,
-    "sentence": sentence,
-    "span": span,
-    "printable": printable,
-    "shortened": shortened,
-    "number": "{:,}".format,
-}
-GLOBALS: dict[str, Any] = {
-    "row_query": row_query,
-    "state_of": state_of,
-    "is_stale": lambda status: time.time() - status.at > _STALE_SECONDS,
-    "BAD_STATES": tuple(BAD_STATES.values()),
-    "NOTICES": NOTICES,
-    "REVIEWED": _REVIEWED,
-}
+    try:
+        text = msgspec.json.decode(value, type=str)
+    except msgspec.DecodeError:  # it is no text, or was cut short
+        return value
+    return text if text and text == text.strip() and text != "null" else f'"{text}"'

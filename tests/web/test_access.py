@@ -2,16 +2,15 @@
 
 import socket
 
+import httpx2
 import pytest
 
 from streams.core.errors import SettingsError
 from streams.store.ledger import life
-from streams.web.access import COOKIE, HOSTS, TOKENS, Access, Person
+from streams.web.access import HOSTS, TOKENS, Access, Person
 
 VIEWER, OPERATOR = "v" * 16, "o" * 16
-ACCESS = Access(
-    {VIEWER: Person("wall", False), OPERATOR: Person("on-call", True)}, frozenset({"streams.test"})
-)
+PEOPLE = {VIEWER: Person("wall", False), OPERATOR: Person("on-call", True)}
 
 
 def pauses(project):
@@ -43,22 +42,35 @@ def test_settings_that_would_let_others_in_are_refused(monkeypatch, address, set
 def test_tokens_can_be_in_a_file(monkeypatch, tmp_path):
     (tmp_path / "tokens").write_text(f"wall:viewer:{VIEWER}\non-call:operator:{OPERATOR}\n")
     monkeypatch.setenv(TOKENS, f"${{file:{tmp_path}/tokens}}")
-    assert Access.from_environment("0.0.0.0").tokens == ACCESS.tokens
+    assert Access.from_environment("0.0.0.0").tokens == PEOPLE
 
 
-def test_a_session_ends_with_its_time_or_its_token(monkeypatch):
-    session = ACCESS.session_for(VIEWER)
-    assert VIEWER not in session
-    assert ACCESS.person(None, session) == ("wall", False)
-    assert ACCESS.person(None, "9" + session) is None
-    assert Access({OPERATOR: Person("on-call", True)}).person(None, session) is None
+def test_a_session_ends_with_its_time_or_its_token(monkeypatch, tmp_path):
+    (file := tmp_path / "tokens").write_text(f"wall:viewer:{VIEWER}\non-call:operator:{OPERATOR}")
+    monkeypatch.setenv(TOKENS, f"${{file:{file}}}")
+    access = Access.from_environment("127.0.0.1")
+    cookies = [access.sign_in(token) for token in (VIEWER, OPERATOR)]
+
+    def people():
+        return [access.person(None, cookie) for cookie in cookies]
+
+    assert people() == list(PEOPLE.values())
+    file.write_text(f"# wall:viewer:{VIEWER}\nmistyped\non-call:viewer:{OPERATOR}")
+    access.reload()
+    assert people() == [None, ("on-call", False)]
+    file.write_text("")
+    access.reload()
+    assert people() == [None, None]
+    file.write_text(f"wall:viewer:{VIEWER}")
+    access.reload()
+    assert people() == [None, None]
     monkeypatch.setattr("streams.web.access.SESSION_SECONDS", -1)
-    assert ACCESS.person(None, ACCESS.session_for(VIEWER)) is None
+    assert access.person(None, access.sign_in(VIEWER)) is None
 
 
 def test_a_viewer_reads_and_only_an_operator_acts(embedded, console):
     embedded.poll([{"id": 1}])
-    client = console(embedded, ACCESS)
+    client = console(embedded, PEOPLE)
 
     def statuses(token):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -69,7 +81,7 @@ def test_a_viewer_reads_and_only_an_operator_acts(embedded, console):
             client.post(client.pages + "/actions/pause", headers=headers).status_code,
         ]
 
-    assert statuses(None) == statuses("x" * 16) == [401, 303, 401, 303]
+    assert statuses(None) == statuses("x" * 16) == [401, 303, 401, 403]
     assert statuses(VIEWER) == [200, 200, 403, 403]
     assert not pauses(embedded)
     assert statuses(OPERATOR) == [200, 200, 200, 303]
@@ -77,19 +89,49 @@ def test_a_viewer_reads_and_only_an_operator_acts(embedded, console):
 
     assert client.post("/sign-in", data={"token": "wrong"}).status_code == 403
     signed_in = client.post("/sign-in", data={"token": VIEWER, "back": "//elsewhere.test"})
-    assert signed_in.headers["location"] == "/"
+    assert signed_in.headers["location"] == "./"
     assert "HttpOnly" in signed_in.headers["set-cookie"]
     assert "Resume" not in client.get(client.pages).text
     assert client.get("/static/icon.svg", headers={"Host": "streams.test"}).status_code == 200
-    client.post("/sign-out")
-    assert COOKIE not in client.cookies
+    copied = {"Cookie": signed_in.headers["set-cookie"].partition(";")[0]}
+    with client.stream("GET", client.api + "/events") as stream:
+        client.post("/sign-out")
+        assert b"the session has ended" in stream.read()
+    assert not client.cookies
+    assert client.get(client.api, headers=copied).status_code == 401
+
+
+def test_without_tokens_only_the_printed_address_lets_anyone_in(embedded, console):
+    embedded.poll([{"id": 1}])
+    client = console(embedded)
+    assert client.get(client.api).status_code == 200
+    client.cookies.clear()
+    assert client.get(client.api).status_code == 401
+    assert client.post(client.pages + "/actions/pause").status_code == 403
+    assert client.get("/?token=" + "x" * 48).status_code == 403
+    assert client.get(client.printed).headers["location"] == "./"
+    assert client.post(client.api + "/actions/pause").json()["changed"]
+
+
+def test_a_download_breaks_off_when_its_reader_signs_out(embedded, console, monkeypatch):
+    embedded.poll([{"id": 1}])
+    client = console(embedded)
+
+    def lines(*_, **__):
+        yield b"first"
+        client.access.sign_out(*client.cookies.values())
+        yield b"second"
+
+    monkeypatch.setattr("streams.web.answers.as_csv", lines)
+    with pytest.raises(httpx2.RemoteProtocolError):
+        client.get(client.api + "/changes.csv")
 
 
 def test_other_hosts_other_sites_and_large_requests_are_refused(embedded, console):
     embedded.poll([{"id": 1}])
     client = console(embedded)
     for host, status in [("localhost:1", 200), ("[::1]", 200), ("127.0.0.1.other.test", 421)]:
-        assert client.get("/", headers={"Host": host}).status_code == status
+        assert client.get("/sign-in", headers={"Host": host}).status_code == status
     pause = client.pages + "/actions/pause"
     for headers in (
         {"Sec-Fetch-Site": "cross-site"},

@@ -14,7 +14,7 @@ from streams.store.ledger import decisions, holds
 from streams.store.tables import dead_letters
 
 MARCH = "2026-03-0{}T00:00:00.000000Z".format
-PAGES = ("", "/changes", "/row", "/row?key=1", "/review")
+PAGES = ("", "/net", "/columns", "/changes", "/row", "/row?key=1", "/review")
 
 
 def rows(count, rate=1):
@@ -45,7 +45,7 @@ def test_changes_polls_and_a_row_in_either_mode(project, console):
         ({"op": "deleted"}, 1),
         ({"op": ["new", "deleted"]}, 6),
         ({"field": "big", "op": "changed"}, 1),
-        ({"field": "none"}, 6),
+        ({"field": "id"}, 6),
         ({"when": 'key.id == "1" && before != null'}, 1),
         ({"since": "2026-03-02"}, 2),
         ({"until": "2026-03-02"}, 5),
@@ -102,9 +102,9 @@ def test_a_held_back_change_quarantine_and_dead_letters(embedded, console):
     assert [one["delta"]["seq"] for one in every(client, "/dead-letters", limit=2)] == [1, 2, 3]
     page = client.get(client.pages + "/review").text
     for words in (
-        "A change to 10 rows held back",
-        "rate: … is not of type &#39;integer",
-        "it answered 410",
+        "A poll is held back",
+        "rate: … is not of type &#34;integer",
+        "It answered 410",
     ):
         assert words in page
     consent = {"seen": every(client, "/reviews/changes")[0]["seen"], "reason": "the yearly rise"}

@@ -5,11 +5,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from ops.servers import Program, find_or_install
 from streams.store.ledger import decisions
-from streams.web.access import Access, Person
+from streams.web.access import Person
 
 CHROMIUM = Program("chromium", debian="chromium")
 MARKUP = "<img src=x onerror=\"document.title='run'\"></td>&amp;`<b>`{{7*7}}#?=/"
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def page(browser):
     errors = []
     with browser.new_context() as context:
         page = context.new_page()
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(30_000)
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda line: "Security" in line.text and errors.append(line.text))
         yield page
@@ -43,29 +43,35 @@ def link(page, name):
 def test_an_approval_from_signing_in_to_the_deletes(embedded, console, page):
     embedded.poll(rows(40))
     embedded.poll(rows(21))
-    page.goto(console(embedded, Access({"o" * 16: Person("on-call", True)})).address)
+    page.goto(console(embedded, {"o" * 16: Person("on-call", True)}).address)
     page.get_by_label("Your token").fill("o" * 16)
     page.keyboard.press("Enter")
     expect(page.get_by_text("19 known keys were missing")).to_be_visible()
     link(page, "Review").click()
     link(page, "Inspect all 19 rows").click()
     expect(page.locator(".listing li")).to_have_count(19)
+    page.get_by_label("Why are these rows really gone?").fill("the wing has closed")
 
     embedded.poll(rows(20))
     expect(page.get_by_text("has changed since this page was loaded")).to_be_visible()
     expect(page.locator(".listing li")).to_have_count(19)
-    link(page, "Look again").click()
+    page.get_by_role("button", name="Look again").click()
     expect(page.locator(".listing li")).to_have_count(20)
-    page.get_by_label("Why are these rows really gone?").fill("the wing has closed")
     page.get_by_role("button", name="Approve 20 deletes").click()
     expect(page.locator(".approval")).to_contain_text("Approved")
     assert embedded.poll()["deleted"] == 20
+    expect(page.get_by_text("Nothing waits for an approval here now")).to_be_visible()
+    link(page, "All that waits for review").click()
     expect(page.get_by_text("Nothing waits for review")).to_be_visible()
     with embedded.database() as database:
         said = decisions.latest(database, embedded.name, "deletes.approved").statement
     assert (said.by, said.reason) == ("on-call", "the wing has closed")
 
     page.get_by_text("Pause…").click()
+    page.get_by_label("Why pause?").fill("a slip")
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Why pause?")).to_be_hidden()
+    page.keyboard.press("Enter")
     page.get_by_role("button", name="Pause polling").click()
     page.get_by_role("button", name="Resume").click()
     page.get_by_role("button", name="Poll now").click()
@@ -75,6 +81,7 @@ def test_an_approval_from_signing_in_to_the_deletes(embedded, console, page):
 def test_changes_arrive_live_under_the_filters_in_the_address(embedded, console, page):
     embedded.poll(rows(2))
     client = console(embedded)
+    page.goto(client.printed)
     page.goto(f"{client.address}{client.pages}/changes")
     page.get_by_label("Kind").select_option("changed")
     page.get_by_label("id key").fill("1")
@@ -101,6 +108,7 @@ def test_a_search_goes_on_until_it_has_an_answer(embedded, console, page, monkey
     embedded.poll(rows(20, rate=2))
     monkeypatch.setattr("streams.store.ledger.blocks.BLOCK_ENTRIES", 4)
     client = console(embedded)
+    page.goto(client.printed)
     page.goto(f"{client.address}{client.pages}/changes?op=changed")
     expect(page.locator(".changes dd")).to_have_text(["1 → 2"])
     page.goto(f"{client.address}{client.pages}/changes?op=deleted")
@@ -119,10 +127,13 @@ def test_markup_stays_text_and_every_page_fits_a_phone(embedded, console, page):
         assert page.locator("main img, main b:empty").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
-    page.goto(console(embedded).address)
+    page.goto(console(embedded).printed)
     check("article", "Needs attention")
     link(page, embedded.name).click()
     check(".ranking", MARKUP[:50])
+    for tab, selector in (("Compare dates", ".changes"), ("Columns", "table")):
+        link(page, tab).click()
+        check(selector, MARKUP[:50])
     link(page, "Changes").click()
     check("ins", MARKUP)
     page.locator(".changes .key").first.click()

@@ -13,6 +13,7 @@ database = "none"
 [parameters]
 "path.feed" = "{feed}"
 "query.follow" = false
+"query.since" = "1d"
 [checks]
 # Times, cursors and keys are strings whose rules no schema can state.
 positive_data_acceptance.enabled = false
@@ -30,7 +31,10 @@ def test_every_answer_is_as_described(embedded, console):
     (embedded.folder / "schemathesis.toml").write_text(settings)
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{client.address}/openapi.json"]
     done = subprocess.run(
-        [*command, "--phases", "fuzzing"], cwd=embedded.folder, capture_output=True, text=True
+        [*command, "--phases", "fuzzing", "-H", f"Authorization: Bearer {client.access.own_token}"],
+        cwd=embedded.folder,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"Tested: {len(client.get('/openapi.json').json()['paths'])}\n" in done.stdout

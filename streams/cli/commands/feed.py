@@ -25,7 +25,7 @@ from streams.cli.output import brief, print_json, print_table, say
 from streams.core.errors import SettingsError, StreamsError
 from streams.service.log import printable
 from streams.stages.poller.scope_list import ScopeList
-from streams.store.ledger import epochs
+from streams.store.ledger import epochs, life
 from streams.store.tables import scopes
 
 
@@ -52,15 +52,22 @@ def feed_resume_command(
 ) -> None:
     """End a pause. A poll that is overdue begins at once.
 
+    A scope's own pause outlasts the feed's. If several people paused it, you end only your own.
+
     Example: streams feed resume feed.toml
     """
     loaded = context.feed
     changed = resume(context.database, loaded, scope or "", reason=reason)
+    pauses = life.Pauses.read(context.database, loaded.name)
+    paused = pauses.pause_of(scope or "") is not None
     if json:
         return print_json(
-            [{"feed": loaded.name, "scope": scope, "paused": False, "changed": changed}]
+            [{"feed": loaded.name, "scope": scope, "paused": paused, "changed": changed}]
         )
-    say(f"{loaded.name} {scope or ''}".strip(), " is resumed" if changed else " was not paused")
+    outcome = "has one pause fewer" if paused else "is resumed" if changed else "was not paused"
+    say(f"{loaded.name} {scope or ''}".strip(), f" {outcome}")
+    for _, name, said in pauses.standing:
+        say(f"  {f'scope {name}' if name else 'it'} is still paused by {said.by}. {said.reason}")
 
 
 @for_each_feed

@@ -1,8 +1,8 @@
 """The commands that run the stages and the sinks."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -19,6 +19,7 @@ from streams.cli.exits import (
     complain,
     exit_with_worst,
     of_feed,
+    on_reload,
     reload_on_signal,
     stop_on_signal,
 )
@@ -62,6 +63,24 @@ Rewind = Annotated[
 def refuse_port(port: int | None) -> None:
     if port is not None:
         raise SettingsError("--metrics-port is for services: after --once, use `streams monitor`")
+
+
+@contextmanager
+def open_console(
+    folder: FeedFolder, mode: Mode, host: str, port: int, json: bool = False
+) -> Iterator[None]:
+    """Serve the console, and print its address. That may hold a token, so it is never logged."""
+    from streams.web.access import Access
+    from streams.web.server import serving
+
+    access = Access.from_environment(host)
+    on_reload(access.reload)
+    with serving(folder, mode, host, port, access) as address:
+        if json:
+            print_json([{"console": address}])
+        else:
+            say("The console is at ", (address, "bold"))
+        yield
 
 
 def serve_stages(
@@ -191,9 +210,8 @@ def run_command(
             refuse_port(metrics_port)
             each_once(feeds, options, poll, sinks=True)
         if console is not None:
-            from streams.web.server import serving
-
-            stack.enter_context(serving(FeedFolder(feeds), choose_mode(), LOOPBACK, console))
+            folder = FeedFolder(feeds)
+            stack.enter_context(open_console(folder, choose_mode(), LOOPBACK, console, json))
         serve_stages(feeds, [*SERVICES, "declared auditor"], metrics_host, metrics_port, options)
 
 

@@ -20,6 +20,7 @@ _SUMMARIES_AT_ONCE = 256
 """Bounds the work of one append, while the entries of an earlier release are summarised."""
 _BLOCKS_A_QUERY = 64
 _FIRST_MATCHES = 64
+_KEYS_READ_MAX = 10_000
 _TAGS_MAX = 4096
 _ANYTHING = "*"
 _AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
@@ -121,6 +122,18 @@ def search(
             if not only.fields or only.has_field(match.op, _fields(match.changed_fields))
             if not only.key or only.key.items() <= msgspec.json.decode(match.key).items()
         )
+
+
+def keys_with(
+    database: Database, place: PartitionId, last: int, runs: list[str]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Give the scope and key of rows first seen by seq `last` that hold these lower-case runs."""
+    sql = f"""SELECT scope, key FROM entries WHERE {_AT_PLACE} AND seq IN (
+        SELECT seq FROM stored_entries WHERE {_AT_PLACE} AND seq <= ? AND version = 1
+        AND lower(key) LIKE ? LIMIT {_KEYS_READ_MAX})"""
+    pattern = "%".join(["", *runs, ""])
+    for scope, key in database.query(sql, *place.columns, *place.columns, last, pattern):
+        yield scope, msgspec.json.decode(key)
 
 
 def field_counts(database: Database, place: PartitionId, after: int, last: int) -> Counter[str]:

@@ -48,6 +48,19 @@ def _began_before(database: Database, place: PartitionId, poll_id: str, since: s
     return not earlier or earlier[0].finished_at <= later[0].finished_at
 
 
+def runs_between(database: Database, epoch: Epoch, since: str, until: str) -> int:
+    """Count the runs of entries from polls in a span of time. It grows with any entry there."""
+    sql = """SELECT count(*) FROM entry_runs
+        WHERE feed = ? AND epoch <= ? AND polled_at >= ? AND polled_at <= ?"""
+    return int(database.query(sql, epoch.feed, epoch.number, since, until)[0][0])
+
+
+def has_entry_by(database: Database, epoch: Epoch, time: str) -> bool:
+    """Whether the epoch has an entry from a poll that began by then, as a backfilled one may."""
+    sql = "SELECT 1 FROM entry_runs WHERE feed = ? AND epoch = ? AND polled_at <= ? LIMIT 1"
+    return bool(time and database.query(sql, epoch.feed, epoch.number, time))
+
+
 def ahead_of(database: Database, epoch: Epoch, now: float) -> str | None:
     """The date of a poll that lies in the future, if there is one."""
     where = epoch.feed, epoch.number, polls.horizon(now)

@@ -150,14 +150,16 @@ def is_dismissed(database: Database, subject: Subject) -> bool:
     return bool(database.query(sql, subject.latest.feed, _row_hash(subject.latest)))
 
 
-def dismiss(database: Database, feed: str, rows: Sequence[Quarantined], reason: str) -> None:
+def dismiss(
+    database: Database, feed: str, rows: Sequence[Quarantined], reason: str, by: str | None = None
+) -> None:
     """Give up these very rows. Another bad row under one of their keys is a finding again."""
     hashes = sorted(map(_row_hash, rows))
     with database.transaction(f"dismissals {feed}"):
         sql = "INSERT INTO dismissals VALUES (?, ?) ON CONFLICT DO NOTHING"
         database.execute_many(sql, [(feed, row_hash) for row_hash in hashes])
         detail = {"rows": len(hashes), "rows_sha256": identity(hashes)}
-        decisions.record(database, feed, "quarantine.dismissed", detail, reason=reason)
+        decisions.record(database, feed, "quarantine.dismissed", detail, reason=reason, by=by)
 
 
 def _row_hash(row: Quarantined) -> str:

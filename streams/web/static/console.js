@@ -2,51 +2,66 @@
 "use strict";
 
 const PAUSE_MS = 2000;
+const COUNTING_PAUSE_MS = 200;
 const TIMEOUT_MS = 30000;
 const button = document.getElementById("live");
-const parts = () => [...document.querySelectorAll("[data-live]")];
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const parts = () => all("[data-live]");
 const shown = new Map(parts().map((part) => [part.id, part.innerHTML]));
+const address = location.href; // with its notice, which the address bar loses below
 let stopped = false;
+let trouble = null;
+
+const isEdited = (input) => input.value !== input.defaultValue || input.checked !== input.defaultChecked;
+const reasons = (root) => all("form[id] [name=reason]:not([type=hidden])", root);
+const typedReasons = (root) => reasons(root).filter((box) => box.value).map((box) => [box.form.id, box.value]);
+
+function restoreReasons(typed) {
+  for (const box of reasons(document)) box.value ||= new Map(typed).get(box.form.id) ?? "";
+}
 
 // Nothing moves under someone who types, selects, has opened something, or reads down a list.
 function isInUse(part) {
   const selection = getSelection();
   return (
     part.querySelector("details[open], input:focus, :active") !== null ||
-    [...part.querySelectorAll("input")].some((input) => input.value !== input.defaultValue) ||
+    all("input", part).some(isEdited) ||
     (!selection.isCollapsed && selection.containsNode(part, true)) ||
     (part.dataset.live === "top" && (part.getBoundingClientRect().top < 0 || part.contains(document.activeElement)))
   );
 }
 
 // An approval's form must stay that of the rows which its reader saw.
-function isOutdated(part, fresh) {
-  const seen = (root) => [...root.querySelectorAll("[name=seen]")].map((input) => input.value);
-  return seen(part).some((id) => !seen(fresh).includes(id));
+function markOutdated(part, fresh) {
+  const current = all("[name=seen]", fresh).map((input) => input.value);
+  const outdated = all("[name=seen]", part).filter((input) => !current.includes(input.value));
+  for (const input of all("[name=seen]", part)) input.form.querySelector(".outdated").hidden = !outdated.includes(input);
+  return outdated.length > 0;
 }
 
 function showState() {
-  const state = stopped ? "Updates stopped" : parts().some(isInUse) ? "Held while you read" : "Live";
+  const state = stopped ? "Updates stopped" : trouble ?? (parts().some(isInUse) ? "Updates wait while you read" : "Page is current");
   button.textContent = state;
-  button.classList.toggle("on", state === "Live");
+  button.classList.toggle("on", state === "Page is current");
 }
 
 function replace(part, fresh) {
-  const controls = () => [...part.querySelectorAll("a, button, summary")];
-  const name = (control) => control.getAttribute("href") ?? control.textContent;
+  const controls = () => all("a, button, summary", part);
+  const name = (control) => `${control.form?.id} ${control.getAttribute("href") ?? control.textContent}`;
   const focused = controls().find((control) => control === document.activeElement);
-  const scrolled = [...part.querySelectorAll(".scroll")].map((box) => box.scrollLeft);
-  const known = new Set([...part.querySelectorAll("li[id]")].map((item) => item.id));
+  const known = new Set(all("li[id]", part).map((item) => item.id));
   shown.set(part.id, fresh.innerHTML);
   part.replaceChildren(...fresh.childNodes);
-  part.querySelectorAll("li[id]").forEach((item) => item.classList.toggle("arrived", !known.has(item.id)));
-  part.querySelectorAll(".scroll").forEach((box, index) => (box.scrollLeft = scrolled[index] ?? 0));
+  for (const key of ["live", "from", "down"]) {
+    if (key in fresh.dataset) part.dataset[key] = fresh.dataset[key];
+    else delete part.dataset[key];
+  }
+  for (const item of all("li[id]", part)) item.classList.toggle("arrived", !known.has(item.id));
   if (focused) controls().find((control) => name(control) === name(focused))?.focus({ preventScroll: true });
 }
 
-async function load(address) {
-  const answer = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (answer.redirected) location.reload(); // the session has ended
+async function load(from) {
+  const answer = await fetch(from, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   return new DOMParser().parseFromString(await answer.text(), "text/html");
 }
 
@@ -55,34 +70,71 @@ async function searchOn() {
   const heading = document.querySelector("#searching h2");
   const before = heading.textContent;
   heading.textContent = "Searching further back…";
-  let address, page = document;
+  let next, page = document;
   while (page.getElementById("searching")) {
-    address = page.querySelector("[rel=next]").getAttribute("href");
-    page = await load(address).catch(() => new Document()); // the browser then says what failed
+    next = page.querySelector("[rel=next]").getAttribute("href");
+    page = await load(next).catch(() => new Document()); // the browser then says what failed
   }
   if (document.querySelector("input:focus")) heading.textContent = before;
-  else location.replace(address);
+  else location.replace(next);
 }
 
+const counting = () => document.querySelector("[data-from]")?.dataset.from;
+let pinned; // a count's address, with its times fixed
+
+// Gives what keeps the page from being current, if anything does.
 async function refresh() {
-  const page = await load(location.href);
+  const page = await load((pinned ??= counting()) ?? address);
+  const isSignedOut = page.querySelector(".sign-in") !== null;
+  document.getElementById("signed-out").hidden = !isSignedOut;
+  if (isSignedOut && !typedReasons(document).length) location.reload();
+  if (isSignedOut) return "Signed out";
+  const isDown = page.querySelector("[data-down]") !== null;
+  let isOutdated = false;
   for (const part of parts()) {
     const fresh = page.getElementById(part.id);
     if (!fresh) throw new Error(`the answer lacks #${part.id}`);
-    if (part.querySelector("[name=seen]")) document.getElementById("outdated").hidden = !isOutdated(part, fresh);
-    if (isOutdated(part, fresh)) continue;
-    if (!stopped && !isInUse(part) && fresh.innerHTML !== shown.get(part.id)) replace(part, fresh);
+    if (!isDown && markOutdated(part, fresh)) isOutdated = true;
+    else if (!stopped && !isInUse(part) && fresh.innerHTML !== shown.get(part.id)) replace(part, fresh);
   }
+  return isDown ? "No updates: the ledger is down" : isOutdated ? "Page is outdated" : null;
 }
 
 async function keepCurrent() {
   if (!stopped && !document.hidden) {
-    const answered = await refresh().then(() => true, () => false);
-    document.getElementById("offline").hidden = answered;
+    const offline = "No updates: no answer";
+    trouble = await refresh().catch(() => offline);
+    document.getElementById("offline").hidden = trouble !== offline;
   }
   showState();
-  setTimeout(keepCurrent, PAUSE_MS);
+  setTimeout(keepCurrent, counting() ? COUNTING_PAUSE_MS : PAUSE_MS);
 }
+
+// Sending one form must not lose what was typed into another.
+function keepReasons(except) {
+  sessionStorage.setItem("reasons", JSON.stringify(typedReasons(document).filter(([id]) => id !== except)));
+}
+
+addEventListener("submit", (event) => keepReasons(event.target.getAttribute("id")));
+restoreReasons(JSON.parse(sessionStorage.getItem("reasons") ?? "[]"));
+sessionStorage.removeItem("reasons");
+
+addEventListener("click", (event) => {
+  if (!event.target.closest(".outdated button")) return;
+  keepReasons();
+  const first = new URL(location.href);
+  first.searchParams.delete("keys_after");
+  history.replaceState(null, "", first);
+  location.reload();
+});
+
+addEventListener("keydown", (event) => {
+  const menu = document.querySelector(".menu[open]");
+  if (event.key !== "Escape" || !menu) return;
+  menu.open = false;
+  menu.querySelector("form").reset();
+  menu.querySelector("summary").focus();
+});
 
 if (parts().length) {
   button.hidden = false;
@@ -90,18 +142,18 @@ if (parts().length) {
     stopped = !stopped;
     showState();
   });
+  if (document.querySelector("[data-down]")) trouble = "No updates: the ledger is down";
   showState();
-  setTimeout(keepCurrent, PAUSE_MS);
+  setTimeout(keepCurrent, counting() ? 0 : PAUSE_MS);
 }
 
 if (document.getElementById("searching")) searchOn();
 
-// An action's notice is shown once, and is not part of an address that someone may pass on.
-if (document.getElementById("done")) {
-  history.replaceState(null, "", location.pathname);
-  setTimeout(() => document.getElementById("done").remove(), 12000);
-}
+for (const text of all("[data-address]")) text.textContent = new URL(text.dataset.address, location.href);
 
-if (matchMedia("(max-width: 720px)").matches) {
-  document.querySelector(".filters:not([data-filtered])")?.removeAttribute("open");
+// A notice is not part of an address that someone may pass on.
+const passedOn = new URL(location.href);
+if (passedOn.searchParams.has("done")) {
+  passedOn.searchParams.delete("done");
+  history.replaceState(null, "", passedOn);
 }

@@ -1,0 +1,108 @@
+"""Help with what a person types: the keys near a typed one, and the names of a feed's fields."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from difflib import get_close_matches
+from functools import partial
+
+import msgspec
+
+from streams.core.errors import SettingsError
+from streams.core.protocol.delta_filter import DeltaFilter, with_parents
+from streams.core.rows.canonical import fields_of
+from streams.queries.changes import changes
+from streams.queries.columns import columns
+from streams.store.db.database import Database
+from streams.store.ledger import blocks, entries, lineage
+from streams.store.ledger.epochs import Epoch
+
+ENTRIES_SEARCHED = 250_000
+"""For a near key, from the start of the ledger, where most rows have their first entry."""
+_NEAR_KEYS_MAX = 20
+_FIELDS_MAX = 500
+_ROWS_SAMPLED = 20
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    *(str.strip, str.upper, str.lower, str.title, lambda text: " ".join(text.split())),
+    *(partial(unicodedata.normalize, form) for form in ("NFC", "NFD", "NFKC")),
+)
+
+
+class Key(msgspec.Struct, frozen=True):
+    scope: str
+    key: dict[str, str]
+
+
+class NearKeys(msgspec.Struct, frozen=True):
+    items: list[Key]
+    whole: bool
+    """False if there may be more: only so many are listed, from only so much of the ledger."""
+
+
+def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str]) -> NearKeys:
+    """Find the keys that have these parts, but for blanks, punctuation, case and accents."""
+    wanted = {name: _folded(text) for name, text in parts.items() if text}
+    places = [place for one in lineage.of(database, epoch) for place in one.places]
+    last, runs = ENTRIES_SEARCHED // len(places), _stable_runs(parts.values())
+    searched = (key for at in places for key in blocks.keys_with(database, at, last, runs))
+    respelled = (
+        (scope, key)
+        for key in ({name: spell(text) for name, text in parts.items()} for spell in _SPELLINGS)
+        if entries.knows(database, epoch.feed, scope, key)
+    )
+    near: list[Key] = []
+    for source in (respelled, searched):
+        for candidate in (Key(*pair) for pair in source):
+            is_near = all(_folded(candidate.key.get(name, "")) == wanted[name] for name in wanted)
+            in_scope = not scope or _folded(scope) == _folded(candidate.scope)
+            if is_near and in_scope and candidate not in near:
+                if len(near) == _NEAR_KEYS_MAX:
+                    return NearKeys(near, whole=False)
+                near.append(candidate)
+    return NearKeys(near, all(entries.head(database, place).seq <= last for place in places))
+
+
+def _folded(text: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))
+
+
+def _stable_runs(parts: Iterable[str]) -> list[str]:
+    """Return the runs of characters that every spelling has, as a database lowers them."""
+
+    def is_stable(c: str) -> bool:
+        return c.isalnum() and (c.isascii() or c.upper() == _folded(c) == c)
+
+    text = unicodedata.normalize("NFKC", " ".join(parts))
+    return "".join(c.lower() if is_stable(c) else " " for c in text).split()[:10]
+
+
+def field_names(database: Database, epoch: Epoch) -> list[str]:
+    """List the feed's columns but for its key. The latest rows stand in until a poll notes them."""
+    names = [one.field for one in columns(database, epoch) if one.type != "object"]
+    if not names:
+        deltas = changes(database, epoch, limit=_ROWS_SAMPLED).items
+        names = [path for one in deltas for path, _ in leaves(one.after or one.before or "{}")]
+    return [name for name in dict.fromkeys(names) if name not in epoch.key_fields][:_FIELDS_MAX]
+
+
+def leaves(row: str | msgspec.Raw, parent: str = "") -> Iterator[tuple[str, str]]:
+    """Give the dotted path and the JSON text of each value that is no object with fields."""
+    for name, raw in fields_of(row).items():
+        value = bytes(raw).decode()
+        if re.match(r"\{\s*[^\s}]", value):
+            yield from leaves(raw, f"{parent}{name}.")
+        else:
+            yield parent + name, value
+
+
+def check_fields(database: Database, epoch: Epoch, names: Iterable[str]) -> None:
+    """Refuse a field that the feed does not have and that never changed: it would match nothing."""
+    known = field_names(database, epoch)
+    for name in set(names) - {*with_parents(known), *epoch.key_fields}:
+        only = DeltaFilter(ops=("changed",), fields=(name,))
+        page = changes(database, epoch, only, limit=1)
+        if not (page.items or page.next):
+            by_case = {field.casefold(): field for field in known}
+            near = get_close_matches(name.casefold(), by_case, n=1)
+            advice = f"did you mean {by_case[near[0]]!r}?" if near else "see its columns"
+            raise SettingsError(f"{epoch.feed} has no field {name!r}: {advice}")
