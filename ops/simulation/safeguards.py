@@ -14,17 +14,18 @@ from ops.simulation.redis_client import Pipeline
 from ops.simulation.source import LATE_SECONDS
 from streams.clients.kafka import snapshot_wire
 from streams.core.errors import Fenced
-from streams.core.guard.deletes import Census
 from streams.core.protocol.checkpoint import Checkpoint, Step, Tally
 from streams.core.protocol.follower import Follower
 from streams.core.protocol.records import DeltaRecord
 from streams.core.rows.policy import CompiledPolicy, compiled_policy
+from streams.sources.formats.items import Contradiction
 from streams.stages.differ.open_poll import OpenPoll, PollLife
 from streams.stages.differ.partition_log import PartitionLog
 from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.step_builder import Rereader
 from streams.stages.differ.worker import PartitionWorker
 from streams.stages.poller.cursor_poll import Bookmark
+from streams.stages.poller.guard.delete_guard import DeleteGuard
 from streams.store.state import redis_state
 from streams.store.state.redis_state import RedisState
 
@@ -190,7 +191,13 @@ def _forget_skipped(offer: Any, self: Follower, deltas: list[DeltaRecord]) -> li
     return deltas
 
 
-@_instead("delete-guard", Census, "doubt")
+@_instead("contradiction", DeleteGuard, "note")
+def _overhear(note: Any, self: DeleteGuard, notice: Any) -> None:
+    if not isinstance(notice, Contradiction):
+        note(self, notice)
+
+
+@_instead("delete-guard", DeleteGuard, "verdict")
 def _never_doubt(_doubt: Any, *_arguments: Any) -> None:
     return None
 
@@ -210,10 +217,9 @@ _returning("state-sizes", "streams.store.state.redis_state.RedisState._check_siz
 _returning("segments-overlap", "streams.store.state.redis_state.RedisState._require_overlap", None)
 _returning("overlapping-deltas", "streams.stages.differ.open_poll.OpenPoll.note_foreign", None)
 _returning("forecast", "streams.stages.poller.snapshot_poll.forecast_of", None)
-_returning("outdated-memory", "streams.stages.poller.snapshot_poll.is_outdated", False)
+_returning("outdated-memory", "streams.stages.poller.snapshot_poll._is_outdated", False)
 _returning("source-identity", "streams.stages.poller.snapshot_poll.has_changed", False)
-_returning("contradiction", "streams.stages.poller.guard.snapshot_guard.Guard.note", None)
-_returning("shifted-pages", "streams.stages.poller.guard.snapshot_guard.Guard.turn_page", None)
+_returning("shifted-pages", "streams.stages.poller.guard.delete_guard.DeleteGuard._turn_page", None)
 _returning("future-rows", "streams.stages.poller.cursor_poll.set_future_rows_aside", None)
 _returning("inherit", "streams.stages.differ.recovery.Recovery._inherit_keys", None)
 _returning("kept-out", "streams.stages.poller.kept_out.KeptOut.read_erased", None)

@@ -1,5 +1,6 @@
 """What `streams check` does: try each connection, then run a poll whose effects go nowhere."""
 
+import dataclasses
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from streams.core.protocol.checkpoint import Step, StoredState
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Rows
 from streams.core.protocol.records import DeltaRecord, Report
-from streams.core.protocol.storm import explain
+from streams.core.protocol.storm import SAMPLE_DELTAS, explain
 from streams.core.protocol.summary import Summary
 from streams.core.rows.canonical import parse
 from streams.core.rows.paths import locate
@@ -32,7 +33,6 @@ from streams.store import moves
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
-from streams.store.tables.storms import SAMPLE_DELTAS
 
 SCOPES_MAX = 10
 _SHOWN_MAX = 3
@@ -94,7 +94,7 @@ def check_feed(
                 found.notes.append("Redis is behind the ledger: a differ will rebuild it first")
             _poll(found, feed, known, database, stored, scopes, options, stop)
             summary = found.summary
-            if summary and not summary.complete:
+            if summary and not summary.complete and summary.outcome != "held_back":
                 found.summary = None
                 raise StreamsError(summary.cause or summary.outcome)
             passed("read to its end")
@@ -138,9 +138,11 @@ def _poll(
         epoch = epoch or Epoch(feed=feed.name, number=1, key_fields=feed.key)
         plain = replace(feed, documents=None, changes=None)
         poller = Poller(plain, source, epoch, database, snapshot_log, stop)
-        for scope in dict.fromkeys(scopes or listed[:SCOPES_MAX]):
-            poller.poll(scope, options)
+        warning = dataclasses.replace(options, breaker="warn")
+        polled = [poller.poll(one, warning) for one in dict.fromkeys(scopes or listed[:SCOPES_MAX])]
     summary = Summary.of(feed.name, seen.reports)
+    if summary.complete and (holds := [poll.note for poll in polled if poll.note]):
+        summary = replace(summary, outcome="held_back", reasons=holds + summary.reasons)
     storm = explain(summary.counts, feed.key, feed.policy, seen.changes)
     found.summary = replace(summary, reasons=summary.reasons + list(seen.reasons), storm=storm)
     if names.rows_searched:

@@ -27,7 +27,7 @@ from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.items import Contradiction, Item, NoLineEnd, ReadRequest
 from streams.sources.registry import open_source
 from streams.stages.poller.batcher import Batch, RowBatcher
-from streams.stages.poller.guard.snapshot_guard import Guard
+from streams.stages.poller.guard.delete_guard import BY_NUMBER, DeleteGuard
 from streams.store.tables.scopes import Memory
 
 _SAMPLE_ROWS = 2500
@@ -195,7 +195,7 @@ class Comparison:
         """Read a file, and say why it is no evidence that rows were deleted, if it is damaged."""
         feed = replace(feed, key=self.key)
         file = self._files.enter_context(closing(IndexedFile()))
-        guard, unended = Guard(memory, (), self._policy, paged=False), False
+        guard, unended = DeleteGuard(memory, self._policy, Thresholds()), False
         with closing(open_source(feed)) as source:
             batcher = RowBatcher(feed, self._reading, "", hashes=True)
             for event in batcher.from_source(source.read(self._reading), screen):
@@ -208,5 +208,6 @@ class Comparison:
                 elif isinstance(event, Contradiction):
                     guard.note(event)
                 unended = isinstance(event, NoLineEnd)
-        doubt = guard.judge(Thresholds(), allow_deletes=trusted)
-        return file, doubt.reason if doubt and not doubt.missing else None
+        guard.end_read()
+        doubt = guard.conclude(None if trusted else guard.verdict())
+        return file, doubt.reason if doubt and doubt.rule not in BY_NUMBER else None

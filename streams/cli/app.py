@@ -17,7 +17,7 @@ FILES = {
     "rework": ["backfill", "reprocess", "reconcile"],
     "approvals": [
         *("deletes list", "deletes approve", "deletes withdraw"),
-        *("breaker show", "breaker approve", "breaker withdraw", "feed columns"),
+        *("breaker show", "breaker approve", "breaker withdraw", "feed columns", "feed rekey"),
     ],
     "feed": [
         *("feed pause", "feed resume", "feed poll", "feed move", "feed remove"),

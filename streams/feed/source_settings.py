@@ -254,13 +254,23 @@ class Cursor(Table, frozen=True, kw_only=True):
     param: Text | None = None
     send_in: Literal["query", "body"] = "query"
     lookback: str | Annotated[int, msgspec.Meta(ge=0)] | None = None
+    recheck_every: str | bool = True
     sorted: bool = False
 
     def __post_init__(self) -> None:
         try:
+            _ = self.recheck_seconds
+        except ValueError as error:
+            raise ValueError(f"`recheck_every`: {error}, or false") from None
+        try:
             _ = self.lookback_amount
         except ValueError as error:
             raise ValueError(f"`lookback`: {error}") from None
+
+    @property
+    def recheck_seconds(self) -> float | None:
+        given = self.recheck_every
+        return Duration.parse("1d" if given is True else given) if given is not False else None
 
     @property
     def counts_time(self) -> bool:

@@ -71,7 +71,8 @@ def run_once(
     if storm:
         log_storm(feed.name, storm)
     distinct = list(dict.fromkeys(examples))[:_QUARANTINE_REASONS_MAX]
-    return replace(summary, reasons=summary.reasons + distinct + pauses, storm=storm)
+    notes = [*dict.fromkeys(poll.note for poll in polled if poll.note), *distinct, *pauses]
+    return replace(summary, reasons=summary.reasons + notes, storm=storm)
 
 
 def _chosen(poller: Poller, only_scope: str | None) -> list[str]:

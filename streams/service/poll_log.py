@@ -18,7 +18,7 @@ WITHHELD_ADVICE = (
     "see them with `streams deletes list`, then `streams deletes approve` "
     "(--allow-deletes would delete unseen whatever the next poll lacks)"
 )
-HELD_BACK_ADVICE = "nothing was published: edit [policy], or see `streams breaker show`"
+HELD_BACK_ADVICE = "a sound snapshot passes by itself, or see `streams breaker show`"
 
 Listener = Callable[[Sequence[Report]], None]
 _listeners: list[Listener] = []

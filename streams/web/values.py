@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 from rapidfuzz.distance import Levenshtein
 
+from streams.core.guard.mass_change import Example
 from streams.core.protocol.delta_filter import with_parents
 from streams.core.protocol.records import DeltaRecord
 from streams.feed.file import Feed
@@ -15,7 +16,6 @@ from streams.queries.field_changes import FieldChange, field_changes, shortened
 from streams.queries.lookup import leaves
 from streams.queries.net_changes import NetChange
 from streams.service.log import printable
-from streams.store.tables.reviews import Example
 
 _SHORT_CHARS, _SUMMARY_CHARS, _CONTEXT_CHARS = 24, 64, 24
 _WORDS_MAX = 20_000

@@ -65,16 +65,34 @@ def test_only_the_keys_that_were_listed_and_are_still_missing_are_deleted(projec
     assert (said.by, said.reason, said.detail["count"]) == ("ana", "sold", 50)
 
 
-def test_the_guard_judges_the_rest_as_usual_and_a_failed_poll_uses_nothing_up(embedded):
-    embedded.poll(rows(0, 100))
-    embedded.poll(rows(50, 100))
-    assert approved(embedded).approved == 50
-    (embedded.folder / "rows.jsonl").unlink()
-    assert embedded.poll()["outcome"] == "failed"
-    assert counts(embedded.poll(rows(53, 100))) == {"unchanged": 47, "deleted": 53}
-    assert listed(embedded) == []
-    with embedded.database() as database:
-        assert database.query("SELECT count(*) FROM review_keys") == [(0,)]
+def test_the_poll_that_uses_an_approval_deletes_no_other_key(project):
+    project.poll(rows(0, 200))
+    project.poll(rows(50, 200))
+    assert approved(project).approved == 50
+    (project.folder / "rows.jsonl").unlink()
+    assert project.poll()["outcome"] == "failed"
+    assert counts(project.poll(rows(60, 200))) == {"unchanged": 140, "deleted": 50, "missing": 10}
+    assert counts(project.poll()) == {"unchanged": 140, "deleted": 10}
+    assert listed(project) == []
+    with project.database() as database:
+        assert not database.query("SELECT id FROM review_keys WHERE feed = ?", project.name)
+
+
+def test_an_approval_ends_with_the_poll_that_is_under_way(project):
+    project.poll(rows(0, 100))
+    project.poll(rows(97, 100))
+    report = project.poll(rows(0, 100), progress=lambda _: approved(project))
+    assert counts(report) == {"unchanged": 100}
+    assert counts(project.poll(rows(97, 100))) == {"unchanged": 3, "missing": 97}
+
+
+def test_an_approval_can_be_withdrawn(project):
+    project.poll(rows(0, 100))
+    project.poll(rows(50, 100))
+    approved(project)
+    assert project.results("deletes withdraw", "--reason", "too soon")[0]["approved"] == 50
+    assert counts(project.poll()) == {"unchanged": 50, "missing": 50}
+    assert "deletes.withdrawn" in project.call("ledger events").stdout
 
 
 def test_an_approval_does_not_reach_a_scope_that_emptied_since(embedded):

@@ -2,7 +2,8 @@ import msgspec
 import pytest
 
 from ops.bench import workload
-from streams.core.guard.deletes import SAMPLE_KEYS_MAX, Census, Sample, Thresholds
+from streams.core.guard import rules
+from streams.core.guard.deletes import SAMPLE_KEYS_MAX, Census, Sample
 from streams.core.rows.keys import encode_key
 from streams.store.tables.scopes import Baseline
 
@@ -23,23 +24,34 @@ def census(known, seen):
     return taken
 
 
+def doubt(taken):
+    known = taken.known
+    facts = rules.DeleteFacts(
+        known=len(known.hashes),
+        scale=known.scale,
+        missing=len(taken.missing),
+        is_empty=taken.is_empty,
+    )
+    return rules.first_verdict(rules.WITHHOLD, facts)
+
+
 @pytest.mark.parametrize(
     ("known", "missing", "doubted"),
     [(100, 20, False), (100, 21, True), (12, 10, False), (12, 11, True), (1, 1, True)],
 )
 def test_deletes_are_withheld_past_both_thresholds_or_if_nothing_is_left(known, missing, doubted):
-    assert bool(census(keys(known), keys(missing, known)).doubt(Thresholds(), 0)) == doubted
+    assert bool(doubt(census(keys(known), keys(missing, known)))) == doubted
 
 
 def test_new_keys_do_not_make_up_for_missing_ones():
-    assert "50% of the known" in census(keys(100), keys(50, 500)).doubt(Thresholds(), 0).reason
+    assert "50% of the known" in doubt(census(keys(100), keys(50, 500))).reason
 
 
 @pytest.mark.parametrize(("missing", "doubted"), [(8000, False), (12_000, True)])
 def test_a_large_scope_is_judged_by_a_bounded_sample(missing, doubted):
     taken = census(keys(50_000), keys(missing, 50_000))
     assert SAMPLE_KEYS_MAX / 4 < len(taken.known.hashes) <= SAMPLE_KEYS_MAX
-    assert bool(taken.doubt(Thresholds(), 0)) == doubted
+    assert bool(doubt(taken)) == doubted
 
 
 def test_a_union_is_the_sample_of_all_the_keys():
@@ -47,33 +59,27 @@ def test_a_union_is_the_sample_of_all_the_keys():
 
 
 def test_more_unreadable_rows_than_before_are_a_doubt():
-    taken = census(keys(5), keys(5))
-    taken.unreadable = 2
-    assert taken.doubt(Thresholds(), 2) is None
-    assert "2 rows were unreadable" in taken.doubt(Thresholds(), 1).reason
+    facts = rules.DeleteFacts(known=5, unreadable=2, unreadable_before=2)
+    assert rules.first_verdict(rules.WITHHOLD, facts) is None
+    facts.unreadable_before = 1
+    assert "2 rows were unreadable" in rules.first_verdict(rules.WITHHOLD, facts).reason
 
 
 def test_a_contradiction_or_a_missing_sample_is_a_doubt_that_repeating_cannot_settle():
-    contradicted, blind = census(keys(5), keys(5)), Census(None)
-    contradicted.contradiction = "its count is off"
-    blind.admit(keys(5))
-    assert [each.doubt(Thresholds(), 0).missing for each in (contradicted, blind)] == [None, None]
-
-
-def test_a_doubt_tells_which_keys_are_missing():
-    one, again, other = (
-        census(keys(100), seen).doubt(Thresholds(), 0).missing
-        for seen in (keys(50), keys(50) + keys(200, 205), keys(1, 51))
-    )
-    assert one == again != other
+    for facts in (
+        rules.DeleteFacts(known=5, contradiction="its count is off"),
+        rules.DeleteFacts(),
+    ):
+        assert rules.first_verdict(rules.WITHHOLD, facts)
+        assert not rules.first_verdict(rules.BY_NUMBER, facts)
 
 
 def test_a_row_that_is_set_aside_is_not_missing_and_brings_no_key_in():
     taken = Census(sample(keys(2)))
     for key in keys(3):
         taken.set_aside(key)
-    assert not taken.lacks_known_keys
-    assert taken.doubt(Thresholds(), 0) is None
+    assert not taken.missing
+    assert doubt(taken) is None
     assert taken.sample == sample(keys(2))
 
 
@@ -86,7 +92,7 @@ def test_keys_of_a_regular_pattern_are_sampled_like_any_others():
     census = Census(known)
     census.admit(keys[:10_000])
     assert len(known.hashes) > 2000
-    assert census.doubt(Thresholds(), 0)
+    assert doubt(census)
 
 
 @pytest.mark.parametrize(("bound", "is_kept"), [(2**32, True), (2**29, False)])

@@ -62,6 +62,7 @@ def test_the_log_explains_a_storm_though_the_ledger_is_behind(kafka):
     ],
 )
 def test_each_kind_of_storm_is_told_apart(embedded, before, after, said):
+    embedded.configure('[columns]\nlost = "accept"')
     embedded.poll(before)
     assert said in embedded.poll(after)["storm"]["message"]
 

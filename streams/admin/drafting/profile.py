@@ -10,7 +10,15 @@ from math import prod
 from typing import Any
 
 from streams.core.errors import BadRow
-from streams.core.protocol.storm import NEARLY_ALL, Pair, Setting, quieting, values_at
+from streams.core.protocol.storm import (
+    NEARLY_ALL,
+    Pair,
+    Setting,
+    is_noise,
+    quieting,
+    values_at,
+    words_of,
+)
 from streams.core.rows.canonical import encode
 from streams.core.rows.instants import read_instant
 from streams.core.rows.keys import part_text
@@ -33,13 +41,6 @@ _MEASURES = {
     *("balance", "cost", "population", "available", "rank", "lat", "lon", "lng", "latitude"),
     *("longitude", "capacity", "status", "description", "notes", "temperature", "views"),
 }
-_NOISE = re.compile(
-    r"\b(e ?tag|nonce|(request|trace|export|run|batch) id|last (seen|checked|synced)|as of"
-    r"|(fetch|retriev|scrap|export|generat|extract|download|load|sync|poll|ingest)ed)\b"
-)
-_POSITIONAL = re.compile(
-    r"(.* )?(object ?id|ogc fid|fid|oid|row ?(id|num|number|no)|index|unnamed 0)|column 1|row|"
-)
 _FRACTION = re.compile(r"[-+$€£]?[\d,]*[.,]\d+")
 
 
@@ -107,20 +108,8 @@ def _leaves(row: Row, above: str = "") -> Iterator[tuple[str, str]]:
             yield above + name, part_text(value, name)
 
 
-def _words(path: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.rpartition(".")[2])
-    return " ".join(re.findall(r"[^\W_]+", spaced.lower()))
-
-
-def _is_noise(path: str, values: Sequence[str | None]) -> bool:
-    """By its looks: a stamp of the export, or the row's position in it."""
-    words = _words(path)
-    by_name = _NOISE.search(words) or _POSITIONAL.fullmatch(words)
-    return bool(by_name) or any(".fid-" in (text or "") for text in values[:5])
-
-
 def _is_measure(path: str, values: Sequence[str | None]) -> bool:
-    words = _words(path).split()
+    words = words_of(path).split()
     if words and words[-1] in _IDENTIFYING | _CODED:
         return False
     return not _MEASURES.isdisjoint(words) or any(_FRACTION.fullmatch(v or "") for v in values[:50])
@@ -128,9 +117,9 @@ def _is_measure(path: str, values: Sequence[str | None]) -> bool:
 
 def _cost(path: str, values: Sequence[str | None], position: int) -> float:
     """How unlike a key part a field looks. Earlier and shallower fields win ties."""
-    words = _words(path).split() or [""]
+    words = words_of(path).split() or [""]
     some = [text for text in values[:50] if text]
-    if _is_noise(path, values):
+    if is_noise(path, values):
         cost = 15.0
     elif _is_measure(path, values) or {"updated", "modified", "changed"} & set(words):
         cost = 20
@@ -242,14 +231,14 @@ def _find_noise(proposal: Proposal, old: _Read, new: _Read, matches: list[tuple[
             reshaped = all(b"[]" in pair for pair in pairs)
             if reshaped or len(pairs) < NEARLY_ALL * len(matches):
                 continue
-            if not (_is_noise(path, values) or _is_stamp(path, values, proposal, len(matches))):
+            if not (is_noise(path, values) or _is_stamp(path, values, proposal, len(matches))):
                 proposal.suspects += [path] if len(matches) > 2 else []
                 continue
         proposal.policy.setdefault(setting, []).append(path)
     proposal.suspects += [
         path
         for path, values in new.columns.items()
-        if not proposal.tested and path not in proposal.key and _is_noise(path, values)
+        if not proposal.tested and path not in proposal.key and is_noise(path, values)
     ]
 
 
@@ -277,5 +266,5 @@ def _is_stamp(path: str, values: Sequence[str | None], proposal: Proposal, rows:
     except BadRow:
         times = False
     tokens = all(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])\S{16,}", text) for text in some)
-    stamps = bool({"timestamp", "ts", "updated", "modified"} & set(_words(path).split()))
+    stamps = bool({"timestamp", "ts", "updated", "modified"} & set(words_of(path).split()))
     return times or tokens or stamps

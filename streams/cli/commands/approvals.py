@@ -1,4 +1,4 @@
-"""The guard's commands: see what waits, approve it or withdraw that, and list the columns."""
+"""The guard's commands: see what waits, approve it or withdraw that, list columns, rekey."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -19,6 +19,7 @@ from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.reviews import WithheldKey, withheld_keys
 from streams.runtime.context import FeedContext
 from streams.service.log import log
+from streams.stages.poller.transform import confirm_mask_key
 from streams.store.db.database import Database
 from streams.store.ledger import polls
 from streams.store.ledger.epochs import Epoch
@@ -272,3 +273,16 @@ def feed_columns_command(context: FeedOrName, scope: OnlyScope = None, json: Jso
     )
     for event in column_events(context.database, context.name, scope, limit=10):
         say((f"{brief(event.polled_at)} {event.scope}".strip(), "dim"), f"  {event.changes}")
+
+
+def feed_rekey_command(context: FeedFile, reason: Why = "", json: Json = False) -> None:
+    """Confirm a new `mask_key`. Every masked value then changes, and so does every masked key.
+
+    Example: streams feed rekey feed.toml --reason "the yearly rotation"
+    """
+    context.epoch()
+    changed = confirm_mask_key(context.database, context.feed, reason)
+    if json:
+        return print_json([{"feed": context.name, "changed": changed}])
+    said = "the next poll masks with the new key" if changed else "this key is in use already"
+    say((context.name, "bold"), f": {said}")

@@ -1,7 +1,7 @@
 """Which fields a scope's rows have, with what type, and how that changes from poll to poll."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from streams.core.errors import BadRow
 from streams.core.rows.amounts import read_amount
 from streams.core.rows.instants import read_instant
-from streams.core.rows.paths import EACH
+from streams.core.rows.paths import EACH, listed
 from streams.core.rows.policy import Policy
 
 COLUMNS_MAX = 4096
@@ -55,6 +55,20 @@ class ColumnChanges(msgspec.Struct, kw_only=True):
 
     def __bool__(self) -> bool:
         return bool(self.added or self.lost or self.retyped)
+
+    def without(self, ignored: Collection[str]) -> "ColumnChanges":
+        return self._only(lambda path: not is_under(path, ignored))
+
+    def outermost(self) -> "ColumnChanges":
+        """Tell of a field, and not also of all that it holds."""
+        return self._only(set(outermost([*self.added, *self.lost, *self.retyped])).__contains__)
+
+    def _only(self, is_kept: Callable[[str], bool]) -> "ColumnChanges":
+        return ColumnChanges(
+            added=list(filter(is_kept, self.added)),
+            lost=list(filter(is_kept, self.lost)),
+            retyped={path: types for path, types in self.retyped.items() if is_kept(path)},
+        )
 
     def __str__(self) -> str:
         events = [f"`{name}` was added" for name in self.added]
@@ -154,15 +168,6 @@ def outermost(paths: Iterable[str]) -> list[str]:
     ]
 
 
-def listed(items: list[str], most: int = 8) -> str:
-    more = len(items) - most
-    return ", ".join(items[:most]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def named(names: Iterable[str]) -> str:
-    return listed([f"`{name}`" for name in names])
-
-
 def expected_types(
     known: Mapping[str, Column], settings: ColumnSettings, policy: Policy
 ) -> dict[str, str | None]:
@@ -187,7 +192,7 @@ def exact_changes(
             lost += [path] if known.filled(path) > least else []
         elif was != EMPTY and known.types[path][was] > least and not now.has(path, was):
             retyped[path] = was, now.usual_type(path)
-    return _outermost_changes([], lost, retyped)
+    return ColumnChanges(lost=lost, retyped=retyped).outermost()
 
 
 def remember(
@@ -218,16 +223,4 @@ def remember(
         known[path] = Column(usual, round(share, 3), last.first_seen if last else at, at)
     for path in sorted(known, key=lambda path: known[path].last_seen)[:-COLUMNS_MAX]:
         del known[path]
-    return _outermost_changes(added, lost, retyped)
-
-
-def _outermost_changes(
-    added: list[str], lost: list[str], retyped: dict[str, tuple[str, str]]
-) -> ColumnChanges:
-    """Tell of a field, and not also of all that it holds."""
-    outer = set(outermost([*added, *lost, *retyped]))
-    return ColumnChanges(
-        added=[path for path in added if path in outer],
-        lost=[path for path in lost if path in outer],
-        retyped={path: types for path, types in retyped.items() if path in outer},
-    )
+    return ColumnChanges(added=added, lost=lost, retyped=retyped).outermost()

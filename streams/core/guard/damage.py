@@ -105,5 +105,20 @@ class DamageWatch:
             self._first_new = self._first_new or reason
 
 
+def is_start_of(row: str | None, whole: str | None) -> bool:
+    """Say whether a table's row is what is left of `whole` when its line is cut short."""
+    if row is None or whole is None:
+        return False
+    cells, had = list(parse(row.encode()).items()), parse(whole.encode())
+    while cells and cells[-1][1] in (None, ""):
+        cells.pop()
+    if not cells:
+        return False
+    *earlier, (name, last) = cells
+    was = had.get(name)
+    is_start = type(last) is str and type(was) is str and was.startswith(last)
+    return is_start and all(had.get(other) == value for other, value in earlier)
+
+
 def _filled(record: bytes) -> set[str]:
     return {name for name, value in parse(record).items() if value not in (None, "")}

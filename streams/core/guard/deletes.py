@@ -1,11 +1,13 @@
-"""The delete guard: whether a snapshot is evidence that the keys it lacks are gone.
+"""Which known keys a snapshot lacks, as far as a sample of them tells.
 
 The guard judges a snapshot by a sample of the known keys, which is kept in the ledger's database.
 After a restore, that sample may be of an older state. So the end marker says which sampled keys
 the guard saw go, and the differ deletes only if its own state bears that out.
 """
 
+from collections import deque
 from collections.abc import Iterable
+from copy import copy
 from hashlib import blake2b
 from typing import Annotated
 from zlib import crc32
@@ -13,10 +15,10 @@ from zlib import crc32
 import msgspec
 
 from streams.core.protocol.messages import Forecast
-from streams.core.protocol.records import identity
 
 SAMPLE_KEYS_MAX = 4096
 EVERY_KEY = 1 << 32
+_LAST_KEYS_MAX = 1000
 _SCRAMBLER = 0x9E3779B1
 UNFORESEEN = (
     "more known keys are missing than the delete guard knew of, as after a restore of the ledger. "
@@ -49,6 +51,11 @@ class Sample(msgspec.Struct):
     def is_exact(self) -> bool:
         return self.bound == EVERY_KEY
 
+    @property
+    def scale(self) -> int:
+        """How many keys each sampled one stands for."""
+        return EVERY_KEY // self.bound
+
     def add_keys(self, keys: Iterable[bytes]) -> None:
         self.add(key_hashes(keys, self.bound))
 
@@ -76,78 +83,90 @@ def _below(bound: int, hashes: Iterable[int]) -> list[int]:
     return [value for value in hashes if (value >> 32) * _SCRAMBLER & 0xFFFFFFFF < bound]
 
 
-class Doubt(msgspec.Struct, frozen=True):
-    """Why a snapshot may not delete."""
+class Ending(msgspec.Struct, frozen=True):
+    """How a file's keys were ordered, by their CRCs, so that a cut of its last rows shows."""
 
-    reason: str
-    missing: str | None = None
-    """A hash of which keys are missing, where their number is the only cause for doubt."""
+    order: list[int]
+    """Those of the sampled keys."""
+    last: list[int]
+    """Those of the last `min_count` + 1 keys."""
 
 
 class Census:
     """One snapshot, held against a sample of the keys that were live before it."""
 
-    def __init__(self, known: Sample | None) -> None:
+    def __init__(self, known: Sample | None, min_count: int = 10) -> None:
         self.known = known
         self.sample = Sample()
         """The keys that are live if this snapshot is accepted."""
-        self.unreadable = 0
-        self.contradiction: str | None = None
         self.missing = set(known.hashes) if known else set()
-        self._empty = True
+        self.is_empty = True
+        self._min_count = min_count
+        self._order: list[int] = []
+        self._last = deque[bytes](maxlen=min(min_count + 1, _LAST_KEYS_MAX))
 
     @property
-    def lacks_known_keys(self) -> bool:
-        return bool(self.missing)
+    def new(self) -> int:
+        """About how many of the snapshot's keys are not known."""
+        known = self.known or Sample()
+        bound = min(known.bound, self.sample.bound)
+        return len(_below(bound, self.sample.hashes - known.hashes)) * (EVERY_KEY // bound)
 
     def admit(self, keys: list[bytes]) -> None:
-        self._empty = self._empty and not keys
+        self.is_empty = self.is_empty and not keys
         bound = self.known.bound if self.known and self.missing else 0
         hashes = key_hashes(keys, max(bound, self.sample.bound))
         self.missing.difference_update(hashes)
         self.sample.add(hashes)
+        self._order += filter(self.sample.hashes.__contains__, hashes)
+        self._last.extend(keys[-_LAST_KEYS_MAX:])
 
     def set_aside(self, key: bytes) -> None:
-        """A quarantined or held row is seen, but brings no key in."""
-        self._empty = False
+        """Count a quarantined or held row, which is seen, but brings no key in."""
+        self.is_empty = False
         self.spare(key)
 
     def spare(self, key: bytes) -> None:
-        """This key stays as it is, whether the snapshot has it or not."""
+        """Let this key stay as it is, whether the snapshot has it or not."""
         hashes = key_hashes([key], EVERY_KEY)
         self.missing.difference_update(hashes)
         self.sample.add(self.known.hashes.intersection(hashes) if self.known else hashes)
 
-    def excuse(self, keys: list[bytes]) -> None:
-        """Forget those of these keys that the whole snapshot lacks: their deletes are approved."""
-        if self.known:
-            gone = self.missing.intersection(key_hashes(keys, self.known.bound))
-            self.missing -= gone
-            self.known.hashes -= gone
+    def without(self, keys: Iterable[bytes]) -> "Census":
+        """Give the census as it is once those of these keys that it lacks are deleted."""
+        gone = self.missing.intersection(key_hashes(keys, self.known.bound) if self.known else ())
+        if not (gone and self.known):
+            return self
+        rest = copy(self)
+        rest.missing, rest.known = (
+            self.missing - gone,
+            Sample(self.known.bound, self.known.hashes - gone),
+        )
+        return rest
 
-    def doubt(self, thresholds: Thresholds, unreadable_before: int) -> Doubt | None:
-        if self.contradiction:
-            return Doubt(self.contradiction)
-        if self.unreadable > unreadable_before:
-            return Doubt(
-                f"{self.unreadable} rows were unreadable or had no key, against "
-                f"{unreadable_before} in the last accepted poll"
-            )
-        if self.known is None:
-            return Doubt("there is no sample of the known keys to judge this snapshot by")
-        missing = identity(sorted(self.missing))
-        if self._empty:
-            return Doubt("the snapshot is empty", missing)
-        share = len(self.missing) / max(len(self.known.hashes), 1)
-        count = len(self.missing) * (EVERY_KEY // self.known.bound)
-        if share > thresholds.max_fraction and count > thresholds.min_count:
-            about = "" if self.known.is_exact else "about "
-            return Doubt(
-                f"{about}{share:.0%} of the known keys are missing, and `max_fraction` under "
-                f"[deletes] is {thresholds.max_fraction}",
-                missing,
-            )
-        return None
+    def ending(self) -> Ending:
+        order = (value >> 32 for value in dict.fromkeys(self._order) if value in self.sample.hashes)
+        return Ending(list(order), list(map(crc32, self._last)))
+
+    def lacks(self, ending: Ending | None, keys: Iterable[bytes]) -> bool:
+        """Say whether over `min_count` keys are missing, and all were the last of that file.
+
+        `keys` are this snapshot's. They are read only if the sample cannot tell.
+        """
+        if ending is None or self.known is None:
+            return False
+        if self.known.is_exact and len(self.missing) <= self._min_count:
+            return False
+        known, missing = (
+            {value >> 32 for value in some} for some in (self.known.hashes, self.missing)
+        )
+        are_missing = [crc in missing for crc in ending.order if crc in known]
+        if are_missing != sorted(are_missing):
+            return False
+        if self.known.is_exact:
+            return any(are_missing)
+        last = set(ending.last)
+        return last.isdisjoint(map(crc32, self._last)) and last.isdisjoint(map(crc32, keys))
 
 
 def forecast_of(census: Census, thresholds: Thresholds) -> Forecast | None:

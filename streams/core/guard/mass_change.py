@@ -1,16 +1,19 @@
-"""The breaker's judgement: whether a snapshot would change too many of the known rows."""
+"""What a poll would publish, counted in bounded memory, with examples for a person to judge."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from hashlib import blake2b
 from typing import Annotated
 
 import msgspec
 
-from streams.core.protocol.records import DeltaRecord
+from streams.core.protocol.records import DeltaRecord, Quarantined
+from streams.core.protocol.storm import SAMPLE_CHARS, SAMPLE_DELTAS, values_at
+from streams.core.rows.canonical import parse
 
 FIELDS_MAX = 1000
-_SAMPLE_DELTAS = 100
-_SAMPLE_CHARS = 8 << 20
+_KEYS_SHOWN = 10
+_EXAMPLES = 3
+_VALUE_CHARS = 300
 
 
 class ChangeLimits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -20,33 +23,69 @@ class ChangeLimits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     min_count: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
+class Example(msgspec.Struct, frozen=True, kw_only=True):
+    """One field of one row that would change. Each value is JSON, cut short; None is absence."""
+
+    key: dict[str, str]
+    before: str | None
+    after: str | None
+
+
 class ChangeTally:
-    """Counts the changes that a snapshot would make, in bounded memory."""
+    """Counts the new, changed and quarantined rows of a dry run."""
 
     def __init__(self) -> None:
-        self.rows = 0
+        self.new = self.changed = self.quarantined = 0
         self.fields: Counter[str] = Counter()
         """In how many rows each field changes, for the first `FIELDS_MAX` fields that do."""
+        self.values: dict[str, list[Example]] = {}
+        self.new_keys: list[dict[str, str]] = []
+        self.changed_keys: list[dict[str, str]] = []
         self.sample: list[DeltaRecord] = []
         self._sample_chars = 0
 
-    def add(self, deltas: Iterable[DeltaRecord]) -> None:
-        fields = self.fields
-        for delta in deltas:
-            if delta.op != "changed":
-                continue
-            self.rows += 1
-            for name in delta.changed_fields:
-                if name in fields or len(fields) < FIELDS_MAX:
-                    fields[name] += 1
-            if len(self.sample) < _SAMPLE_DELTAS and self._sample_chars < _SAMPLE_CHARS:
-                self.sample.append(delta)
-                self._sample_chars += len(delta.before or "") + len(delta.after or "")
+    @property
+    def published(self) -> int:
+        return self.new + self.changed + self.quarantined
 
-    def exceeds(
-        self, limits: ChangeLimits, known: int, approved_rows: int, approved: Mapping[str, int]
-    ) -> bool:
-        """Whether what goes beyond an approval is too much, in all or in any one field."""
-        beyond = [count - approved.get(name, 0) for name, count in self.fields.items()]
-        most = max([self.rows - approved_rows, *beyond])
-        return most > limits.min_count and most / max(known, 1) > limits.max_fraction
+    def add(self, record: DeltaRecord | Quarantined) -> None:
+        if isinstance(record, Quarantined):
+            self.quarantined += 1
+            return
+        keys = self.new_keys if record.op == "new" else self.changed_keys
+        if len(keys) < _KEYS_SHOWN:
+            keys.append(record.key)
+        if record.before is None or record.after is None:
+            self.new += 1
+            return
+        self.changed += 1
+        for name in record.changed_fields:
+            if name in self.fields or len(self.fields) < FIELDS_MAX:
+                self.fields[name] += 1
+        self._sample_chars += len(record.before) + len(record.after)
+        if len(self.sample) < SAMPLE_DELTAS and self._sample_chars < SAMPLE_CHARS:
+            self.sample.append(record)
+        if wanted := [name for name in record.changed_fields if 0 < self.fields[name] <= _EXAMPLES]:
+            before, after = parse(record.before.encode()), parse(record.after.encode())
+            for name in wanted:
+                old, new = _excerpts(values_at(before, name), values_at(after, name))
+                example = Example(key=record.key, before=old, after=new)
+                self.values.setdefault(name, []).append(example)
+
+
+def row_mark(record: DeltaRecord | Quarantined) -> bytes:
+    """Hash a row's key and content, by which an approval knows it again."""
+    if isinstance(record, Quarantined):
+        text = record.raw
+    else:
+        text = record.key_bytes + (record.fingerprint or "").encode()
+    return blake2b(text, digest_size=12).hexdigest().encode()
+
+
+def _excerpts(old: bytes, new: bytes) -> list[str | None]:
+    """Give two JSON lists' items as text. Long ones begin shortly before they differ."""
+    texts = [listed[1:-1].decode() for listed in (old, new)]
+    same = next((at for at, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0)
+    start = same - 40 if same > _VALUE_CHARS - 40 else 0
+    end = start + _VALUE_CHARS
+    return ["…" * (start > 0) + text[start:end] + "…" * (len(text) > end) or None for text in texts]

@@ -1,24 +1,37 @@
 """Change storms: polls in which nearly every row changes, and what is behind them."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from streams.core.protocol.records import Counts, DeltaRecord
 from streams.core.rows.canonical import decoders, encode, parse
-from streams.core.rows.paths import locate
+from streams.core.rows.instants import read_instant
+from streams.core.rows.paths import listed, locate, named
 from streams.core.rows.policy import CompiledPolicy, Policy
 
 NEARLY_ALL = 0.9
+SAMPLE_DELTAS = 100
+SAMPLE_CHARS = 8 << 20
+"""An explanation looks at no more deltas than this, nor goes on past this much of their rows."""
 _ROWS_MIN = 5
+_NOISE = re.compile(
+    r"\b(e ?tag|nonce|(request|trace|export|run|batch) id|last (seen|checked|synced)|as of"
+    r"|(fetch|retriev|scrap|export|generat|extract|download|load|sync|poll|ingest)ed)\b"
+)
+_POSITIONAL = re.compile(
+    r"(.* )?(object ?id|ogc fid|fid|oid|row ?(id|num|number|no)|index|unnamed 0)|column 1|row|"
+)
 _FIELDS_SHOWN = 8
 Setting = Literal["ignore", "unordered", "numbers", "timestamps"]
 _RESPELLINGS: tuple[Setting, ...] = ("unordered", "numbers", "timestamps")
 Pair = tuple[bytes, bytes]
 """One field's values in two versions of a row, each as a JSON list. An empty one is absence."""
 _ABSENT = b"[]"
+_EMPTY = (_ABSENT, b"[null]", b'[""]')
 _decode = decoders(Any)[1]  # not `parse`: the list makes a value one level deeper than a row may be
 
 
@@ -50,37 +63,60 @@ def explain(
         share = counts.new / (counts.new + counts.changed + counts.unchanged)
         message = (
             f"{share:.0%} new, and {counts.deleted + counts.missing:,} known keys are gone: the "
-            f"key {_named(key)} seems to change from poll to poll. `streams init OLD NEW` finds "
+            f"key {named(key)} seems to change from poll to poll. `streams init OLD NEW` finds "
             "a stable one in two exports, and `streams epoch new` moves the feed to it"
         )
         return Storm(kind="key", fields=list(key), message=message)
     if not _nearly_all_changed(counts):
         return None
     start = f"{counts.changed / (counts.changed + counts.unchanged):.0%} changed"
-    return _of_fields(start, counts.changed, policy, sample, held_back=False)
+    return _of_fields(start, counts.changed, policy, sample, None)
 
 
 def explain_held_back(
-    start: str, changed: int, policy: Policy, sample: Iterable[DeltaRecord]
+    start: str,
+    changed: int,
+    policy: Policy,
+    sample: Iterable[DeltaRecord],
+    renames: Mapping[str, str],
 ) -> str:
     """Go on from `start` to say which fields a held-back poll would change, and what to do."""
-    storm = _of_fields(start, changed, policy, sample, held_back=True)
+    storm = _of_fields(start, changed, policy, sample, renames)
     return storm.message if storm else start
 
 
 def _differences(
-    sample: Iterable[DeltaRecord],
+    sample: Iterable[DeltaRecord], paths: Sequence[str] = ()
 ) -> tuple[dict[str, list[Pair]], Counter[frozenset[str]]]:
-    """Each field's old and new values, and how often each set of fields changed together."""
+    """Give the old and new values of some fields, or of those that changed.
+
+    Also counts how often each set of fields changed together.
+    """
     pairs: defaultdict[str, list[Pair]] = defaultdict(list)
     shapes: Counter[frozenset[str]] = Counter()
+    room = SAMPLE_CHARS
     for delta in sample:
         if delta.before and delta.after:
             before, after = parse(delta.before.encode()), parse(delta.after.encode())
             shapes[frozenset(delta.changed_fields)] += 1
-            for path in delta.changed_fields:
+            for path in paths or delta.changed_fields:
                 pairs[path].append((values_at(before, path), values_at(after, path)))
+            if (room := room - len(delta.before) - len(delta.after)) < 0:
+                break
     return pairs, shapes
+
+
+def words_of(path: str) -> str:
+    """Give a field's own name as words in lower case."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.rpartition(".")[2])
+    return " ".join(re.findall(r"[^\W_]+", spaced.lower()))
+
+
+def is_noise(path: str, values: Sequence[str | None]) -> bool:
+    """Say whether a field looks like a stamp of the export, or like the row's position in it."""
+    words = words_of(path)
+    by_name = _NOISE.search(words) or _POSITIONAL.fullmatch(words)
+    return bool(by_name) or any(".fid-" in (text or "") for text in values[:5])
 
 
 def values_at(row: dict[str, Any], path: str) -> bytes:
@@ -112,9 +148,38 @@ def setting_line(setting: str, names: Iterable[str]) -> str:
     return f"{setting} = [{', '.join(map(toml_text, names))}]"
 
 
+def renamed(sample: Iterable[DeltaRecord], lost: list[str], added: Sequence[str]) -> dict[str, str]:
+    """Give, for each lost field whose values an added one has, the name of that one."""
+    return _find_renames(lost, added, _differences(sample, [*lost, *added[:SAMPLE_DELTAS]])[0])
+
+
+def rename_advice(new_names: Mapping[str, str], renames: Mapping[str, str]) -> str:
+    """Say how to give fields their old names back, beside the feed's other `renames`."""
+    wanted = {**renames, **{new: old for old, new in new_names.items()}}
+    entries = (
+        f"{name if re.fullmatch('[A-Za-z0-9_-]+', name) else toml_text(name)} = {toml_text(old)}"
+        for name, old in wanted.items()
+    )
+    events = listed([f"`{old}` was renamed to `{new}`" for old, new in new_names.items()])
+    line = f"rename = {{ {', '.join(entries)} }}"
+    return f"{events}. To keep the old name, put under [transform]: {line}"
+
+
+def respelling_advice(fields: list[str], sample: Iterable[DeltaRecord], policy: Policy) -> str:
+    """Say under which setting these fields' changes would be none, if there is one."""
+    pairs, _ = _differences(sample, fields)
+    advice = _advice([path for path in fields if path in pairs], pairs, policy, ignorable=[])
+    return advice[:1].upper() + advice[1:]
+
+
 def _of_fields(
-    start: str, changed: int, policy: Policy, sample: Iterable[DeltaRecord], *, held_back: bool
+    start: str,
+    changed: int,
+    policy: Policy,
+    sample: Iterable[DeltaRecord],
+    renames: Mapping[str, str] | None,
 ) -> Storm | None:
+    """`renames` are given for a poll that is held back, and that can still be put right."""
     pairs, shapes = _differences(sample)
     if not pairs:
         return None
@@ -123,57 +188,77 @@ def _of_fields(
     fields = sorted(path for path in pairs if len(pairs[path]) >= NEARLY_ALL * sampled)
     if not fields:
         fields = sorted(pairs, key=lambda path: -len(pairs[path]))[:3]
-        message = f"{start}, in no one field; most often in {_named(fields)}{basis}"
+        message = f"{start}, in no one field; most often in {named(fields)}{basis}"
         return Storm(kind="fields", fields=fields, message=message)
     added = [path for path in fields if all(old == _ABSENT for old, _ in pairs[path])]
     dropped = [path for path in fields if all(new == _ABSENT for _, new in pairs[path])]
     if added or dropped:
-        once = ". Later polls will not repeat this"
-        end = f"; {_advice(fields, pairs, policy)}" if held_back else once
-        message = f"{start}: {_reshaping(added, dropped, pairs)}{end}"
-        return Storm(kind="columns", fields=sorted(added + dropped), message=message)
+        new_names = _find_renames(dropped, added, pairs)
+        plainly_new = [path for path in added if path not in new_names.values()]
+        events = [f"`{old}` was renamed to `{new}`" for old, new in new_names.items()]
+        others = [f"`{path}` was added" for path in plainly_new]
+        others += [f"`{path}` was dropped" for path in dropped if path not in new_names]
+        if renames is None:
+            told = f"{listed(events + others)}. Later polls will not repeat this"
+        else:
+            others += [f"`{path}` changed" for path in fields if path not in added + dropped]
+            advice = _advice(
+                [path for path in fields if path not in dropped], pairs, policy, plainly_new
+            )
+            steps = [listed(others), advice, new_names and rename_advice(new_names, renames)]
+            told = "; ".join(step for step in steps if step)
+        return Storm(
+            kind="columns", fields=sorted(added + dropped), message=f"{start}: the column {told}"
+        )
     only = sum(count for shape, count in shapes.items() if shape <= set(fields))
     share = "all" if only == sampled else f"{only / sampled:.0%} of them"
-    message = f"{start}, {share} only in {_named(fields)}{basis}: {_advice(fields, pairs, policy)}"
-    return Storm(kind="fields", fields=fields, message=message)
+    stamps = [path for path in fields if renames is None and _is_stamp(path, pairs[path])]
+    message = f"{start}, {share} only in {named(fields)}{basis}"
+    advice = _advice(fields, pairs, policy, stamps)
+    return Storm(
+        kind="fields", fields=fields, message=f"{message}: {advice}" if advice else message
+    )
 
 
-def _reshaping(added: list[str], dropped: list[str], pairs: dict[str, list[Pair]]) -> str:
-    renamed: dict[str, str] = {}
-    for old_name in dropped:
-        was = Counter(old for old, _ in pairs[old_name])
-        for new_name in (name for name in added if name not in renamed.values()):
-            kept = was & Counter(new for _, new in pairs[new_name])
-            if kept.total() > was.total() / 2:
-                renamed[old_name] = new_name
-                break
-    events = [f"`{old}` was renamed to `{new}`" for old, new in renamed.items()]
-    events += [f"`{name}` was added" for name in added if name not in renamed.values()]
-    events += [f"`{name}` was dropped" for name in dropped if name not in renamed]
-    return "the column " + _listed(events)
+def _is_stamp(path: str, pairs: list[Pair]) -> bool:
+    """Say whether a field tells of the export and not of the row, by its name or as one time."""
+    values = [new[1:-1].decode().strip('"') for _, new in pairs]
+    is_one_time = len(set(values)) == 1 and ":" in values[0] and read_instant(values[0], "dmy")
+    return bool(is_one_time) or is_noise(path, values)
 
 
-def _advice(fields: list[str], pairs: dict[str, list[Pair]], policy: Policy) -> str:
-    by_setting = defaultdict(list)
-    for path in fields:
-        by_setting[quieting(pairs[path], policy)].append(path)
+def _find_renames(
+    lost: list[str], added: Sequence[str], pairs: dict[str, list[Pair]]
+) -> dict[str, str]:
+    new_names: dict[str, str] = {}
+    for old_name in lost:
+        was = Counter(old for old, _ in pairs.get(old_name, ()) if old not in _EMPTY)
+        kept = {
+            name: (was & Counter(new for _, new in pairs.get(name, ()))).total()
+            for name in added
+            if name not in new_names.values()
+        }
+        if kept and kept[best := max(kept, key=kept.__getitem__)] > was.total() / 2:
+            new_names[old_name] = best
+    return new_names
+
+
+def _advice(
+    fields: list[str], pairs: dict[str, list[Pair]], policy: Policy, ignorable: list[str]
+) -> str:
+    """Give the settings that would quiet these fields. Only the `ignorable` may be left out."""
     if len(fields) > _FIELDS_SHOWN:
         return "check that the source and the key are the ones you mean"
+    by_setting = defaultdict(list)
+    for path in fields:
+        if (setting := quieting(pairs[path], policy)) != "ignore" or path in ignorable:
+            by_setting[setting].append(path)
     steps = []
     for setting, paths in by_setting.items():
-        them = _named(paths) if len(by_setting) > 1 else "it" if len(paths) == 1 else "them"
+        them = named(paths) if len(paths) < len(fields) else "it" if len(paths) == 1 else "them"
         if setting == "ignore" and policy.only:
             steps.append(f"leave {them} out of `only` under [policy]")
         else:
             line = setting_line(setting, [*getattr(policy, setting), *paths])
             steps.append(f"add {them} to `{setting}` under [policy]: {line}")
-    return "if that is noise, " + "; ".join(steps)
-
-
-def _named(names: Iterable[str]) -> str:
-    return _listed([f"`{name}`" for name in names])
-
-
-def _listed(items: list[str]) -> str:
-    more = len(items) - _FIELDS_SHOWN
-    return ", ".join(items[:_FIELDS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return "if that is noise, " + "; ".join(steps) if steps else ""

@@ -63,3 +63,13 @@ def project(node: Any, paths: Iterable[str]) -> Any:
         if name not in kept and (part := project(node[name], inner)) != {}:
             kept[name] = part
     return kept
+
+
+def listed(items: list[str], most: int = 8) -> str:
+    """Join some items for a message, and count those that are too many."""
+    more = len(items) - most
+    return ", ".join(items[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def named(paths: Iterable[str]) -> str:
+    return listed([f"`{path}`" for path in paths])

@@ -1,10 +1,13 @@
 """The steps of `[transform]` that need no outside world. Each changes a decoded row in place."""
 
 import hmac
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
+
+import msgspec
 
 from streams.core.errors import BadRow
 from streams.core.rows.canonical import encode, encode_exact, number_text, parse
@@ -13,6 +16,9 @@ from streams.core.rows.paths import EACH, locate
 Row = dict[str, Any]
 LEFT_OUT = "_left_out_by_where"
 """Marks a cursor feed's row that no longer passes `where`, and so deletes its key."""
+decode_spelled = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.encode())).decode
+"""JSON, with its numbers as they are spelled."""
+_MASK = re.compile("[0-9a-f]{64}")
 
 
 def rename(row: Row, names: Mapping[str, str]) -> None:
@@ -110,6 +116,21 @@ def private_places(node: Any, path: str) -> Iterator[tuple[Any, Any]]:
                 yield node, name
             elif path.startswith(prefix := "*." if path.startswith("*.") else plain + "."):
                 yield from private_places(node[name], path.removeprefix(prefix))
+
+
+def without_private(stored: bytes, dropped: Sequence[str], masks: Sequence[str]) -> bytes:
+    """Take from a stored row the values that `drop` and `mask` now hide, if it has any."""
+    if not (dropped or masks):
+        return stored
+    row, had_any = decode_spelled(stored), False
+    for path in (*dropped, *masks):
+        for container, index in private_places(row, path):
+            value = container[index]
+            is_hidden = value in (None, "") or (type(value) is str and _MASK.fullmatch(value))
+            if path in dropped or not is_hidden:
+                del container[index]
+                had_any = True
+    return encode_exact(row) if had_any else stored
 
 
 def folded(name: str) -> str:

@@ -28,6 +28,8 @@ class ReadRequest:
     """The names of a table's columns, as they were first seen. Its reader adds new ones."""
     memory: SourceMemory = field(default_factory=SourceMemory)
     """What else the scope's reader has learned. It adds to this too."""
+    unmatched: set[str] = field(default_factory=set)
+    """The names under `drop` and `mask` that no row has had. The transform takes out the others."""
     days: dict[str, str] = field(default_factory=dict)
     """The first and last day of the feed's window, as `from` and `to`."""
 

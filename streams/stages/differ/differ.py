@@ -143,7 +143,8 @@ class Differ:
         """
         (poll, outcome, reason), end = closing, marker.message
         if isinstance(end, End) and outcome == "finished" and not poll.begin.cursor:
-            yield from self._delete_unseen(poll, marker, end)
+            if end.deletes_allowed or end.reason is not None:  # or else its source is partial
+                yield from self._delete_unseen(poll, marker, end)
             if not poll.counts.missing:
                 reason = None
             elif end.deletes_allowed:

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain, islice
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -23,6 +24,8 @@ from streams.core.protocol.messages import (
 from streams.core.protocol.records import PartitionId, Report
 from streams.service.deadline import Background, Deadline
 from streams.stages.differ.differ import Differ
+
+_PAGE_ROWS = 200
 
 
 class PollStore(Protocol):
@@ -111,6 +114,12 @@ class InProcessPoll:
     def live_keys(self) -> Iterator[list[bytes]]:
         self.flush()
         return live_keys(self._store.state.segments(self._begin.scope))
+
+    def known_rows(self) -> Iterator[dict[bytes, bytes]]:
+        keys = chain.from_iterable(self.live_keys())
+        while page := list(islice(keys, _PAGE_ROWS)):
+            entries = zip(page, self._store.state.entries(self._begin.scope, page), strict=True)
+            yield {key: entry.row for key, entry in entries if entry and entry.row}
 
     def _mark(self, message: Begin | End) -> None:
         self.flush()

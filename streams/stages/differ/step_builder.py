@@ -15,6 +15,7 @@ from streams.core.protocol.messages import Rows, Stamp, Undecodable, runs_of_dis
 from streams.core.protocol.records import PartitionId, key_row
 from streams.core.rows.instants import Rank, is_ahead, rank
 from streams.core.rows.keys import KEYLESS
+from streams.core.rows.reshaping import without_private
 from streams.stages.differ.open_poll import Block, OpenPoll
 
 _YEAR_SECONDS = 365 * 86_400
@@ -220,6 +221,10 @@ class StepBuilder:
         nothing = [None] * len(keys)
         befores = [entry.row for entry in entries]
         seqs = [None if entry.row is None else entry.seq for entry in entries]
+        if poll.begin.dropped or poll.begin.masked:
+            hidden, stored = (poll.begin.dropped, poll.begin.masked), befores
+            befores = [row and without_private(row, *hidden) for row in stored]
+            seqs = seqs if befores == stored else [None] * len(keys)
         return DeltaBatch(
             origin=poll.origin,
             first_seq=self.seq + 1,

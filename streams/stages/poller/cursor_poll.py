@@ -1,9 +1,13 @@
 """A poll that reads what lies beyond a cursor, and chooses where the next one goes on."""
 
+import re
 import time
 from collections.abc import Container, Iterator
+from contextlib import closing
 from dataclasses import replace
+from datetime import date
 from decimal import Decimal
+from math import ceil
 
 from streams.core.errors import BadRow
 from streams.core.protocol.messages import Rows, Stamp
@@ -11,14 +15,38 @@ from streams.core.rows.instants import NUMBER, TIME, Rank, is_ahead, per_second,
 from streams.feed.source_settings import Cursor
 from streams.sources.formats.items import PageEnd
 from streams.stages.poller.batcher import Batch, RowBatcher
+from streams.stages.poller.guard.breaker import Breaker, Event
+from streams.stages.poller.guard.column_watch import ColumnWatch
 from streams.stages.poller.guard.origin import is_elsewhere
 from streams.stages.poller.poll import Poll
 from streams.stages.poller.snapshot_log import PollWriter
-from streams.store.tables.scopes import Memory, ScopeRecord
+from streams.store.tables.reviews import Approved
+from streams.store.tables.scopes import Baseline, ScopeRecord
 
 LOOKBACK_SECONDS = 60
+RECHECKED_SECONDS = 2 * 86_400
+_YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d\d)\2(\d\d)", re.ASCII)
 _UNIX_TIMES = range(10**9, 2**32)
 _STEPS = 1000
+
+
+def _is_time(kind: int, value: Decimal, settings: Cursor) -> bool:
+    """Say whether an `order` value is a time. A number may be one by its size."""
+    if kind != NUMBER or settings.lookback_amount is not None:
+        return kind == TIME or (kind == NUMBER and settings.counts_time)
+    return _UNIX_TIMES.start <= value / per_second(value) < _UNIX_TIMES.stop
+
+
+def set_back(cursor: str, settings: Cursor, date_order: str | None) -> str | None:
+    """Give the cursor for a recheck: an earlier one in the same spelling, or `start`."""
+    seconds = max(RECHECKED_SECONDS, 2 * (settings.recheck_seconds or 0))
+    ranked, earlier = rank(cursor, date_order or "dmy"), None
+    if ranked[0] == TIME and (day := _YEAR_FIRST.match(cursor)):
+        days = date(int(day[1]), int(day[3]), int(day[4])).toordinal() - ceil(seconds / 86_400)
+        earlier = date.fromordinal(max(days, 1)).isoformat().replace("-", day[2]) + cursor[10:]
+    elif ranked[0] == NUMBER and _is_time(NUMBER, value := value_of(ranked), settings):
+        earlier = f"{value - ceil(seconds) * per_second(value):f}"
+    return max(settings.start, earlier, key=lambda order: rank(order, date_order or "dmy"))
 
 
 class Bookmark:
@@ -42,6 +70,14 @@ class Bookmark:
         self._newest: Decimal | None = None
         self._kind = NUMBER
         self.ascending = True
+
+    @property
+    def can_be_set_back(self) -> bool:
+        """Whether the cursor is an `order` value, and is a time unless rechecks are asked for."""
+        if self._token is not None or self._newest is None:
+            return False
+        is_asked = self._settings.recheck_every is not True
+        return is_asked or _is_time(self._kind, self._newest, self._settings)
 
     def watch(self, rows: Rows) -> None:
         for stamp in rows.stamps.values():
@@ -86,8 +122,7 @@ class Bookmark:
             seconds = LOOKBACK_SECONDS if lookback is None else Decimal(lookback)
             return min(newest, self._now * unit) - seconds * unit
         if lookback is None:  # if it is no Unix time after all, a few more rows are read again
-            is_like_a_time = _UNIX_TIMES.start <= newest / unit < _UNIX_TIMES.stop
-            return newest - LOOKBACK_SECONDS * unit * is_like_a_time
+            return newest - LOOKBACK_SECONDS * unit * _is_time(self._kind, newest, settings)
         return newest - Decimal(lookback)
 
     def _thin_out(self) -> None:
@@ -158,20 +193,20 @@ class CursorPoll(Poll):
         stored = rank(start, date_order or "dmy")
         absurd = is_ahead(stored, now, counts_time=settings.counts_time)
         if self._options.rewind or absurd or is_elsewhere(self._memory.origin, self._poller.origin):
-            start = settings.start
-        self._memory = Memory(
-            cursor=start,
-            origin=self._poller.origin,
-            spellings=self._memory.spellings,
-            source=self._memory.source,
-        )
+            start, self._memory.rechecked_at = settings.start, None
+        memory = self._memory
+        memory.cursor, memory.origin = start, self._poller.origin
+        memory.baseline, memory.candidate, memory.validators = Baseline(), None, {}
+        period, last = settings.recheck_seconds, memory.rechecked_at
+        rechecks = period is not None and last is not None and abs(now - last) >= period
+        asked = set_back(start, settings, date_order) if rechecks and start else start
         parking = Parking(self._record, date_order, self._kept_out.erased)
         bookmark = Bookmark(settings, start, date_order, now)
         is_sorted = settings.sorted or self._poller.source.is_sorted
         for batch in self._batcher.from_storage(parking.due(self._batcher, self._held)):
             self._deliver(writer, parking, batch)
-        items = self._poller.source.read(replace(self._reading, cursor=start))
-        for event in self._batcher.from_source(items):
+        columns = self._column_watch(writer, expects=False)
+        for event in self._events(writer, asked, columns):
             if isinstance(event, Batch):
                 set_future_rows_aside(event.rows, settings, date_order, now)
                 self._deliver(writer, parking, event)
@@ -181,8 +216,27 @@ class CursorPoll(Poll):
             token = event.cursor if isinstance(event, PageEnd) else None
             if isinstance(event, PageEnd) or not bookmark.ascending:
                 self._store(bookmark.after_page(token, is_sorted=is_sorted))
+        if self._polled.outcome == "held_back":
+            return self._polled.reason
         self._store(bookmark.at_end())
+        if rechecks or (last is None and bookmark.can_be_set_back):
+            memory.rechecked_at = now
+        self._reviews.settle(changes=None)
+        self._accept_columns(columns, is_whole=False)
         return None
+
+    def _events(
+        self, writer: PollWriter, cursor: str | None, watch: ColumnWatch
+    ) -> Iterator[Event]:
+        """Yield the source's batches and notices, unless the poll is held back."""
+        items = self._poller.source.read(replace(self._reading, cursor=cursor))
+        with closing(Breaker(self._feed, self._begin, self._reading, watch)) as breaker:
+            for event in self._batcher.from_source(items):
+                yield from breaker.pass_on(event)
+                self._reading.check()
+            approved = self._reviews.approved("changes") or Approved()
+            if not self._is_held_back(breaker.judge(writer, None, approved)):
+                yield from breaker.release()
 
     def _deliver(self, writer: PollWriter, parking: Parking, batch: Batch) -> None:
         self._send(writer, batch.rows)

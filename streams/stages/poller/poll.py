@@ -5,21 +5,26 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
 
 from streams.core.errors import PollFailed, SettingsError
+from streams.core.guard import rules
 from streams.core.protocol.messages import Begin, Ending, Forecast, Rows
 from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy
+from streams.core.rows.reshaping import folded
 from streams.sources.formats.items import ReadRequest
 from streams.stages.poller.batcher import RowBatcher
-from streams.stages.poller.guard.spool import Spool
-from streams.stages.poller.guard.withheld import WithheldDeletes
+from streams.stages.poller.guard.breaker import HeldBack, draw_columns
+from streams.stages.poller.guard.column_watch import ColumnWatch
 from streams.stages.poller.kept_out import KeptOut, legal_holds
 from streams.stages.poller.snapshot_log import PollWriter
-from streams.store.ledger import findings
+from streams.stages.poller.transform import check_mask_key
+from streams.store.ledger import decisions, findings
 from streams.store.tables.reviews import ScopeReviews
-from streams.store.tables.scopes import Memory, ScopeRecord
+from streams.store.tables.scopes import COLUMNS_CHANGED, Memory, ScopeRecord
 
 if TYPE_CHECKING:
     from streams.stages.poller.poller import Poller
@@ -33,6 +38,8 @@ class PollOptions:
     """What the user asks of a poll."""
 
     allow_deletes: bool = False
+    breaker: Literal["on", "warn", "off"] = "on"
+    """Whether a poll is held back, is only noted to be, or is judged as under `allow_deletes`."""
     rewind: bool = False
     """Read a cursor feed from its start, and ask for no 304."""
     progress: Callable[[int], None] | None = None
@@ -60,6 +67,8 @@ class Polled:
     """How many rows were left unread, in a file whose bytes had not changed."""
     reason: str | None = None
     """Why it failed, or why known keys that it lacks may not be deleted."""
+    note: str | None = None
+    """What was let pass: a change of columns in the past, or what would hold a dry run back."""
 
 
 class Poll:
@@ -110,7 +119,8 @@ class Poll:
         self._memory = remembered or Memory()
         self._memory.emptied_by = None
         self._reviews = ScopeReviews(poller.database, poller.epoch, scope)
-        self._withheld = WithheldDeletes(self._reviews, self._begin)
+        self._name_hidden_fields()
+        self._is_partial = False
         self._forecast: Forecast | None = None
         self._reading = replace(
             self._reading, spellings=self._memory.spellings, memory=self._memory.source
@@ -133,13 +143,17 @@ class Poll:
             try:
                 if self._no_holds:
                     raise self._no_holds
+                if not self._options.remove:
+                    check_mask_key(self._poller.database, self._feed)
                 withheld = self._read(writer)
             except (PollFailed, SettingsError) as error:
                 polled.outcome = "failed"
                 polled.reason = withheld = str(error)[:REASON_CHARS_MAX]
                 wrong_settings = error if isinstance(error, SettingsError) else None
             self._memory.source.upgraded &= polled.outcome != "finished"
-            deletes_allowed = polled.outcome == "finished" and not withheld
+            deletes_allowed = polled.outcome == "finished" and not (withheld or self._is_partial)
+            if deletes_allowed or self._memory.masked is None:
+                self._memory.masked = self._masked
             writer.end(polled.outcome, deletes_allowed, withheld, polled.unchanged, self._forecast)
         try:
             self._record.save(self._memory, settled=True)
@@ -155,7 +169,44 @@ class Poll:
         """Send the rows, and say why deletes are withheld, if they are."""
         raise NotImplementedError
 
-    def _send(self, writer: PollWriter | Spool, rows: Rows) -> None:
+    def _name_hidden_fields(self) -> None:
+        """Tell the differ what to keep out of `before`. A new mask's stored values are all raw."""
+        transform, earlier = self._feed.transform, self._memory.masked
+        dropped = list(map(folded, transform.drop if transform else ()))
+        self._masked = list(map(folded, transform.mask if transform else ()))
+        self._reading.unmatched.update(dropped, self._masked)
+        dropped += [path for path in self._masked if earlier is not None and path not in earlier]
+        self._begin = msgspec.structs.replace(self._begin, dropped=dropped, masked=self._masked)
+
+    def _column_watch(self, writer: PollWriter, *, expects: bool) -> ColumnWatch:
+        is_needed = expects or self._reading.unmatched
+        if is_needed and self._memory.source.upgraded and not self._memory.columns:
+            draw_columns(self._feed, self._begin, self._memory, writer)
+        return ColumnWatch(self._feed, self._begin.scope, self._memory, expects=expects)
+
+    def _is_held_back(self, held: HeldBack | None) -> bool:
+        """Carry out the breaker's verdict."""
+        if held is None:
+            return False
+        reason = held.review.reason[:REASON_CHARS_MAX]
+        if self._options.breaker == "warn" and held.review.rule != rules.unhidden_field.__name__:
+            self._polled.note = f"it would be held back: {reason}"
+            return False
+        self._reviews.store(held.review, held.deletes, held.marks)
+        self._reviews.settle(changes=held.review)
+        self._polled.outcome, self._polled.reason = "held_back", reason
+        return True
+
+    def _accept_columns(self, watch: ColumnWatch, *, is_whole: bool) -> None:
+        begin = self._begin
+        if changes := watch.accept(begin.polled_at, is_whole=is_whole):
+            poll = {"epoch": begin.epoch, "poll_id": begin.poll_id, "polled_at": begin.polled_at}
+            detail, database = poll | msgspec.to_builtins(changes), self._poller.database
+            decisions.record(database, begin.feed, COLUMNS_CHANGED, detail, subject=begin.scope)
+            if self._options.at:
+                self._polled.note = f"the columns changed: {changes}"
+
+    def _send(self, writer: PollWriter, rows: Rows) -> None:
         if rows.keys:
             writer.send(rows)
             self._polled.rows += len(rows.keys)
@@ -169,6 +220,5 @@ class RemovalPoll(Poll):
 
     def _read(self, writer: PollWriter) -> str | None:
         self._memory = Memory(emptied_by=self._polled.poll_id)
-        self._reviews.settle("deletes", None)
-        self._reviews.settle("changes", None)
+        self._reviews.settle(deletes=None, changes=None)
         return None

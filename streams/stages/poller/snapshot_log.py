@@ -9,7 +9,21 @@ from streams.core.protocol.messages import Begin, Ending, Forecast, Rows
 from streams.service.deadline import Deadline
 
 
-class PollWriter(Protocol):
+class KnownKeys(Protocol):
+    def live_keys(self) -> Iterator[list[bytes]]:
+        """The scope's keys in the differ's state at the begin marker, or `Unavailable`."""
+
+
+class Rehearser(KnownKeys, Protocol):
+    """A dry run of one poll."""
+
+    def send(self, rows: Rows) -> None: ...
+
+    def known_rows(self) -> Iterator[dict[bytes, bytes]]:
+        """The last row of each of those keys, in pages."""
+
+
+class PollWriter(KnownKeys, Protocol):
     """One poll, whose begin marker is acknowledged."""
 
     def send(self, rows: Rows) -> None:
@@ -23,7 +37,7 @@ class PollWriter(Protocol):
 
     def dry_run(
         self, watch: Callable[[Step], None], patience: Deadline
-    ) -> AbstractContextManager["PollWriter"]:
+    ) -> AbstractContextManager[Rehearser]:
         """A second writer, whose steps are only watched. It raises `Unavailable` if the differ's
         state does not reach the begin marker in time."""
 
@@ -35,10 +49,10 @@ class PollWriter(Protocol):
         unchanged: int = 0,
         forecast: Forecast | None = None,
     ) -> None:
-        """Flush, and only then write the end marker. `unchanged` rows were not even read."""
+        """Flush, and only then write the end marker. `unchanged` rows were not even read.
 
-    def live_keys(self) -> Iterator[list[bytes]]:
-        """The scope's keys in the differ's state at the begin marker, or `Unavailable`."""
+        A snapshot that may not delete, and gives no `reason`, says nothing of the keys it lacks.
+        """
 
 
 class SnapshotLog(Protocol):

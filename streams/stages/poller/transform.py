@@ -24,11 +24,14 @@ from streams.sources.formats.blocks import BLOCK_ROWS, RowBlock, Unreadable, in_
 from streams.sources.formats.items import Item, ReadRequest
 from streams.sources.formats.values import to_json
 from streams.sources.python import UserFunction
+from streams.store.db.database import Database
+from streams.store.ledger import decisions
 
+MASK_KEY_SET = "mask_key.set"
 YIELDED_ROWS_MAX = 100_000
 _NOT_RESHAPED = b"before [transform]: "
 """Keeps a row that failed here from being taken, by `reprocess` say, for a reshaped one."""
-_decode = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.encode())).decode
+_decode = reshaping.decode_spelled
 _encode = msgspec.json.Encoder().encode
 
 _Reshaped = tuple[int, bytes] | Unreadable
@@ -37,6 +40,37 @@ _Reshaped = tuple[int, bytes] | Unreadable
 def mask_key(feed: Feed) -> bytes:
     template = feed.transform and feed.transform.mask_key
     return Secrets(feed.folder).fill(template or "").encode(errors="surrogateescape")
+
+
+def check_mask_key(database: Database, feed: Feed) -> None:
+    """Refuse another key than the feed's masks were made with. The first one is chained."""
+    if not (feed.transform and feed.transform.mask):
+        return
+    ours = _key_check(feed)
+    decisions.record_once(database, feed.name, MASK_KEY_SET, "", ours)
+    last = decisions.latest(database, feed.name, MASK_KEY_SET)
+    if last and last.statement.detail != ours:
+        raise SettingsError(
+            f"{feed.name}: `mask_key` is not the key that its rows were masked with, so every "
+            "masked value would change. Put the old key back, or confirm the new one with "
+            "`streams feed rekey`"
+        )
+
+
+def confirm_mask_key(database: Database, feed: Feed, reason: str) -> bool:
+    """Chain the decision to mask with the present key. Returns False if that is in use already."""
+    if not (feed.transform and feed.transform.mask):
+        raise SettingsError(f"{feed.name} has no `mask` under [transform]")
+    ours, last = _key_check(feed), decisions.latest(database, feed.name, MASK_KEY_SET)
+    if last and last.statement.detail == ours:
+        return False
+    decisions.record(database, feed.name, MASK_KEY_SET, ours, reason=reason)
+    return True
+
+
+def _key_check(feed: Feed) -> dict[str, str]:
+    """Tell one key from another, and give away no more of it than a masked value does."""
+    return {"check": hmac.digest(mask_key(feed), b"mask_key/1", "sha256").hex()[:16]}
 
 
 def transform_id(feed: Feed, poll_id: str) -> str:
@@ -77,7 +111,9 @@ class Transform:
             if isinstance(item, RowBlock):
                 if self._settings.hides and reading.spellings:
                     self._hide_twins(item, reading.spellings)
-                yield from in_blocks(self._in_time(self._of_block(item), reading))
+                for reshaped in in_blocks(self._in_time(self._of_block(item), reading)):
+                    reading.unmatched.intersection_update(self._unmet)
+                    yield reshaped
             else:
                 yield self._concealed(item) if isinstance(item, Unreadable) else item
         if self._unmet and self._has_rows and not self._feed.cursor:

@@ -5,12 +5,17 @@ to `approved`, so that a poll in between cannot change what is approved. The app
 first poll that finishes after it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal
+from hashlib import sha256
+from itertools import chain, takewhile
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from streams.core.guard.mass_change import Example
+from streams.core.guard.rules import Verdict
+from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import identity
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
@@ -18,16 +23,9 @@ from streams.store.ledger.epochs import Epoch
 Kind = Literal["deletes", "changes"]
 State = Literal["waiting", "shown", "approved"]
 CHUNK_KEYS = 1000
+_KEY_CHUNKS, _MARK_CHUNKS = range(2**31), range(-1, -(2**31), -1)
 _ID_CHARS = 16
 _AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
-
-
-class Example(msgspec.Struct, frozen=True, kw_only=True):
-    """One field of one row that would change. Each value is JSON, cut short; None is absence."""
-
-    key: dict[str, str]
-    before: str | None
-    after: str | None
 
 
 class Review(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,10 +60,36 @@ class Review(msgspec.Struct, frozen=True, kw_only=True):
     added_fields: list[str] = []
     """The fields that the scope has not had."""
 
+    @classmethod
+    def of(
+        cls, begin: Begin, kind: Kind, verdict: Verdict, released: Iterable[bytes], **shown: Any
+    ) -> "Review":
+        """Make a poll's review, named by the keys, rows or fields that it would release."""
+        return cls(
+            kind=kind,
+            scope=begin.scope,
+            id=sha256(b"\n".join(released)).hexdigest(),
+            rule=verdict.rule,
+            reason=verdict.reason,
+            poll_id=begin.poll_id,
+            polled_at=begin.polled_at,
+            **shown,
+        )
+
     @property
     def deletes(self) -> int:
         """How many keys are stored with it, for an approval to delete."""
         return self.count if self.kind == "deletes" else self.deleted
+
+
+class Approved(NamedTuple):
+    """What an approval releases."""
+
+    keys: Sequence[bytes] = ()
+    """To delete, if they are still missing."""
+    marks: Collection[bytes] = ()
+    """Of the rows to publish, each a hash of its key and content."""
+    fields: Sequence[str] = ()
 
 
 _decode = msgspec.json.Decoder(Review).decode
@@ -149,47 +173,58 @@ def key_chunk(database: Database, epoch: Epoch, review: Review, number: int) -> 
 
 
 class ScopeReviews:
-    """One scope's reviews, for the length of one poll. Most polls only find that there are none."""
+    """One scope's reviews, as a poll finds them at its end. Most polls find that there are none."""
 
     def __init__(self, database: Database, epoch: Epoch, scope: str) -> None:
         self._database = database
         self._epoch = epoch
         self._where = (epoch.feed, epoch.number, scope)
-        rows = database.query(
-            f"SELECT kind, state, record FROM reviews WHERE {_AT_SCOPE}", *self._where
-        )
-        self._found = {(kind, state): _decode(text) for kind, state, text in rows}
 
-    def approved(self, kind: Kind) -> Review | None:
-        return self._found.get((kind, "approved"))
+    def has_approval(self) -> bool:
+        return any(state == "approved" for _, state in self._read())
 
-    def approved_keys(self) -> Iterator[list[bytes]]:
-        if review := self.approved("deletes"):
-            for number in range(-(-review.count // CHUNK_KEYS)):
-                yield key_chunk(self._database, self._epoch, review, number)
+    def approved(self, kind: Kind) -> Approved | None:
+        if (review := self._read().get((kind, "approved"))) is None:
+            return None
+        marks = set(self._lines(review, _MARK_CHUNKS))
+        return Approved(self._lines(review, _KEY_CHUNKS), marks, review.added_fields)
 
-    def store_keys(self, review: Review, keys: Sequence[bytes]) -> None:
-        """Store a review's sorted keys, unless the last poll withheld the same."""
-        if review.id not in (one.id for one in self._found.values()):
-            sql = "INSERT INTO review_keys VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-            for number, start in enumerate(range(0, len(keys), CHUNK_KEYS)):
-                chunk = b"\n".join(keys[start : start + CHUNK_KEYS])
+    def waiting_keys(self, rule: str) -> list[bytes]:
+        """List the keys whose deletes are withheld, if that is by this rule."""
+        review = self._read().get(("deletes", "waiting"))
+        return self._lines(review, _KEY_CHUNKS) if review and review.rule == rule else []
+
+    def store(self, review: Review, keys: Sequence[bytes], marks: Sequence[bytes] = ()) -> None:
+        """Store a review's sorted keys in chunks from 0 up, and its rows' marks from -1 down."""
+        if review.id in (one.id for one in self._read().values()):
+            return
+        sql = "INSERT INTO review_keys VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        for lines, numbers in ((keys, _KEY_CHUNKS), (marks, _MARK_CHUNKS)):
+            for number, start in zip(numbers, range(0, len(lines), CHUNK_KEYS), strict=False):
+                chunk = b"\n".join(lines[start : start + CHUNK_KEYS])
                 self._database.execute(sql, *self._where, review.id, number, chunk)
 
-    def settle(self, kind: Kind, waiting: Review | None) -> None:
-        """Record what waits after this poll, and use up the approval that it began with."""
-        database, epoch, used = self._database, self._epoch, self.approved(kind)
-        if not (waiting or used or (kind, "waiting") in self._found):
+    def settle(self, **waiting: Review | None) -> None:
+        """End every approval, and record what waits after this poll of each kind that is named."""
+        database, where = self._database, self._where
+        if not (any(waiting.values()) or self._read()):
             return
-        with locked(database, epoch):
-            remove(database, epoch, "approved", [used] if used else [])
-            if waiting:
-                put(database, epoch, "waiting", [waiting])
-            else:
-                # What was shown stays, or an approval would cover whatever is withheld next.
-                sql = f"DELETE FROM reviews WHERE {_AT_SCOPE} AND kind = ? AND state = 'waiting'"
-                database.execute(sql, *self._where, kind)
-            if kind == "deletes":
-                in_use = f"SELECT id FROM reviews WHERE {_AT_SCOPE}"
-                sql = f"DELETE FROM review_keys WHERE {_AT_SCOPE} AND id NOT IN ({in_use})"
-                database.execute(sql, *self._where, *self._where)
+        with locked(database, self._epoch):
+            # What was shown stays, or an approval would cover whatever is withheld next.
+            sql = f"DELETE FROM reviews WHERE {_AT_SCOPE} AND state = "
+            database.execute(sql + "'approved'", *where)
+            for kind in waiting:
+                database.execute(sql + "'waiting' AND kind = ?", *where, kind)
+            put(database, self._epoch, "waiting", filter(None, waiting.values()))
+            in_use = f"SELECT id FROM reviews WHERE {_AT_SCOPE}"
+            sql = f"DELETE FROM review_keys WHERE {_AT_SCOPE} AND id NOT IN ({in_use})"
+            database.execute(sql, *where, *where)
+
+    def _read(self) -> dict[tuple[Kind, State], Review]:
+        sql = f"SELECT kind, state, record FROM reviews WHERE {_AT_SCOPE}"
+        rows = self._database.query(sql, *self._where)
+        return {(kind, state): _decode(text) for kind, state, text in rows}
+
+    def _lines(self, review: Review, numbers: range) -> list[bytes]:
+        chunks = (key_chunk(self._database, self._epoch, review, number) for number in numbers)
+        return list(chain.from_iterable(takewhile(bool, chunks)))

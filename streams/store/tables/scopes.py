@@ -8,9 +8,10 @@ import msgspec
 from streams.core.errors import PollFailed
 from streams.core.guard.columns import Column
 from streams.core.guard.damage import Damage
-from streams.core.guard.deletes import EVERY_KEY, Sample
+from streams.core.guard.deletes import EVERY_KEY, Ending, Sample
 from streams.core.protocol.messages import Window
 from streams.core.source_memory import SourceMemory
+from streams.sources.formats.items import FileVersion
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
 
@@ -29,6 +30,10 @@ class Baseline(msgspec.Struct, frozen=True):
     damage: Damage | None = None
     last_key: int | None = None
     """A hash of the last row's key, if that row had its line end."""
+    ending: Ending | None = None
+    counts: list[str] = []
+    """The names under which the source gave its number of rows."""
+    parts: list[str] = []
 
     def __post_init__(self) -> None:
         if self.sample and self.sample.released_bound != EVERY_KEY:
@@ -64,10 +69,19 @@ class Memory(msgspec.Struct, kw_only=True):
     spellings: list[str] = []
     """The names of the source's columns, as they were first seen."""
     source: SourceMemory = msgspec.field(default_factory=SourceMemory)
-    compared: list[str] = []
-    """The fields of `only` under [policy] that some row has had."""
-    columns: dict[str, Column] | None = None
-    """By path. None until a poll has looked at the scope's rows."""
+    columns: dict[str, Column] = {}
+    """By path."""
+    columns_are_exact: bool = False
+    """Whether the last poll's columns were counted in every row."""
+    rows: int = 0
+    """About how many rows that poll had."""
+    key_shapes: list[str] = []
+    version: FileVersion | None = None
+    """Of the last file that was published."""
+    masked: list[str] | None = None
+    """The paths under `mask` when a poll last finished."""
+    rechecked_at: float | None = None
+    """When a cursor that is a time was last set back, or was first stored."""
     window: Window | None = None
     """The dates of the keys that `baseline` was sampled from."""
     emptied_by: str | None = None
@@ -100,15 +114,10 @@ class ScopeRecord:
             if settled:
                 return memory
             # A poll broke off, and may have brought in keys that the sample lacks.
-            return Memory(
-                baseline=memory.baseline.with_sample(None),
-                cursor=memory.cursor,
-                origin=memory.origin,
-                spellings=memory.spellings,
-                source=memory.source,
-                compared=memory.compared,
-                columns=memory.columns,
-            )
+            memory.baseline = memory.baseline.with_sample(None)
+            memory.last_finished, memory.candidate, memory.validators = None, None, {}
+            memory.missing, memory.missing_times, memory.emptied_by = None, 0, None
+            return memory
         return None
 
     def claim(self, poll_id: str, polled_at: str) -> Memory | None:

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from streams.core.protocol.records import DeltaRecord, PartitionId, Report
-from streams.core.protocol.storm import Storm, explain, is_storm
+from streams.core.protocol.storm import SAMPLE_DELTAS, Storm, explain, is_storm
 from streams.core.protocol.summary import Summary
 from streams.core.rows.policy import compiled_policy
 from streams.store.db.database import Database, marks
 from streams.store.ledger import entries
 
-SAMPLE_DELTAS = 100
 _PAGE_ENTRIES = 10
 
 

@@ -43,7 +43,7 @@ def delivered(project):
 
 def cursor_after(orders, lookback=None, start=None):
     bookmark = Bookmark(Cursor(order="at", lookback=lookback), start, "dmy", NOW)
-    bookmark.watch(Rows("", [], [], [], {n: Stamp(order=str(at)) for n, at in enumerate(orders)}))
+    bookmark.watch(Rows("", [], [], {n: Stamp(order=str(at)) for n, at in enumerate(orders)}))
     return bookmark.at_end()
 
 

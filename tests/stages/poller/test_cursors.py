@@ -2,7 +2,9 @@
 
 import json
 import sqlite3
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from harness import counts
@@ -10,7 +12,7 @@ from harness import counts
 from streams.core.errors import PollFailed, Unavailable
 from streams.core.protocol.messages import Rows, Stamp
 from streams.feed.source_settings import Cursor
-from streams.stages.poller.cursor_poll import Bookmark
+from streams.stages.poller.cursor_poll import Bookmark, set_back
 from streams.store.tables.scopes import ScopeRecord
 
 QUERY = "SELECT * FROM records WHERE at > :cursor ORDER BY at"
@@ -43,6 +45,35 @@ def test_rows_that_share_the_last_time_are_not_skipped(project):
     assert counts(project.poll()) == {"new": 3}
     source.put(4, 3)
     assert counts(project.poll()) == {"new": 1, "duplicates": 1}
+
+
+@pytest.mark.parametrize(("setting", "late"), [("", 1), ("recheck_every = false", 0)])
+def test_a_row_that_commits_late_comes_with_the_daily_recheck(project, monkeypatch, setting, late):
+    source = Repository(project, setting)
+    for hour in (10, 11, 12):
+        source.put(hour, hour)
+    project.poll()
+    source.put(1, 9)
+    assert project.poll()["new"] == 0
+    tomorrow = SimpleNamespace(time=lambda: time.time() + 86_400)
+    monkeypatch.setattr("streams.stages.poller.cursor_poll.time", tomorrow)
+    assert project.poll()["new"] == late
+    assert counts(project.poll()) == {"duplicates": 1}
+
+
+@pytest.mark.parametrize(
+    ("cursor", "earlier"),
+    [
+        ("2026-03-01T11:00:00+01:00", "2026-02-27T11:00:00+01:00"),
+        ("2026/03/01 11:00", "2026/02/27 11:00"),
+        ("1772362800000", "1772190000000"),
+        ("2000-01-02", "2000-01-01"),
+        ("1 March 2026", "2000-01-01"),
+    ],
+)
+def test_a_recheck_begins_two_days_back_in_the_sources_spelling(cursor, earlier):
+    start = "2000-01-01" if "-" in earlier else None
+    assert set_back(cursor, Cursor(order="at", start=start), None) == earlier
 
 
 def test_deletes_come_from_the_flag_and_drift_is_quarantined(project):

@@ -57,7 +57,7 @@ def test_ignoring_one_more_field_emits_nothing(project):
 
 def test_many_batches_of_rows_and_of_deletes(project):
     assert counts(project.poll(rooms(12_000))) == {"new": 12_000}
-    report = project.poll(rooms(9_700, r5=1, r9000=2))
+    report = project.poll(rooms(12_000, r5=1, r9000=2)[:9_699] + rooms(12_000)[-1:])
     assert counts(report) == {"changed": 2, "unchanged": 9_698, "deleted": 2_300}
     assert project.results("ledger verify")[0]["entries"] == 14_302
 

@@ -135,7 +135,9 @@ def test_hidden_values_are_stored_nowhere(embedded, caplog):
     ],
 )
 def test_a_hidden_field_under_the_names_that_a_format_gives_it(embedded, name, more, text):
-    hiding = 'drop = ["ssn", "people.person.*.ssn"]\nmask = ["email"]\nmask_key = "a-long-secret"'
+    hiding = 'drop = ["ssn"]\nmask = ["email"]\nmask_key = "a-long-secret"'
+    if name == "a.xml":
+        hiding = 'drop = ["ssn", "people.person.*.ssn"]'
     embedded.configure(
         f"[transform]\n{hiding}", source=f'[source]\ntype = "file"\npath = "{name}"\n{more}'
     )
@@ -199,7 +201,7 @@ def test_a_cursor_feed_masks_a_parked_row_once_and_deletes_what_leaves_the_filte
     project.configure(
         HIDING + 'where = { state = ["open"] }\n[cursor]\norder = "n"', key=("email",)
     )
-    ann = {"email": "ann", "state": "open", "ssn": "canary"}
+    ann = {"email": "ann", "state": "open", "ssn": "canary", "kin": {"ssn": "canary"}}
     project.poll([ann | {"n": 1}, {"email": "bob", "state": "shut", "n": 1}])
     assert named_key(project.feed, "", ["ann"]) == named_key(project.feed, "", [hashed("ann")])
     project.call("hold add", "ann", "--reason", "a case")

@@ -8,10 +8,6 @@ from streams.core.protocol.records import identity
 from streams.feed.file import Feed
 from streams.store.tables.scopes import Origin
 
-CHANGED = (
-    "the source is not the one that the last poll read. If two feed files share this name, rename "
-    "one. Otherwise the next poll may delete"
-)
 _ADDRESS = ("type", "path", "url", "function", "command", "stream", "topic")
 _SELECTION = ("query", "params", "body", "rows_at", "sheet", "config")
 

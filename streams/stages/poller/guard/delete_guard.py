@@ -1,0 +1,261 @@
+"""The delete guard: gathers the facts about a snapshot's keys, and what the next is judged by."""
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from datetime import UTC, datetime
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from streams.core.errors import BadRow
+from streams.core.guard import rules
+from streams.core.guard.damage import DamageWatch
+from streams.core.guard.deletes import Census, Thresholds
+from streams.core.guard.rules import DeleteFacts, Verdict
+from streams.core.guard.spellings import KeyShapes
+from streams.core.guard.window import KeyWindow
+from streams.core.protocol.messages import Rows, Stamp
+from streams.core.protocol.records import identity
+from streams.core.rows.instants import AHEAD_SECONDS_MAX
+from streams.core.rows.keys import KEYLESS, encode_key
+from streams.core.rows.policy import CompiledPolicy
+from streams.sources.formats.items import (
+    Contradiction,
+    Counted,
+    FileVersion,
+    Inconsistent,
+    Notice,
+    PageEnd,
+    Partial,
+)
+from streams.stages.poller.guard.seen_keys import KeyDifference, SeenKeys
+from streams.stages.poller.snapshot_log import KnownKeys
+from streams.store.tables.scopes import Baseline, Memory
+
+_SHIFTED = "a key was on two pages, so rows have shifted while the source was read"
+_CUT = "the last row has lost its line end, and known keys are missing: the file was cut"
+_CUT_CELL = "the last row has lost its line end, and part of what it held: the file was cut"
+BY_NUMBER = [rule.__name__ for rule in rules.BY_NUMBER]
+CUT_RULE = rules.missing_ending.__name__
+
+
+class DeleteGuard:
+    """Watches one snapshot go by, and leaves in `memory` what the next will be judged by."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        policy: CompiledPolicy,
+        limits: Thresholds,
+        *,
+        scope: str = "",
+        held: Collection[bytes] = (),
+        window: KeyWindow | None = None,
+        paged: bool = False,
+    ) -> None:
+        self.census = Census(memory.baseline.sample, limits.min_count)
+        self.facts = DeleteFacts(limits=limits, unreadable_before=memory.baseline.unreadable)
+        self.seen = SeenKeys(held, window)
+        self.shapes = KeyShapes(memory.key_shapes, encode_key(scope, []))
+        self.version = FileVersion("")
+        self.older: tuple[str, str] | None = None
+        """The last accepted version and this one, in words, if this one is older."""
+        self.is_partial = self.is_inconsistent = False
+        self._memory = memory
+        self._window = window
+        self._earlier_pages: set[int] | None = set() if paged else None
+        self._this_page: set[int] = set()
+        self._damage = DamageWatch(memory.baseline.damage, policy)
+        self._counts: list[str] = []
+        self._last_key: int | None = None
+        for key in held:
+            self.census.spare(key)
+
+    def note(self, notice: Notice) -> None:
+        """Take in what the source says about its rows."""
+        baseline = self._memory.baseline
+        if isinstance(notice, PageEnd):
+            self._turn_page()
+        elif isinstance(notice, Contradiction) and notice.mark is not None:
+            self._damage.note(notice.mark, notice.reason)
+        elif isinstance(notice, Contradiction):
+            self.facts.contradiction = notice.reason
+        elif isinstance(notice, Counted):
+            self._counts = [name for name, count in notice.claims.items() if count == notice.rows]
+            self.facts.rows = notice.rows
+            self.facts.counts = {name: notice.claims.get(name, 0) for name in baseline.counts}
+        elif isinstance(notice, FileVersion):
+            self.version, self.older = notice, _if_older(self._memory.version, notice)
+            self.facts.parts_gone = sorted(set(baseline.parts) - set(notice.parts))
+        self.is_partial |= isinstance(notice, Partial)
+        self.is_inconsistent |= isinstance(notice, Inconsistent)
+
+    def watch(self, rows: Rows) -> None:
+        if self._window:
+            _quarantine_dateless(rows, self._window)
+        self._damage.watch(rows)
+        if rows.keys:
+            self._last_key = crc32(rows.keys[-1])
+        self.count(rows)
+        if self._earlier_pages is not None:
+            self._this_page.update(map(hash, filter(None, rows.keys)))
+
+    def watch_unended(
+        self, rows: Rows, *, overruled: bool, is_cut_short: Callable[[Rows], bool] | None = None
+    ) -> None:
+        """Watch a last row that has no line end, and stamp it as invalid if the file was cut."""
+        known, last_key, reason = self.census.known, self._memory.baseline.last_key, None
+        if last_key is not None and known and not overruled:
+            self.facts.contradiction = self.facts.contradiction or _CUT
+            for key in filter(None, rows.keys):
+                self.census.spare(key)
+            # A sample of a large scope may hold none of the few keys that a cut takes.
+            unsure = not known.is_exact and last_key not in map(crc32, rows.keys)
+            if self.census.missing or unsure:
+                reason = _CUT
+            elif is_cut_short and is_cut_short(rows):
+                reason = _CUT_CELL
+        for index in range(len(rows.keys)) if reason else ():
+            _stamp_invalid(rows, index, reason)
+        self.watch(rows)
+        self._last_key = last_key if reason == _CUT_CELL else None
+
+    def count(self, rows: Rows) -> None:
+        """Take it that the snapshot has these rows' keys."""
+        self.shapes.watch(rows.keys, self.seen.add(rows.keys))
+        admitted = rows.keys
+        if aside := {i for i, stamp in rows.stamps.items() if stamp.kind != "sound"}:
+            admitted = [key for index, key in enumerate(admitted) if index not in aside]
+            for key in (rows.keys[index] for index in aside):
+                if key == KEYLESS:
+                    self.facts.unreadable += 1
+                else:
+                    self.census.set_aside(key)
+        if self._window:
+            admitted = list(filter(self._window.covers, admitted))
+        self.census.admit(admitted)
+
+    def end_read(self) -> None:
+        self._turn_page()
+        damaged = self._damage.finish()
+        self.facts.contradiction = self.facts.contradiction or damaged
+
+    def may_have_respelled_keys(self, *, is_kept: bool) -> bool:
+        """Say whether the keys are worth comparing one by one with the known keys."""
+        census, least = self.census, self.facts.limits.min_count
+        if census.known is None or self.is_partial or self.shapes.are_uniform:
+            return False
+        many_differ = min(len(census.missing) * census.known.scale, census.new) > least
+        if census.known.is_exact:
+            return many_differ
+        return self.shapes.has_new or (many_differ and is_kept)
+
+    def difference(self, state: KnownKeys) -> KeyDifference:
+        """Compare the keys with the known ones. What a partial source lacks is left out."""
+        known, missing, new = self.seen.difference(state)
+        if self.is_partial:
+            return KeyDifference(known - len(missing), [], new)
+        return KeyDifference(known, missing, new)
+
+    def judged_keys(self) -> Callable[[bytes], bool]:
+        """Give a test of whether this snapshot says anything of a known key."""
+        if self.is_partial:
+            seen = self.seen.hashes()
+            return lambda key: hash(key) in seen
+        return self._window.covers if self._window else bool
+
+    def verdict(self, excused: Iterable[bytes] = ()) -> Verdict | None:
+        """Apply the rules to the missing keys, apart from some whose deletes are settled."""
+        census, facts = self.census.without(excused), self.facts
+        facts.is_empty, facts.missing = census.is_empty, len(census.missing)
+        if census.known:
+            facts.known, facts.scale = len(census.known.hashes), census.known.scale
+            facts.lacks_ending = self.version.may_be_cut and census.lacks(
+                self._memory.baseline.ending, self.seen
+            )
+        return rules.first_verdict(rules.WITHHOLD, facts)
+
+    def conclude(self, doubt: Verdict | None, excused: Iterable[bytes] = ()) -> Verdict | None:
+        """Remember a snapshot that was published. Returns the doubt, if it stands."""
+        memory, limits = self._memory, self.facts.limits
+        census = self.census = self.census.without(excused)
+        missing = identity(sorted(census.missing)) if doubt and doubt.rule in BY_NUMBER else None
+        again = memory.missing_times if missing == memory.missing else 0
+        memory.missing, memory.missing_times = missing, again + 1 if missing else 0
+        if limits.confirm_after and memory.missing_times >= limits.confirm_after:
+            doubt, memory.missing, memory.missing_times = None, None, 0
+        this_one = Baseline(
+            sample=census.sample,
+            unreadable=self.facts.unreadable,
+            damage=self._damage.damage,
+            last_key=self._last_key,
+            ending=census.ending() if self.version.may_be_cut else None,
+            counts=self._counts,
+            parts=list(self.version.parts),
+        )
+        memory.key_shapes = sorted(self.shapes.seen) or memory.key_shapes
+        if doubt or self.is_partial:
+            self._widen()
+            memory.candidate = None if self.is_partial else this_one
+        else:
+            memory.baseline, memory.candidate = this_one, None
+        if doubt and doubt.rule == CUT_RULE:  # the next file may lack this one's last rows in turn
+            memory.baseline = replace(memory.baseline, ending=this_one.ending)
+        return doubt
+
+    def break_off(self, *, sent_some: bool, sent_all: bool) -> None:
+        """Remember a poll that deleted nothing, and whose keys came in as far as they were sent."""
+        memory = self._memory
+        if sent_all:
+            self._widen()
+        elif sent_some:
+            memory.baseline = memory.baseline.with_sample(None)
+        memory.candidate, memory.missing, memory.missing_times = None, None, 0
+
+    def close(self) -> None:
+        self.seen.close()
+
+    def _turn_page(self) -> None:
+        if self._earlier_pages is not None:
+            if not self._earlier_pages.isdisjoint(self._this_page):
+                self.facts.contradiction = self.facts.contradiction or _SHIFTED
+            self._earlier_pages |= self._this_page
+            self._this_page = set()
+
+    def _widen(self) -> None:
+        known = self.census.known
+        sample = known and known.union(self.census.sample)
+        self._memory.baseline = self._memory.baseline.with_sample(sample)
+
+
+def _if_older(last: FileVersion | None, now: FileVersion) -> tuple[str, str] | None:
+    """Describe two versions, if the second is the older. A time far ahead is a clock's fault."""
+    if last is None or (now.sha256 and now.sha256 == last.sha256):
+        return None
+    if last.name_order and now.name_order:
+        return (last.label, now.label) if now.name_order < last.name_order else None
+    if last.modified is None or now.modified is None:
+        return None
+    if not now.modified < last.modified < time.time() + AHEAD_SECONDS_MAX:
+        return None
+    return _described(last.label, last.modified), _described(now.label, now.modified)
+
+
+def _described(label: str, modified: float) -> str:
+    when = f"{datetime.fromtimestamp(max(modified, 0), UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return label if label.endswith(" GMT") else f"{label}, of {when}"
+
+
+def _stamp_invalid(rows: Rows, index: int, reason: str | None) -> None:
+    if rows.stamps.get(index, Stamp()).kind == "sound":
+        rows.stamps[index] = Stamp(kind="invalid", reason=reason)
+
+
+def _quarantine_dateless(rows: Rows, window: KeyWindow) -> None:
+    """Stamp the rows that no window can place. If admitted, they could never be deleted."""
+    for index, key in enumerate(rows.keys):
+        try:
+            if key != KEYLESS:
+                window.holds(key)
+        except BadRow as error:
+            _stamp_invalid(rows, index, str(error))

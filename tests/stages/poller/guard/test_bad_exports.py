@@ -1,0 +1,209 @@
+"""Under default settings an ordinary bad export gives no false delta, and a sound one passes."""
+
+import os
+import re
+
+import pytest
+from harness import ROOT, counts
+from sources.rig import Reply
+
+from streams.core.guard import rules
+
+
+def rows(*bounds, **fields):
+    return [{"id": n, "rate": n} | fields for n in range(*bounds)]
+
+
+def from_file(project, path, more=""):
+    project.configure(source=f'[source]\ntype = "file"\npath = "{path}"\n{more}')
+
+
+def from_server(project, server, more=""):
+    project.configure(source=f'[source]\ntype = "http"\nurl = "{server.url}/rows"\n{more}')
+
+
+def csv(project, lines, name="rows.csv", end="\n"):
+    (project.folder / name).write_text("\n".join(["id,rate", *lines]) + end)
+    return project.poll()
+
+
+def test_the_docs_list_every_rule():
+    page = (ROOT / "docs/guarantees.md").read_text()
+    names = [rule.__name__ for rule in (*rules.HOLD_BACK, *rules.WITHHOLD)]
+    assert re.findall(r"^\| `([a-z_]+)` \| (?:Holds|Withholds)", page, re.MULTILINE) == names
+
+
+class Paged:
+    """A table that is served ten rows at a time, and may lose a row after the first page."""
+
+    def __init__(self, project, server, size):
+        self.rows, self.leaving, self._size = rows(size), None, size
+        for offset in range(size + 20):
+            server.on(f"/rows?offset={offset}", lambda _, at=offset: self._page(at))
+        from_server(project, server, 'paging = { type = "offset", param = "offset" }')
+
+    def _page(self, offset):
+        page = self.rows[offset : offset + max(10, self._size // 5)]
+        self.rows, self.leaving = [row for row in self.rows if row["id"] != self.leaving], None
+        return Reply(page)
+
+
+@pytest.mark.parametrize("size", [30, 5000])
+def test_a_row_that_shifts_between_pages_is_not_deleted(project, server, size):
+    table = Paged(project, server, size)
+    project.poll()
+    reads = len(server.requests)
+    assert counts(project.poll()) == {"unchanged": size}
+    assert len(server.requests) == 2 * reads, "a poll that lacks no key reads once"
+    table.leaving = 3
+    assert counts(project.poll()) == {"unchanged": size}
+    assert counts(project.poll()) == {"unchanged": size - 1, "deleted": 1}
+    assert [delta.key for delta in project.ledger() if delta.op == "deleted"] == [{"id": "3"}]
+
+
+def test_deletes_are_withheld_if_the_second_read_fails(embedded, server):
+    table = Paged(embedded, server, 30)
+    embedded.poll()
+    del table.rows[15]
+    server.on("/rows?offset=0", table.rows[:10], Reply(status=403))
+    report = embedded.poll()
+    assert counts(report) == {"unchanged": 29, "missing": 1}
+    assert "a second read" in report["reasons"][0]
+
+
+@pytest.mark.parametrize("in_header", [False, True])
+def test_a_count_that_matched_the_rows_is_heeded(project, server, in_header):
+    def poll(total, items):
+        body = {"items": items} | ({} if in_header else {"total": total})
+        server.on("/rows", Reply(body, headers={"X-Total-Count": str(total)} if in_header else {}))
+        return project.poll()
+
+    from_server(project, server, 'rows_at = "items"')
+    poll(100, rows(100))
+    for _ in range(2):
+        report = poll(100, rows(15, 100))
+        assert counts(report) == {"unchanged": 85, "missing": 15}
+    assert "counts 100 rows" in report["reasons"][0]
+    assert counts(poll(85, rows(15, 100))) == {"unchanged": 85, "deleted": 15}
+
+
+def test_a_number_that_never_matched_is_no_count(embedded, server):
+    from_server(embedded, server, 'rows_at = "items"')
+    server.on("/rows", {"total": 5000, "items": rows(20)}, {"total": 5000, "items": rows(19)})
+    embedded.poll()
+    assert embedded.poll()["deleted"] == 1
+
+
+@pytest.mark.parametrize(("size", "cut"), [(1000, 150), (9000, 11)])
+def test_the_last_rows_of_a_file_wait_until_another_file_lacks_them(project, size, cut):
+    kept = size - cut
+    project.poll(rows(size))
+    for _ in range(2):
+        assert counts(project.poll(rows(kept))) == {"unchanged": kept, "missing": cut}
+    assert counts(project.poll(rows(size))) == {"unchanged": size}
+    project.poll(rows(kept))
+    edited = [{"id": 0, "rate": -1}, *rows(1, kept)]
+    assert counts(project.poll(edited)) == {"changed": 1, "unchanged": kept - 1, "deleted": cut}
+
+
+def test_a_file_that_is_still_growing_settles_nothing(embedded):
+    embedded.poll(rows(1000))
+    assert [embedded.poll(rows(size))["missing"] for size in (850, 900, 950)] == [150, 100, 50]
+    assert counts(embedded.poll(rows(1000))) == {"unchanged": 1000}
+
+
+def test_rows_that_age_off_the_end_of_each_file_are_deleted_one_poll_late(embedded):
+    embedded.poll(rows(100, 0, -1))
+    reports = [embedded.poll(rows(100 + 15 * day, 15 * day, -1)) for day in (1, 2, 3)]
+    assert [(one["deleted"], one["missing"]) for one in reports] == [(0, 15), (15, 15), (15, 15)]
+
+
+@pytest.mark.parametrize("left", [rows(990), rows(150, 1000), rows(500) + rows(650, 1000)])
+def test_other_deletes_from_a_file_come_at_once(embedded, left):
+    embedded.poll(rows(1000))
+    assert embedded.poll(left)["deleted"] == 1000 - len(left)
+
+
+def test_a_last_cell_that_is_cut_short_is_quarantined(project):
+    from_file(project, "rows.csv")
+    csv(project, ["1,5", "9,12345"])
+    for _ in range(2):
+        assert counts(csv(project, ["1,5", "9,12"], end="")) == {"unchanged": 1, "quarantined": 1}
+    assert counts(csv(project, ["1,5", "9,77"], end="")) == {"unchanged": 1, "changed": 1}
+
+
+@pytest.mark.parametrize("newest", ["modified", "name"])
+def test_an_older_file_is_held_back(project, newest):
+    from_file(project, "day-*.jsonl", 'newest = "name"' * (newest == "name"))
+    for day, content in ((1, rows(5)), (2, rows(6, rate=0))):
+        project.write(content, f"day-{day}.jsonl")
+        os.utime(project.folder / f"day-{day}.jsonl", (day, day))
+        project.poll()
+    (project.folder / "day-2.jsonl").unlink()
+    report = project.poll()
+    assert (report["outcome"], counts(report)) == ("held_back", {})
+    assert "older version (day-1.jsonl" in report["reasons"][0]
+    project.write(rows(6, rate=0), "day-3.jsonl")
+    assert counts(project.poll()) == {"unchanged": 6}
+
+
+def test_an_older_reply_is_held_back_unless_it_changes_nothing(embedded, server):
+    def poll(day, content):
+        modified = {"Last-Modified": f"Mon, {day:02} Jun 2020 00:00:00 GMT"}
+        server.on("/rows", Reply(content, headers=modified))
+        return embedded.poll()["outcome"]
+
+    from_server(embedded, server)
+    assert poll(15, rows(5)) == "finished"
+    assert poll(1, rows(4)) == "held_back"
+    assert poll(8, rows(5)[::-1]) == "finished"
+
+
+@pytest.mark.parametrize(
+    ("spelling", "respelling"),
+    [("{:05}", "{}"), ("ab-{}", "AB-{}"), ("{}", "{}.0")],
+    ids=["zeros", "case", "point"],
+)
+def test_keys_in_another_spelling_are_held_back(project, spelling, respelling):
+    def lines(respelled):
+        return [f"{(respelling if n in respelled else spelling).format(n)},5" for n in range(1000)]
+
+    from_file(project, "rows.csv")
+    csv(project, lines(()))
+    report = csv(project, lines(range(400, 500)))
+    assert (report["outcome"], counts(report)) == ("held_back", {})
+    assert "100 missing keys have come back in another spelling" in report["reasons"][0]
+    assert counts(csv(project, lines(range(10)))) == {"unchanged": 990, "new": 10, "deleted": 10}
+
+
+def test_respelled_keys_late_in_a_large_snapshot_are_not_published(embedded, monkeypatch):
+    def keyed(respelled):
+        return [{"id": f"K{n:05}" if n < 12_000 - respelled else f"k{n:05}"} for n in range(12_000)]
+
+    monkeypatch.setattr("streams.stages.poller.snapshot_poll.WHOLE_BYTES", 0)
+    embedded.poll(keyed(0))
+    assert embedded.poll(keyed(11))["outcome"] == "held_back"
+    assert len(embedded.ledger()) == 12_000
+    assert counts(embedded.poll(keyed(0))) == {"unchanged": 12_000}
+
+
+def test_keys_that_merely_turn_over_pass(embedded):
+    embedded.poll(rows(1000))
+    assert counts(embedded.poll(rows(100, 1100))) == {"unchanged": 900, "new": 100, "deleted": 100}
+
+
+def test_a_partial_source_neither_deletes_nor_withholds(project):
+    from_file(project, "rows.jsonl", "partial = true")
+    project.poll(rows(100))
+    report = project.poll([{"id": 100}, {"id": 99, "rate": 99}], allow_deletes=True)
+    assert (counts(report), report["reasons"]) == ({"new": 1, "unchanged": 1}, [])
+    assert counts(project.poll([{"id": 101}])) == {"new": 1}
+
+
+def test_a_part_that_has_gone_withholds_deletes(embedded):
+    from_file(embedded, "part-*.jsonl", "parts = true")
+    embedded.write(rows(3), "part-0.jsonl")
+    embedded.write(rows(3, 100), "part-1.jsonl")
+    embedded.poll()
+    (embedded.folder / "part-0.jsonl").unlink()
+    assert counts(embedded.poll()) == {"unchanged": 97, "missing": 3}
