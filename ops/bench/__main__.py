@@ -2,7 +2,7 @@
 
 A part is a module here with `race(settings, count, repeats)`, which returns a `Result` or a table.
 It is given new servers, unless it sets `NO_SERVERS`.
-Those that time a poll run by default, and the others with `--features`.
+Those with the main targets run by default, and the others with `--features`.
 At any size but the full one, the pages are written to .bench/ instead.
 """
 
@@ -58,10 +58,12 @@ def main() -> None:
         finally:
             shutil.rmtree(environment.SCRATCH, ignore_errors=True)
         title = (parts[name].__doc__ or name).splitlines()[0].rstrip(".")
-        result = results.keep(name, title, found, time.monotonic() - began)
+        result = results.keep(name, title, found, time.monotonic() - began, arguments.repeats)
         print(f"\n## {name}, in {result.seconds:.0f} s\n\n{result.table}", flush=True)
         write_docs.write(results)
     print(f"\n## Targets\n\n{targets_table(results.targets)}")
+    missed = sum(not target.is_met for target in results.targets)
+    print(f"\n{len(results.targets) - missed} targets are met, and {missed} missed")
     if failed:
         sys.exit(f"failed: {' '.join(failed)}. Their figures in the docs are as they were")
 

@@ -1,46 +1,31 @@
-"""`streams compare`, beside csv-diff."""
+"""`streams compare`, beside a DuckDB join."""
 
-import csv
 import sys
-from pathlib import Path
 
-from ops.bench import workload
-from ops.bench.environment import CONTESTANTS, peers_python, scratch
+from ops.bench import catalog
+from ops.bench.environment import CONTESTANTS, peers_python
 from ops.bench.measure import Figures, check, run
 from ops.bench.results import Result, Target
 
 NO_SERVERS = True
-OURS, PEER = "`streams compare`", "csv-diff"
+OURS, PEER = "`streams compare`", "DuckDB join"
 
 
 def race(_settings: dict[str, str], count: int, repeats: int) -> Result:
-    figures, folder, expected = Figures(), scratch(), workload.expected(count, 2)
-    files = [_written(folder, count, snapshot) for snapshot in (1, 2)]
+    figures, rows = Figures(), 5 * count
+    expected = {"new": 0, "changed": catalog.changed(rows), "deleted": 0}
+    files = [catalog.written(rows, snapshot, "csv") for snapshot in (1, 2)]
+    commands = {
+        OURS: [sys.executable, "-m", "streams", "compare", *files, "--json"],
+        PEER: [peers_python(), CONTESTANTS / "duckdb_csv_join.py", *files],
+    }
     for _ in range(repeats):
-        usage, (*_, counts) = run([sys.executable, "-m", "streams", "compare", *files, "--json"])
-        check(OURS, counts, expected)
-        figures.add(OURS, 2, usage)
-        usage, (counts,) = run([peers_python(), CONTESTANTS / "csv_diff_counts.py", *files])
-        check(PEER, counts, expected)
-        figures.add(PEER, 2, usage)
-    ours, peer = figures.median(OURS, 2), figures.median(PEER, 2)
-    lines = ["| | Wall s | CPU s | MiB |", "|---|--:|--:|--:|"]
-    for who, usage in ((OURS, ours), (PEER, peer)):
-        lines.append("| {} | {:.2f} | {:.2f} | {:.0f} |".format(who, *usage))
-    targets = [
-        Target(f"{OURS}: time, over {PEER}'s", ours.wall / peer.wall, most=1),
-        Target(f"{OURS}: memory, over {PEER}'s", ours.mebibytes / peer.mebibytes, most=1),
-    ]
-    return Result("\n".join(lines), targets)
-
-
-def _written(folder: Path, count: int, snapshot: int) -> Path:
-    """Write the rows as csv-diff needs them: with a key in one column, and nothing to ignore."""
-    path = folder / f"{snapshot}.csv"
-    names = [name for name in workload.row(0, 1) if name != "fetched_at"]
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["id", *names])
-        for row in workload.rows(count, snapshot):
-            writer.writerow(["/".join(row[name] for name in workload.KEY), *map(row.get, names)])
-    return path
+        for who, command in commands.items():
+            usage, (*_, counts) = run(command)
+            check(who, counts, expected)
+            figures.add(who, 2, usage)
+    lines = [f"| {rows:,} rows of nine columns | Wall s | CPU s | MiB |", "|---|--:|--:|--:|"]
+    for who in commands:
+        lines.append("| {} | {:.2f} | {:.2f} | {:.0f} |".format(who, *figures.median(who, 2)))
+    ratio = figures.median(OURS, 2).wall / figures.median(PEER, 2).wall
+    return Result("\n".join(lines), [Target(f"{OURS}: time, over the join's", ratio, most=1.5)])

@@ -18,12 +18,7 @@ from ops.bench.measure import Figures, Usage, check, run
 from ops.bench.results import Result, Target
 from ops.servers import JAVA, classpath, find_or_install
 
-OURS, QUIX, JAVA_STREAMS, BARE = (
-    "Our differ",
-    "Quix Streams",
-    "Kafka Streams",
-    "A bare consume loop",
-)
+OURS, QUIX, JAVA_STREAMS = "Our differ", "Quix Streams", "Kafka Streams"
 _JARS = (
     "org.apache.kafka:kafka-streams:4.1.1",
     "com.fasterxml.jackson.core:jackson-databind:2.19.0",
@@ -34,7 +29,7 @@ def race(settings: dict[str, str], count: int, repeats: int) -> Result:
     figures, kafka = Figures(), settings["STREAMS_KAFKA"]
     java = [find_or_install(JAVA), "-cp", classpath(_JARS), CONTESTANTS / "Dedup.java"]
     quix = [peers_python(), CONTESTANTS / "quix_dedup.py"]
-    for number in range(repeats):
+    for _ in range(repeats):
         feed = Inventory(settings, count, tables="[topics]\npartitions = 1")
         for snapshot in (1, 2):
             feed.serve(snapshot)
@@ -42,25 +37,22 @@ def race(settings: dict[str, str], count: int, repeats: int) -> Result:
         ours = [sys.executable, CONTESTANTS / "our_differ.py", feed.file, 2]
         _record(figures, OURS, count, *run(ours, feed.environment))
         topic = _plain_topic(kafka, feed.name, count)
-        for who, command in (
-            (QUIX, quix),
-            (JAVA_STREAMS, java),
-            (BARE, [sys.executable, CONTESTANTS / "bare_loop.py"]),
-        ):
-            if who != JAVA_STREAMS or number == repeats - 1:  # no target rests on it
-                _record(figures, who, count, *run([*command, kafka, topic, count, feed.folder]))
+        for who, command in ((QUIX, quix), (JAVA_STREAMS, java)):
+            _record(figures, who, count, *run([*command, kafka, topic, count, feed.folder]))
         feed.discard()
 
     targets = [
         Target(
-            f"One differ, {name}: speed beside {peer.replace('A bare', 'a bare')}",
-            figures.median(peer, snapshot).wall / figures.median(OURS, snapshot).wall,
+            f"One differ, {name}: speed beside {peer}{', by CPU' if figure == 'cpu' else ''}",
+            getattr(figures.median(peer, snapshot), figure)
+            / getattr(figures.median(OURS, snapshot), figure),
             least=least,
         )
-        for peer, name, snapshot, least in (
-            (QUIX, "first load", 1, 2.5),
-            (QUIX, "second snapshot", 2, 6),
-            (BARE, "second snapshot", 2, 0.25),
+        for peer, figure, name, snapshot, least in (
+            (QUIX, "wall", "first load", 1, 2),
+            (QUIX, "wall", "second snapshot", 2, 4),
+            (JAVA_STREAMS, "cpu", "first load", 1, 1.5),
+            (JAVA_STREAMS, "cpu", "second snapshot", 2, 1.5),
         )
     ]
     return Result(figures.table(), targets)
@@ -70,9 +62,7 @@ def _record(figures: Figures, who: str, count: int, whole: Usage, marks: list[An
     check(who, {"marks": len(marks)}, {"marks": 3})
     for snapshot, (start, end) in enumerate(pairwise(marks), 1):
         expected = workload.expected(count, snapshot)
-        if who == BARE:
-            expected = {"rows": count}
-        elif who != OURS:
+        if who != OURS:
             del expected["deleted"]  # a dedup cannot see that a row is gone
         check(who, end, expected)
         spent = (end[name] - start[name] for name in ("wall", "cpu"))

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import psycopg
+
 from ops.bench import workload
 from ops.bench.measure import Usage, check, run
 from ops.servers import Kafka, Postgres, Redis
@@ -18,7 +20,8 @@ from ops.servers import Kafka, Postgres, Redis
 FOLDER = Path(__file__).resolve().parents[2] / ".bench"
 SCRATCH = FOLDER / "scratch"
 CONTESTANTS = Path(__file__).parent / "contestants"
-_PEERS = ("dlt[duckdb,parquet]==1.31.0", "duckdb==2.0.1", "quixstreams==3.28.1", "csv-diff==1.2")
+LAST_RELEASE = "4b05624"
+_PEERS = ("dlt[duckdb,parquet]==1.31.0", "duckdb==2.0.1", "quixstreams==3.28.1")
 
 
 def peers_python() -> Path:
@@ -30,6 +33,19 @@ def peers_python() -> Path:
         subprocess.run([home / "bin/pip", "install", "--quiet", *_PEERS], check=True)
         installed.write_text(" ".join(_PEERS))
     return home / "bin/python"
+
+
+def last_release(settings: dict[str, str]) -> dict[str, str]:
+    """The settings under which `python` runs the last release, on a database of its own."""
+    folder = FOLDER / LAST_RELEASE
+    if not folder.exists():
+        pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder)
+        subprocess.run([*pip, f"git+{FOLDER.parent.as_uri()}@{LAST_RELEASE}"], check=True)
+    url, name = settings["STREAMS_DATABASE_URL"], f"earlier_{uuid.uuid4().hex[:8]}"
+    with psycopg.connect(url, autocommit=True) as server:
+        server.execute(f"CREATE DATABASE {name}")
+    own = f"{url.rpartition('/')[0]}/{name}"
+    return settings | {"PYTHONPATH": str(folder), "STREAMS_DATABASE_URL": own}
 
 
 def scratch() -> Path:
@@ -56,8 +72,31 @@ def servers() -> Iterator[dict[str, str]]:
         }
 
 
-class Inventory:
-    """A new feed of the workload. Without `settings` it is embedded."""
+class BenchFeed:
+    """A new feed in a folder of its own. Without servers in `settings` it is embedded."""
+
+    def __init__(self, settings: dict[str, str]) -> None:
+        self.folder = scratch()
+        self.name = f"bench-{self.folder.name}"
+        self.environment = settings | {
+            "STREAMS_HOME": str(self.folder / "home"),
+            "XDG_CACHE_HOME": str(self.folder / "cache"),
+        }
+        self.file = self.folder / "feed.toml"
+
+    def command(self, words: str, *flags: str) -> list[Any]:
+        """With -P, so that the working directory does not come before a PYTHONPATH."""
+        return [sys.executable, "-P", "-m", "streams", *words.split(), self.file, *flags]
+
+    def call(self, words: str, *flags: str) -> tuple[Usage, list[Any]]:
+        return run(self.command(words, *flags, "--json"), self.environment)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder)
+
+
+class Inventory(BenchFeed):
+    """A feed of the workload."""
 
     def __init__(
         self,
@@ -67,19 +106,15 @@ class Inventory:
         tables: str = "",
         top: str = "",
     ) -> None:
+        super().__init__(settings)
         self._settings = settings
-        self.folder = scratch()
-        self.name = f"bench-{self.folder.name}"
         self.count = count
-        self.environment = settings | {"STREAMS_HOME": str(self.folder / "home")}
-        self.file = self.folder / "feed.toml"
         self._extension = extension
-        rows_at = 'rows_at = "rows"' if extension == "json" else ""
-        source = f'[source]\ntype = "file"\npath = "rows.{extension}"\n{rows_at}'
+        source = f'[source]\ntype = "file"\npath = "rows.{extension}"'
         self.configure(f"{top}\n{source}\n{tables}")
 
-    def configure(self, text: str) -> None:
-        head = f'name = "{self.name}"\nkey = {json.dumps(workload.KEY)}\n'
+    def configure(self, text: str, key: list[str] = workload.KEY) -> None:
+        head = f'name = "{self.name}"\nkey = {json.dumps(key)}\n'
         ignored = "meta.fetched_at" if self._extension == "nested.jsonl" else "fetched_at"
         self.file.write_text(f'{head}{text}\n[policy]\nignore = ["{ignored}"]\n')
 
@@ -95,17 +130,8 @@ class Inventory:
         link.unlink(missing_ok=True)
         link.symlink_to(workload.written(FOLDER, self.count, snapshot, self._extension))
 
-    def command(self, words: str, *flags: str) -> list[Any]:
-        return [sys.executable, "-m", "streams", *words.split(), self.file, *flags]
-
-    def call(self, words: str, *flags: str) -> tuple[Usage, list[Any]]:
-        return run(self.command(words, *flags, "--json"), self.environment)
-
     def run_once(self, snapshot: int, expected: dict[str, int] | None = None) -> Usage:
         self.serve(snapshot)
         usage, (report,) = self.call("run", "--once")
         check("streams run", report, expected or workload.expected(self.count, snapshot))
         return usage
-
-    def discard(self) -> None:
-        shutil.rmtree(self.folder)

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -52,6 +53,14 @@ def run(
             check(str(command), {"lines": sum(1 for _ in out)}, {"lines": lines})
         printed = [json.loads(line) for line in out if line.startswith("{")]
     return Usage(wall, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024), printed
+
+
+def start(stack: ExitStack, command: Sequence[Any], settings: Mapping[str, str]) -> None:
+    """Start a service, which is stopped when the stack is left."""
+    environment = environment_with(settings)
+    service = subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
+    stack.enter_context(service)
+    stack.callback(service.terminate)
 
 
 def check(who: str, found: Mapping[str, Any], expected: Mapping[str, Any]) -> None:

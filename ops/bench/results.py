@@ -8,7 +8,7 @@ import msgspec
 from ops.bench.environment import FOLDER
 
 FULL_ROWS = 200_000
-FIRST_PARTS = ("whole", "variants", "compare", "differs", "scale", "costs")
+FIRST_PARTS = ("whole", "variants", "differs", "scale", "baseline", "cursor", "breadth", "compare")
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -32,6 +32,7 @@ class Result(msgspec.Struct):
     title: str = ""
     day: str = ""
     seconds: float = 0
+    rounds: int = 3
 
 
 class Results:
@@ -48,9 +49,11 @@ class Results:
         names = [name for name in dict.fromkeys([*FIRST_PARTS, *self.parts]) if name in self.parts]
         return [target for name in names for target in self.parts[name].targets]
 
-    def keep(self, name: str, title: str, found: Result | str, seconds: float) -> Result:
+    def keep(
+        self, name: str, title: str, found: Result | str, seconds: float, rounds: int
+    ) -> Result:
         result = self.parts[name] = Result(found) if isinstance(found, str) else found
-        result.title, result.seconds = title, round(seconds)
+        result.title, result.seconds, result.rounds = title, round(seconds), rounds
         result.day = datetime.now(UTC).date().isoformat()
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._file.write_bytes(msgspec.json.format(msgspec.json.encode(self.parts)) + b"\n")

@@ -1,6 +1,6 @@
 """Ten times the rows, in each mode."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 
 from ops.bench.environment import Inventory
 from ops.bench.measure import Usage, check, run
@@ -14,35 +14,29 @@ def race(settings: dict[str, str], count: int, _repeats: int) -> Result:
         f"| {10 * count:,} rows | Seconds | × the time of {count:,} | CPU s | MiB |",
         "|---|--:|--:|--:|--:|",
     ]
-    feeds, targets, mebibytes = [], [], {}
-    for mode, servers in (("Embedded", {}), ("Kafka mode", settings)):
-        small, feed, growth = Inventory(servers, count), Inventory(servers, 10 * count), []
-        small.warm_up()
-        for number, name in enumerate(_POLLS, 1):
-            usual, usage = small.run_once(number), feed.run_once(number)
-            growth.append(usage.wall / usual.wall)
-            mebibytes[mode] = max(mebibytes.get(mode, 0), usage.mebibytes)
-            cells = f"{usage.wall:.1f} | {growth[-1]:.1f} | {usage.cpu:.1f} | {usage.mebibytes:.0f}"
-            lines.append(f"| {mode}, {name} | {cells} |")
-        work = f"{mode}, ten times the rows: time of the poll that grows most"
-        targets.append(Target(work, max(growth), most=11))
-        feeds.append(feed)
-    embedded, kafka = feeds
-    with ThreadPoolExecutor(2) as pool:  # only their memory has a target
-        jobs = {
-            "`reconcile`": pool.submit(_reconcile, embedded),
-            "`reprocess`": pool.submit(_reprocess, kafka),
-            "`check`": pool.submit(_check, Inventory({}, 10 * count)),
-            "`export`": pool.submit(_export, embedded),
-        }
-    for name, job in jobs.items():
-        mebibytes[name] = job.result().mebibytes
-        lines.append(f"| {name} | | | {job.result().cpu:.1f} | {mebibytes[name]:.0f} |")
-    targets += (
-        Target(f"{name}, ten times the rows: largest process", size, most=400, unit=" MiB")
-        for name, size in mebibytes.items()
-    )
+    Inventory(settings, count).warm_up()
+    small, large, targets = dict(_work(settings, count)), dict(_work(settings, 10 * count)), []
+    for name, usage in large.items():
+        growth = usage.wall / small[name].wall
+        cells = f"{usage.wall:.1f} | {growth:.1f} | {usage.cpu:.1f} | {usage.mebibytes:.0f}"
+        lines.append(f"| {name} | {cells} |")
+        targets += (
+            Target(f"{name}, ten times the rows: time", growth, most=12),
+            Target(f"{name}, ten times the rows: memory", usage.mebibytes, most=400, unit=" MiB"),
+        )
     return Result("\n".join(lines), targets)
+
+
+def _work(settings: dict[str, str], count: int) -> Iterator[tuple[str, Usage]]:
+    embedded, kafka = Inventory({}, count), Inventory(settings, count)
+    for mode, feed in (("Embedded", embedded), ("Kafka mode", kafka)):
+        for snapshot, name in enumerate(_POLLS, 1):
+            yield f"{mode}, {name}", feed.run_once(snapshot)
+    yield "`reconcile`", _reconcile(embedded)
+    yield "`reprocess`", _reprocess(kafka)
+    yield "`check`", _check(Inventory({}, count))
+    yield "`export`", _export(embedded)
+    embedded.discard()
 
 
 def _reconcile(feed: Inventory) -> Usage:

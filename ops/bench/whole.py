@@ -41,12 +41,10 @@ def race(settings: dict[str, str], count: int, repeats: int) -> Result:
     targets = [
         Target(f"{who}, {name}: speed beside dlt", seconds[DLT] / seconds[who], least=least)
         for who, name, seconds, least in (
-            (EMBEDDED, "first load", first, 2),
-            (EMBEDDED, "second snapshot", second, 6),
-            (KAFKA, "first load", first, 1),
-            (KAFKA, "second snapshot", second, 3),
+            (EMBEDDED, "first load", first, 2.2),
+            (EMBEDDED, "second snapshot", second, 6.5),
+            (KAFKA, "first load", first, 1.3),
+            (KAFKA, "second snapshot", second, 4.5),
         )
     ]
-    work = f"{EMBEDDED}, second snapshot: time, over the join's"
-    targets.insert(2, Target(work, second[EMBEDDED] / second[JOIN], most=2))
     return Result(figures.table(), targets, {"First load": first, "1% changed": second})

@@ -1,6 +1,5 @@
 """Made-up hotel inventory: a first snapshot, and a second that differs a little."""
 
-import csv
 from collections.abc import Iterator
 from datetime import date, timedelta
 from pathlib import Path
@@ -65,20 +64,7 @@ def written(folder: Path, count: int, snapshot: int, extension: str = "jsonl") -
     if path.exists():
         return path
     draft = folder / "draft"
-    with draft.open("w", newline="") as file:
-        if extension == "csv":
-            writer = csv.DictWriter(file, list(row(0, 1)))
-            writer.writeheader()
-            writer.writerows(rows(count, snapshot))
-        else:
-            items = rows(count, snapshot)
-            if extension == "nested.jsonl":
-                items = map(_nested, items)
-            lines = (orjson.dumps(item).decode() for item in items)
-            if extension == "json":
-                file.write('{"rows":[' + next(lines))
-                file.writelines("," + line for line in lines)
-                file.write("]}")
-            else:
-                file.writelines(line + "\n" for line in lines)
+    items = map(_nested, rows(count, snapshot)) if "nested" in extension else rows(count, snapshot)
+    with draft.open("wb") as file:
+        file.writelines(orjson.dumps(item) + b"\n" for item in items)
     return draft.replace(path)

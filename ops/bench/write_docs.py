@@ -5,9 +5,10 @@ import platform
 import re
 
 from ops.bench import chart
-from ops.bench.results import FIRST_PARTS, ROOT, Results, targets_table
+from ops.bench.results import ROOT, Results, targets_table
 
 _PAGE = "docs/performance.md"
+_UNMEASURED = "This has not been measured for this release."
 _PLACE = re.compile(r"(<!-- bench:(\w+) -->).*?(<!-- /bench -->)", re.DOTALL)
 
 
@@ -26,7 +27,7 @@ def write(results: Results) -> None:
             pages[_PAGE] += f"\n## {result.title}\n\n<!-- bench:{name} -->\n<!-- /bench -->\n"
 
     def filled(place: re.Match[str]) -> str:
-        return f"{place[1]}\n{texts[place[2]]}\n\n{place[3]}" if place[2] in texts else place[0]
+        return f"{place[1]}\n{texts.get(place[2], _UNMEASURED)}\n\n{place[3]}"
 
     for name, page in pages.items():
         if _PLACE.search(page):
@@ -34,14 +35,15 @@ def write(results: Results) -> None:
 
 
 def _machine(results: Results) -> str:
-    days = " and ".join(sorted({result.day for result in results.parts.values()}))
-    minutes = {name: result.seconds / 60 for name, result in results.parts.items()}
-    first = sum(minutes.pop(name, 0) for name in FIRST_PARTS)
+    parts = (
+        f"`{name}` ({result.day}, {result.rounds} round{'s' * (result.rounds > 1)}, "
+        f"{result.seconds:.0f} s)"
+        for name, result in results.parts.items()
+    )
     return (
-        f"Measured on {days}, with Python {platform.python_version()} on {platform.system()} "
-        f"{platform.machine()} and {os.cpu_count()} cores, which the servers use too.\n"
-        f"`make bench` took {first:.0f} minutes, and `make bench-features` "
-        f"{sum(minutes.values()):.0f}."
+        f"Measured with Python {platform.python_version()} on {platform.system()} "
+        f"{platform.machine()} and {os.cpu_count()} cores, which the servers use too. The parts, "
+        f"and how long each took: {', '.join(parts)}."
     )
 
 
