@@ -1,5 +1,6 @@
 """A differ goes on when Redis's primary changes: behind one address, a Sentinel or a cluster."""
 
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -99,6 +100,28 @@ def test_sentinel(kafka, start):
         wrong.check()
     outlasts(kafka, url, kill)
     assert info(new)["role"] == "master"
+
+
+def test_a_sentinel_that_does_not_know_the_primary_is_passed_over(start):
+    primary = start()
+    sentinels = [start(f"sentinel monitor {name} {HOST} {primary.port} 2") for name in ("x", "s")]
+    hosts = ",".join(f"{HOST}:{sentinel.port}" for sentinel in sentinels)
+    with closing(Primaries(f"redis+sentinel://{hosts}/s/0")) as primaries:
+        assert primaries.client_for("key").info()["tcp_port"] == primary.port
+
+
+def test_a_certificate_for_a_name_is_met_with_the_way_out(start, tmp_path):
+    made = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=redis.test"
+    openssl = ["openssl", *made.split(), "-keyout", "key.pem", "-out", "cert.pem"]
+    subprocess.run(openssl, cwd=tmp_path, check=True, capture_output=True)
+    port, cert = remembered_port(tmp_path, "tls"), tmp_path / "cert.pem"
+    files = f"tls-cert-file {cert}", f"tls-key-file {tmp_path / 'key.pem'}"
+    start(f"tls-port {port}", "tls-auth-clients no", *files)
+    url = f"rediss://{HOST}:{port}/0?ssl_ca_certs={cert}"
+    with pytest.raises(Unavailable, match=r"announce-hostnames.*ssl_check_hostname=false"):
+        Primaries(url).check()
+    with closing(Primaries(f"{url}&ssl_check_hostname=false")) as primaries:
+        assert primaries.client_for("key").ping()
 
 
 def test_cluster(kafka, start, tmp_path):

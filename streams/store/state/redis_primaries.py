@@ -18,6 +18,15 @@ _NAME = "Redis (STREAMS_REDIS_URL)"
 _EXAMPLES = (
     "redis://:password@host:6379/0, or redis+sentinel://:password@host:26379,other:26379/name/0"
 )
+_WRONG_NAME = (
+    ". Sentinel and a cluster give out IP addresses unless they are told to announce host names: "
+    "set `resolve-hostnames` and `announce-hostnames` in Sentinel, or `cluster-announce-hostname`. "
+    "Or add ssl_check_hostname=false to the URL, to check only who signed the certificate"
+)
+
+
+class _NotWatched(SettingsError):
+    """One Sentinel does not know the primary's name. Another may."""
 
 
 @contextmanager
@@ -32,7 +41,8 @@ def translated() -> Iterator[None]:
     except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
         raise SettingsError(f"{_NAME} refused us: {_cause(error)}") from None
     except redis.RedisError as error:
-        raise Unavailable(f"{_NAME}: {_cause(error)}") from None
+        advice = _WRONG_NAME if "certificate is not valid for" in str(error) else ""
+        raise Unavailable(f"{_NAME}: {_cause(error)}{advice}") from None
 
 
 def _cause(error: Exception) -> str:
@@ -135,20 +145,22 @@ class Primaries:
     def _discover(self) -> list[_Shard]:
         """Ask each known address in turn, until one answers."""
         known = [] if self._service else [shard.address for shard in self._shards]
-        *others, last = dict.fromkeys([*self._seeds, *known])
         ask = self._ask_sentinel if self._service else self._ask_node
-        for address in others:
+        errors: list[Exception] = []
+        for address in dict.fromkeys([*self._seeds, *known]):
             try:
                 return ask(address)
-            except Unavailable:
+            except (Unavailable, _NotWatched) as error:
+                errors.append(error)
                 self._seeds = sorted(self._seeds, key=address.__eq__)  # ask it last next time
-        return ask(last)
+        # The name is wrong only if every Sentinel says so.
+        raise next((error for error in errors if isinstance(error, Unavailable)), errors[-1])
 
     def _ask_sentinel(self, address: str) -> list[_Shard]:
         with translated(), closing(self._new_client(address, sentinel=True)) as sentinel:
             found = sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
         if not found:
-            raise SettingsError(f"{_NAME}: Sentinel watches no primary named {self._service}")
+            raise _NotWatched(f"{_NAME}: Sentinel watches no primary named {self._service}")
         return _whole(_address(found, address))
 
     def _ask_node(self, address: str) -> list[_Shard]:
