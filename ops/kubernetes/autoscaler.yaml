@@ -11,7 +11,7 @@ spec:
     - type: External
       external:
         metric:
-          name: streams_lag_messages
+          name: streams_lag_rows
           selector:
             matchLabels: { role: differ }
         target: { type: AverageValue, averageValue: "200000" }

@@ -130,7 +130,8 @@ tests:
         exp_alerts:
           - exp_labels: { feed: a, severity: critical }
             exp_annotations:
-              summary: "a: messages wait for a group with no members"
+              summary: "a: rows wait for a group with no members"
+              lag: ""
               runbook: docs/runbook.md#streamsconsumerstopped
       - { alertname: StreamsConsumerStopped, eval_time: 8m, exp_alerts: [] }
 
@@ -147,6 +148,7 @@ tests:
           - exp_labels: { feed: a, severity: critical }
             exp_annotations:
               summary: "a: a running group does not move"
+              lag: ""
               runbook: docs/runbook.md#streamsconsumerstuck
       - { alertname: StreamsConsumerStuck, eval_time: 8m, exp_alerts: [] }
 
@@ -195,6 +197,7 @@ tests:
           - exp_labels: { feed: a, severity: critical }
             exp_annotations:
               summary: "a: retention is about to remove unread messages"
+              lag: ""
               runbook: docs/runbook.md#streamsretentionnear
       - { alertname: StreamsRetentionNear, eval_time: 5m, exp_alerts: [] }
 
@@ -234,6 +237,9 @@ tests:
     interval: 1m
     input_series:
       - { series: 'streams_findings{feed="a",code="lag_growing"}', values: 0 0 1x15 0 0 }
+      - { series: 'streams_lag_rows{feed="a",group="g",topic="t",partition="0"}', values: 2000x19 }
+      - { series: 'streams_lag_rows{feed="a",group="g",topic="t",partition="1"}', values: 3000x19 }
+      - { series: 'streams_lag_seconds{feed="a",group="g",topic="t",partition="0"}', values: 900x19 }
       - { series: 'streams_findings{feed="b",code="scope_unlisted"}', values: 1x19 }
     alert_rule_test:
       - { alertname: StreamsLagGrowing, eval_time: 16m, exp_alerts: [] }
@@ -243,6 +249,7 @@ tests:
           - exp_labels: { feed: a, severity: warning }
             exp_annotations:
               summary: "a: a group falls further behind"
+              lag: "5000 rows wait, the oldest for 900 s"
               runbook: docs/runbook.md#streamslaggrowing
       - { alertname: StreamsLagGrowing, eval_time: 18m, exp_alerts: [] }
 

@@ -24,7 +24,9 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.feed }}: messages wait for a group with no members"
+          summary: "{{ $labels.feed }}: rows wait for a group with no members"
+          lag: &lag >-
+            {{ with printf "sum(max by (group, topic, partition) (streams_lag_rows{feed='%s'}))" $labels.feed | query }}{{ . | first | value | printf "%.0f" }} rows wait{{ end }}{{ with printf "max(streams_lag_seconds{feed='%s'})" $labels.feed | query }}, the oldest for {{ . | first | value | printf "%.0f" }} s{{ end }}
           runbook: docs/runbook.md#streamsconsumerstopped
 
       - alert: StreamsConsumerStuck
@@ -33,6 +35,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.feed }}: a running group does not move"
+          lag: *lag
           runbook: docs/runbook.md#streamsconsumerstuck
 
       - alert: StreamsSinkFailing
@@ -57,6 +60,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.feed }}: retention is about to remove unread messages"
+          lag: *lag
           runbook: docs/runbook.md#streamsretentionnear
 
       - alert: StreamsSnapshotsLost
@@ -80,6 +84,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.feed }}: a group falls further behind"
+          lag: *lag
           runbook: docs/runbook.md#streamslaggrowing
 
       - alert: StreamsPollsFailing

@@ -114,6 +114,8 @@ class Lag(msgspec.Struct, kw_only=True):
     written: int = 0
     """For the ledger writer, the last `seq` that it has told the brokers it wrote."""
     messages: int = 0
+    rows_a_message: float = 1.0
+    """A snapshot's message holds a block of rows, and a report none."""
     seconds: float = 0.0
     """The age of the oldest unread message."""
     retention_left: float | None = None
@@ -128,6 +130,11 @@ class Lag(msgspec.Struct, kw_only=True):
     still_seconds: float = 0.0
     """For how long we have seen the offset stand still with messages waiting."""
 
+    @property
+    def rows(self) -> int:
+        """The rows, or the deltas, that wait."""
+        return round(self.messages * self.rows_a_message)
+
 
 class Group(msgspec.Struct, kw_only=True):
     name: str
@@ -141,6 +148,10 @@ class Group(msgspec.Struct, kw_only=True):
     @property
     def messages(self) -> int:
         return sum(lag.messages for lag in self.partitions)
+
+    @property
+    def rows(self) -> int:
+        return sum(lag.rows for lag in self.partitions)
 
     @property
     def seconds(self) -> float:

@@ -63,6 +63,7 @@ MEMBERS = Metric("streams_group_members", "Running members of the group", _GROUP
 REPLAYING = Metric("streams_group_replaying", "1 during a deliberate replay", _GROUP)
 CATCH_UP = Metric("streams_catch_up_seconds", "Time to catch up; absent if it will not", _GROUP)
 LAG = Metric("streams_lag_messages", "Unread messages", _PARTITION)
+LAG_ROWS = Metric("streams_lag_rows", "Unread rows of snapshots, or deltas", _PARTITION)
 LAG_TIME = Metric("streams_lag_seconds", "The age of the oldest unread message", _PARTITION)
 RETENTION = Metric(
     "streams_retention_left_seconds", "Until retention may remove that message", _PARTITION
@@ -72,7 +73,7 @@ OF_STAGES = (READY, FAILED, ROWS_READ, POLLS, ROWS, DELTAS, POLL_TIME)
 OF_MONITOR = (
     *(HEALTHY, FINDINGS, LOOKED, LAST_POLL, STALEST, WITHHELD, QUARANTINED, ENTRIES, AUDITED),
     *(PAUSED, NEXT_POLL),
-    *(MEMBERS, REPLAYING, CATCH_UP, LAG, LAG_TIME, RETENTION),
+    *(MEMBERS, REPLAYING, CATCH_UP, LAG, LAG_ROWS, LAG_TIME, RETENTION),
 )
 _OPS = ("new", "changed", "deleted")
 _RESULTS = ("new", "changed", "unchanged", "duplicates", "quarantined", "held")
@@ -199,6 +200,7 @@ def _samples(status: Status) -> Iterator[tuple[Metric, list[str], float | None]]
         for lag in group.partitions:
             place = [*names, lag.topic, str(lag.partition)]
             yield LAG, place, lag.messages
+            yield LAG_ROWS, place, lag.rows
             yield LAG_TIME, place, lag.seconds
             yield RETENTION, place, lag.retention_left if lag.messages else lag.retention
 

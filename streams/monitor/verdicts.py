@@ -180,7 +180,7 @@ def of_group(feed: Feed, group: Group, watched: float, usual: float) -> Iterator
         return
     words = _STAGE_COMMANDS.get(group.role)
     who = f"the {group.role}" if words else f"{group.role} {group.name}"
-    waiting = f"{group.messages:,} messages wait, the oldest for {span(group.seconds)}"
+    waiting = f"{group.rows:,} rows wait, the oldest for {span(group.seconds)}"
     watch = command("status", feed, "--watch")
     start = command(words or "sink", feed) if group.role != "subscriber" else watch
     seen_enough = watched >= WATCH_SECONDS_MIN

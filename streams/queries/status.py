@@ -34,6 +34,7 @@ class PartitionLag(msgspec.Struct, frozen=True, kw_only=True):
     topic: str
     partition: int
     offset: int
+    lag_rows: int
     lag_messages: int
     lag_seconds: float | None
     retention_left_seconds: float | None
@@ -45,6 +46,7 @@ class GroupStatus(msgspec.Struct, frozen=True, kw_only=True):
     state: str
     """One of: caught up, behind, replaying, losing ground, stuck, stopped."""
     members: int | None
+    lag_rows: int
     lag_messages: int
     lag_seconds: float | None
     catch_up_seconds: float | None
@@ -141,6 +143,7 @@ def _group(status: Status, group: Group) -> GroupStatus:
         role=group.role,
         state=state_of(status, group),
         members=group.members,
+        lag_rows=group.rows,
         lag_messages=group.messages,
         lag_seconds=_rounded(group.seconds),
         catch_up_seconds=_rounded(group.catch_up_seconds),
@@ -150,6 +153,7 @@ def _group(status: Status, group: Group) -> GroupStatus:
                 topic=lag.topic,
                 partition=lag.partition,
                 offset=lag.offset,
+                lag_rows=lag.rows,
                 lag_messages=lag.messages,
                 lag_seconds=_rounded(lag.seconds),
                 retention_left_seconds=_rounded(lag.retention_left),

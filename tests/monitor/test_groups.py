@@ -37,6 +37,16 @@ def ends(project):
     return Admin(Cluster(project.connections)).offsets(f"{project.name}.deltas", range(4), END)
 
 
+def test_lag_is_in_rows_although_a_message_holds_a_block_of_them(kafka):
+    kafka.write(rows(300))
+    kafka.call("poll", "--once")
+    (result,) = kafka.results("status", status=None)
+    (differ,) = (group for group in result["groups"] if group["role"] == "differ")
+    assert (differ["lag_rows"], differ["lag_messages"]) == (300, 12)
+    assert sum(partition["lag_rows"] for partition in differ["partitions"]) == 300
+    assert differ["lag_seconds"] > 0
+
+
 def test_a_stopped_subscriber_is_flagged_once_something_waits_for_it(project, outside):
     group = f"{project.name}-app"
     project.poll(rows(20))

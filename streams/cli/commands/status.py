@@ -58,7 +58,7 @@ class Plots:
         self._entries: dict[str, tuple[float, int]] = {}
 
     def add(self, status: Status) -> None:
-        self._points[status.feed, "lag"].append(sum(group.messages for group in status.groups))
+        self._points[status.feed, "lag"].append(sum(group.rows for group in status.groups))
         if status.polls:
             if before := self._entries.get(status.feed):
                 rate = (status.polls.entries - before[1]) / max(status.at - before[0], 0.001)
@@ -66,7 +66,7 @@ class Plots:
             self._entries[status.feed] = status.at, status.polls.entries
 
     def lines(self, feed: str) -> Iterator[Text]:
-        for name, unit in (("lag", "messages"), ("changes", "a second")):
+        for name, unit in (("lag", "rows"), ("changes", "a second")):
             if points := self._points[feed, name]:
                 now = f"  {round(points[-1], 1):,} {unit}, at most {round(max(points), 1):,}"
                 yield line((f"  {name:11}", "dim"), (sparkline(points), "cyan"), now)
@@ -157,7 +157,7 @@ def _table(status: Status) -> Table:
             line(group.name if group.role in ("subscriber", "sink") else group.role),
             line((state, style)),
             "-" if group.members is None else str(group.members),
-            f"{group.messages:,}",
+            f"{group.rows:,}",
             *(
                 _span(seconds) if group.messages else "-"
                 for seconds in (group.seconds, group.catch_up_seconds, group.retention_left)
@@ -166,7 +166,7 @@ def _table(status: Status) -> Table:
         behind = sorted((x for x in group.partitions if x.messages), key=lambda x: -x.seconds)
         for lag in behind[:_PARTITIONS_SHOWN] if len(group.partitions) > 1 else []:
             name = f"  {lag.topic.rpartition('.')[2]} {lag.partition}"
-            cells = f"{lag.messages:,}", span(lag.seconds), "", _span(lag.retention_left)
+            cells = f"{lag.rows:,}", span(lag.seconds), "", _span(lag.retention_left)
             table.add_row(name, "", "", *cells, style="dim")
     return table
 

@@ -62,7 +62,7 @@ def subscriber_list_command(context: FeedOrName, json: Json = False) -> None:
             waiting = next_deltas(context.database, epoch, seqs)
             places = [{name: getattr(delta, name) for name in _SHOWN} for delta in waiting]
             objects.append(msgspec.structs.asdict(shown) | {"next": places})
-            first = [group.name, group.role, shown.state, f"{group.messages:,}"]
+            first = [group.name, group.role, shown.state, f"{group.rows:,}"]
             labels = [f"{d.id[:12]} {d.op} {key_label(d.scope, d.key)}" for d in waiting]
             for number, label in enumerate(labels or [""]):
                 rows.append([*([""] * len(first) if number else first), label])

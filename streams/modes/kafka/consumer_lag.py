@@ -1,17 +1,33 @@
 """What the brokers know of a feed's consumer groups."""
 
 import time
+from collections import defaultdict
+from typing import NamedTuple
 
 from streams.clients.kafka import groups as consumer_groups
 from streams.clients.kafka.cluster import REQUEST_SECONDS
-from streams.clients.kafka.consumer import CommittedOffset, Receiver, Slot
+from streams.clients.kafka.consumer import CommittedOffset, Message, Receiver, Slot
 from streams.clients.kafka.groups import GroupDirectory
+from streams.clients.kafka.snapshot_wire import row_count
 from streams.clients.kafka.topics import END, FIRST, KINDS, Admin, Kind, Topic, slots_of, topic_name
 from streams.core.errors import Unavailable
 from streams.core.health import Group, Lag, Role
 from streams.core.protocol.position import differ_group, ledger_group, position_in, replay_of
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
+
+_SAMPLE_MESSAGES = 64
+
+
+class _Unread(NamedTuple):
+    """What the first few unread messages of a partition show."""
+
+    appended_at: float
+    rows_a_message: float
+
+
+_Span = tuple[Slot, int, int | None]
+"""A partition, its first unread offset and, where a look goes beyond that message, its end."""
 
 
 class KafkaLag:
@@ -21,7 +37,7 @@ class KafkaLag:
         self._admin = admin
         self._directory = directory
         self._feed = feed
-        self._appended_at: dict[tuple[Slot, int], float] = {}
+        self._known: dict[_Span, _Unread] = {}
 
     def read(self, database: Database | None, epoch: Epoch | None, window: float) -> list[Group]:
         topics = self._admin.describe(self._feed)
@@ -58,7 +74,7 @@ class KafkaLag:
         }
         logs = _Logs(self._admin, self._feed, topics, window)
         groups = []
-        appended_at: dict[tuple[Slot, int], float] = {}
+        known: dict[_Span, _Unread] = {}
         for name, count in members.items():
             role, its = wanted[name]
             positions = committed[name]
@@ -67,50 +83,65 @@ class KafkaLag:
             if role == "subscriber" and foreign and positions:
                 its = list(positions)
             lags = [logs.lag(slot, positions.get(slot), epoch) for slot in its]
-            appended_at |= self._date(lags, logs)
+            known |= self._measure(lags, logs)
             groups.append(Group(name=name, role=role, members=count, partitions=lags))
-        self._appended_at = appended_at
+        self._known = known
         return groups
 
-    def _date(self, lags: list[Lag], logs: "_Logs") -> dict[tuple[Slot, int], float]:
-        """Fill in each lag's age. Where only transaction markers are unread, there is no lag."""
-        behind = {Slot(lag.topic, lag.partition): lag for lag in lags if lag.messages}
-        starts = {slot: max(lag.offset, logs.first[slot]) for slot, lag in behind.items()}
-        known = self._appended_at
-        times = {slot: known[slot, at] for slot, at in starts.items() if (slot, at) in known}
-        times |= self._peek({slot: at for slot, at in starts.items() if slot not in times}, logs)
+    def _measure(self, lags: list[Lag], logs: "_Logs") -> dict[_Span, _Unread]:
+        """Fill in each lag's age and rows. Unread transaction markers alone are no lag."""
+        behind = {
+            (slot, max(lag.offset, logs.first[slot]), self._end_of_blocks(slot, logs)): lag
+            for lag in lags
+            if lag.messages and (slot := Slot(lag.topic, lag.partition))
+        }
+        unread = {span: self._known[span] for span in behind if span in self._known}
+        unread |= self._peek([span for span in behind if span not in unread], logs)
         now = time.time()
-        for slot, lag in behind.items():
-            if slot in times:
-                lag.seconds = max(now - times[slot], 0)
+        for span, lag in behind.items():
+            if span in unread:
+                lag.seconds = max(now - unread[span].appended_at, 0)
+                lag.rows_a_message = unread[span].rows_a_message
                 if lag.retention is not None:
                     lag.retention_left = max(lag.retention - lag.seconds, 0)
-            if lag.offset < logs.first[slot]:
+            if lag.offset < logs.first[span[0]]:
                 lag.retention_left = 0
-            elif slot not in times:
+            elif span not in unread:
                 lag.messages = 0
-        return {(slot, starts[slot]): at for slot, at in times.items()}
+        return unread
 
-    def _peek(self, starts: dict[Slot, int], logs: "_Logs") -> dict[Slot, float]:
-        """When the first message that a reader would get from each start was appended."""
-        waiting = {slot: at for slot, at in starts.items() if at < logs.end[slot]}
-        times: dict[Slot, float] = {}
+    def _end_of_blocks(self, slot: Slot, logs: "_Logs") -> int | None:
+        return logs.end[slot] if slot.topic == topic_name(self._feed, "snapshots") else None
+
+    def _peek(self, spans: list[_Span], logs: "_Logs") -> dict[_Span, _Unread]:
+        """Read the first unread message of each partition or, of snapshots, the first few."""
+        waiting = {span[0]: span for span in spans if span[1] < logs.end[span[0]]}
+        times: dict[_Span, float] = {}
+        rows: defaultdict[_Span, list[int]] = defaultdict(list)
         if not waiting:
-            return times
+            return {}
         deadline = time.monotonic() + 2 * REQUEST_SECONDS
         with Receiver(self._admin.cluster, differ_group(self._feed)) as receiver:
-            receiver.assign(waiting)
+            receiver.assign({slot: start for slot, start, _ in waiting.values()})
             while waiting:
                 for slot, messages in receiver.fetch().items():
-                    if slot in waiting and (messages[0].offset() or 0) < logs.end[slot]:
-                        times[slot] = messages[0].timestamp()[1] / 1000
-                    receiver.at_end.add(slot)
+                    unread = [one for one in messages if (one.offset() or 0) < logs.end[slot]]
+                    if (span := waiting.get(slot)) and unread:
+                        times.setdefault(span, unread[0].timestamp()[1] / 1000)
+                        rows[span] += map(self._rows_in, unread[:_SAMPLE_MESSAGES])
+                    if not (span and span[2] and unread) or len(rows[span]) >= _SAMPLE_MESSAGES:
+                        receiver.at_end.add(slot)
                 for slot in receiver.at_end & waiting.keys():
                     receiver.unassign(slot)
                     del waiting[slot]
                 if waiting and time.monotonic() > deadline:
                     raise Unavailable(f"Kafka sent nothing of {next(iter(waiting)).topic} in time")
-        return times
+        return {span: _Unread(at, sum(rows[span]) / len(rows[span])) for span, at in times.items()}
+
+    def _rows_in(self, message: Message) -> int:
+        if message.topic() == topic_name(self._feed, "snapshots"):
+            return row_count(message.value() or b"")
+        return int(message.topic() != topic_name(self._feed, "polls"))
 
 
 class _Logs:
