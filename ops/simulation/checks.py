@@ -129,7 +129,9 @@ class Checks:
         self._stored_reports = {report.id for report in stored}
 
     def _check_ledger(self, deltas: list[DeltaRecord]) -> None:
-        rows = [row for page in entries.pages(self._world.database, self._place) for row in page]
+        rows = [
+            row for page in entries.rows_after(self._world.database, self._place) for row in page
+        ]
         chain = list(map(entries.from_row, rows))
         once = same_but_for_erasures(self._world, [entry.delta for entry in chain], deltas)
         require(once, "the ledger is not the deltas, each once")

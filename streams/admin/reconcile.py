@@ -2,36 +2,36 @@
 
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import lru_cache, partial
-from itertools import chain, islice
+from functools import lru_cache
+from itertools import chain, compress, count, groupby
+from operator import attrgetter, not_
 from typing import Any
 
 import msgspec
 
+from streams.admin.state_check import KeyPage, check_state
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.guard.window import KeyWindow
-from streams.core.protocol.checkpoint import Entry, StateDamaged, StoredState
-from streams.core.protocol.digests import ABSENT, GONE, UNPROVEN, DigestMap
-from streams.core.protocol.messages import Stamp
-from streams.core.protocol.records import DeltaRecord, PartitionId
+from streams.core.protocol.digests import ABSENT, DIGEST_BYTES, GONE, SEEN, DigestMap
+from streams.core.protocol.messages import Rows, Stamp
+from streams.core.protocol.records import PartitionId
+from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.instants import Rank, rank
 from streams.core.rows.keys import KEYLESS, decode_key, encode_key
 from streams.core.rows.policy import CompiledPolicy
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
-from streams.service.deadline import Deadline
 from streams.service.disk_map import DiskMap
-from streams.sources.formats.items import Contradiction, ReadRequest, Source
+from streams.service.disk_queue import DiskQueue
+from streams.sources.formats.items import Contradiction, Partial, ReadRequest, Source
 from streams.sources.registry import open_source
 from streams.stages.differ.dry_run import (
     ReadOnlyDatabase,
-    read_beside_differ,
-    segments_beside_differ,
 )
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.document_store import DocumentStore
@@ -40,7 +40,7 @@ from streams.stages.poller.kept_out import KeptOut, legal_holds
 from streams.stages.poller.scope_list import ScopeList
 from streams.stages.poller.validator import open_validator
 from streams.store.db.database import Database
-from streams.store.ledger import entries, epochs, holds, lineage, timeline
+from streams.store.ledger import entries, epochs, gates, holds, lineage, pages, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import quarantine
 from streams.store.tables.scopes import ScopeRecord
@@ -55,8 +55,7 @@ DISCREPANCIES = (
     "undelivered",
 )
 SET_APART = ("held", "quarantined", "pending")
-CATCH_UP_SECONDS = 15
-_CHUNK_KEYS = 200
+_ONLY_IN_LEDGER = "the ledger has it, and the source does not"
 _NO_POLL = "0" * 32
 
 
@@ -107,86 +106,6 @@ class Findings:
         }
 
 
-def check_state(
-    database: Database,
-    state: StoredState,
-    place: PartitionId,
-    last: Iterator[DeltaRecord],
-    scopes: Iterable[str],
-    policy_id: bytes,
-    found: Findings,
-) -> None:
-    """`last` is each key's last delta, and is read to its end.
-
-    A running differ changes the state meanwhile. We return once the ledger has those changes too,
-    so that the caller can excuse their keys.
-    """
-    head = entries.head(database, place).seq
-    reached = _awaited(lambda: state.load().seq, head)
-    try:
-        wrong = list(_differences(state, last, scopes, policy_id))
-    except StateDamaged as error:
-        wrong = [(KEYLESS, f"{error}: a differ rebuilds them when it next needs them")]
-        deque(last, maxlen=0)
-    seq = state.load().seq
-    where = f"on partition {place.partition}"
-    if reached < head:
-        detail = f"{where} the state is at seq {reached}, and the ledger at {head}: run a differ"
-        found.add("state", KEYLESS, detail)
-    elif (head := _awaited(lambda: entries.head(database, place).seq, seq)) < seq:
-        detail = f"{where} the ledger is at seq {head}, and the state at {seq}: run a ledger writer"
-        found.add("state", KEYLESS, detail)
-    else:
-        for key, detail in wrong:
-            found.add("state", key, detail)
-
-
-def _awaited(read: Callable[[], int], wanted: int) -> int:
-    for _ in Deadline.after(CATCH_UP_SECONDS).tries(0.1):
-        if (seq := read()) >= wanted:
-            break
-    return seq
-
-
-def _differences(
-    state: StoredState, last: Iterator[DeltaRecord], scopes: Iterable[str], policy_id: bytes
-) -> Iterator[tuple[bytes, str]]:
-    digests, loaded = DigestMap(), set()
-
-    def load(scope: str) -> None:
-        if scope not in loaded:
-            digests.load(segments_beside_differ(state, scope), policy_id)
-            loaded.add(scope)
-
-    while chunk := list(islice(last, _CHUNK_KEYS)):
-        by_scope: defaultdict[str, list[DeltaRecord]] = defaultdict(list)
-        for delta in chunk:
-            by_scope[delta.scope].append(delta)
-        for scope, deltas in by_scope.items():
-            load(scope)
-            keys = [delta.key_bytes for delta in deltas]
-            stored = read_beside_differ(state, partial(state.entries, scope, keys))
-            for key, delta, entry, digest in zip(
-                keys, deltas, stored, digests.see(keys), strict=True
-            ):
-                matches = entry and msgspec.structs.replace(entry, seq=None) == Entry.after(delta)
-                if not (matches and _may_be_digest(digest, delta, policy_id)):
-                    yield key, f"the differ's state does not match its entry, seq {delta.seq}"
-    for scope in scopes:
-        load(scope)
-    for key in chain.from_iterable(digests.unseen()):
-        yield key, "the differ's state has it, and the ledger does not"
-
-
-def _may_be_digest(digest: bytes, delta: DeltaRecord, policy_id: bytes) -> bool:
-    """A live key's digest may have been taken again, under another policy than its delta's."""
-    if (digest in (GONE, ABSENT)) != (delta.fingerprint is None):
-        return False
-    if delta.fingerprint is None or digest == UNPROVEN or delta.policy_id != policy_id.hex():
-        return True
-    return delta.fingerprint.startswith(digest.hex())
-
-
 class _Row(msgspec.Struct, array_like=True, gc=False):
     """A key's latest row, in the ledger or at the source. One that is deleted has no digest."""
 
@@ -197,10 +116,9 @@ class _Row(msgspec.Struct, array_like=True, gc=False):
     content: bytes = b""
 
 
-_ABSENT = _Row(None)
 _NO_ORDER = rank(None)
 _NO_STAMP = Stamp()
-_NOTED_AT_ONCE = 1000
+_scope_of = attrgetter("scope")
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(_Row).decode
 
@@ -215,12 +133,18 @@ def reconcile(feed: Feed, mode: Mode, stop: threading.Event, *, documents: bool)
 
 def _of_partition(
     database: Database, epoch: Epoch, place: PartitionId, last: Mapping[PartitionId, Sequence[int]]
-) -> Iterator[DeltaRecord]:
+) -> Iterator[KeyPage]:
     """Each key's last delta, for the keys that are on this partition now."""
-    for its, seqs in last.items():
-        if its == place or its.epoch < epoch.number:
-            deltas = (entry.delta for entry in timeline.at_seqs(database, its, seqs))
-            yield from deltas if its == place else lineage.routed_to(epoch, place.partition, deltas)
+    for stored_at, seqs in last.items():
+        if stored_at != place and stored_at.epoch == epoch.number:
+            continue
+        for page in pages.holding(database, stored_at, seqs):
+            deltas = gates.outward(database, pages.deltas_in(database, stored_at, page))
+            if stored_at != place:
+                deltas = list(lineage.routed_to(epoch, place.partition, deltas))
+            for scope, same_scope in groupby(sorted(deltas, key=_scope_of), _scope_of):
+                ours = list(same_scope)
+                yield KeyPage(scope, [delta.key_bytes for delta in ours], ours)
 
 
 class _Reconciliation:
@@ -237,9 +161,15 @@ class _Reconciliation:
         self._validator = open_validator(feed)
         self._documents = open_documents(feed, source) if fetch else None
         self._held: dict[bytes, str] = {}
+        self._partial: set[str] = set()
+        """The scopes whose source lists only some of its rows."""
         self._quarantined: dict[bytes, tuple[bytes, str]] = {}
         self._found = Findings(feed)
-        self._ledger = DiskMap()
+        self._hasher = BulkHasher(self._comparer, "", feed.key)
+        self._ledger = DigestMap()
+        """The digest of each key's last row, under today's policy."""
+        self._stamped = DiskMap()
+        """The last rows that have an `order` or a document."""
         self._reached: dict[str, Rank] = {}
         """For each scope in the ledger, its highest `order`."""
         now, window = datetime.now(UTC), feed.window
@@ -254,40 +184,64 @@ class _Reconciliation:
         )
         seqs = timeline.seqs_before(database, epoch, None)
         last = lineage.last_seqs(database, epoch, seqs, deleted=True)
-        for place in epoch.places:
-            noted = self._noting(_of_partition(database, epoch, place, last))
-            with mode.open_states(database, epoch) as states:
-                state, policy_id = states[place.partition], self._comparer.id
-                check_state(database, state, place, noted, listed, policy_id, self._found)
+        with DiskQueue[tuple[list[bytes], list[bytes]]]() as digests:  # one map in memory at a time
+            for place in epoch.places:
+                noted = self._noting(_of_partition(database, epoch, place, last), digests)
+                with mode.open_states(database, epoch) as states:
+                    given = states[place.partition], place, noted, listed, self._comparer.id
+                    wrong = check_state(database, *given, has_rows="differ" in mode.stages)
+                for key, detail in wrong:
+                    self._found.add("state", key, detail)
+            for page in digests:
+                self._ledger.update(*page)
         self._note_quarantined()
         for scope in listed:
             self._compare(scope)
-        held = holds.in_force(holds.events(database, self._feed.name))
-        unlisted = sorted(self._reached.keys() - set(listed))
-        for known in (page for scope in unlisted for page in self._ledger.pages(scope)):
-            for key in (key for key, packed in known.items() if _unpack(packed).digest):
-                kind = "held" if key in held else "extra"
-                self._found.add(kind, key, "the feed no longer lists its scope")
+        self._note_unserved(set(listed))
         for place, seq in zip(epoch.places, seqs, strict=True):
-            for page in entries.deltas_after(database, place, seq):
-                self._found.excuse(delta.key_bytes for delta in page)
+            for later in entries.deltas_after(database, place, seq):
+                self._found.excuse(delta.key_bytes for delta in later)
         if self._feed.cursor:
             self._note_undelivered()
         if self._feed.documents:
             self._check_store()
         return self._found
 
-    def _noting(self, deltas: Iterator[DeltaRecord]) -> Iterator[DeltaRecord]:
-        while chunk := list(islice(deltas, _NOTED_AT_ONCE)):
-            self._ledger.update(map(self._noted, chunk))
-            yield from chunk
+    def _noting(
+        self, last: Iterator[KeyPage], digests: DiskQueue[tuple[list[bytes], list[bytes]]]
+    ) -> Iterator[KeyPage]:
+        """Pass the pages on, and keep what the source is to be compared with."""
+        for page in last:
+            rows = [delta.after.encode() for delta in page.deltas if delta.after]
+            hashed = zip(rows, self._hasher.hash(rows).fingerprints if rows else [], strict=True)
+            live = (digest[:DIGEST_BYTES] or self._digest(row) for row, digest in hashed)
+            of_keys = [next(live) if delta.after else GONE for delta in page.deltas]
+            digests.add((page.keys, of_keys), sum(map(len, page.keys)) + 100 * len(of_keys))
+            stamped = {
+                key: _Row(
+                    None, delta.order, delta.document.payload_sha256 if delta.document else None
+                )
+                for key, delta in zip(page.keys, page.deltas, strict=True)
+                if delta.order is not None or delta.document
+            }
+            self._stamped.update(zip(stamped, map(_pack, stamped.values()), strict=True))
+            ranks = (self._rank(row.order) for row in stamped.values())
+            self._reached[page.scope] = max([self._reached.get(page.scope, _NO_ORDER), *ranks])
+            yield page
 
-    def _noted(self, delta: DeltaRecord) -> tuple[bytes, bytes]:
-        digest = self._digest(delta.after.encode()) if delta.after else None
-        payload = delta.document.payload_sha256 if delta.document else None
-        reached = self._reached.get(delta.scope, _NO_ORDER)
-        self._reached[delta.scope] = max(reached, self._rank(delta.order))
-        return delta.key_bytes, _pack(_Row(digest, delta.order, payload))
+    def _note_unserved(self, listed: set[str]) -> None:
+        """Note the ledger's live keys that no scope's source gave."""
+        held = holds.in_force(holds.events(self._database, self._feed.name))
+        for key in chain.from_iterable(self._ledger.unseen()):
+            if (scope := decode_key(key)[0]) not in listed:
+                kind = "held" if key in held else "extra"
+                self._found.add(kind, key, "the feed no longer lists its scope")
+            elif scope in self._partial or (self._window and not self._window.covers(key)):
+                continue
+            elif key in self._held:
+                self._found.add("held", key, self._held[key])
+            else:
+                self._found.add("extra", key, _ONLY_IN_LEDGER)
 
     def _note_undelivered(self) -> None:
         for subject in quarantine.listed(self._database, self._epoch):
@@ -307,7 +261,7 @@ class _Reconciliation:
                     self._quarantined[key] = self._digest(item.raw), item.reason
 
     def _digest(self, row: bytes) -> bytes:
-        return self._comparer.fingerprint(self._comparer.view_of(row))
+        return self._comparer.fingerprint(self._comparer.view_of(row))[:DIGEST_BYTES]
 
     def _rank(self, order: str | None) -> Rank:
         return _NO_ORDER if order is None else rank(order, self._feed.policy.date_order or "dmy")
@@ -316,11 +270,11 @@ class _Reconciliation:
         reading = self._reading(scope)
         if memory := ScopeRecord(self._database, self._epoch, scope).read():
             reading = replace(reading, spellings=memory.spellings, memory=memory.source)
-        self._held = legal_holds(self._feed, self._database, reading)
+        self._held |= legal_holds(self._feed, self._database, reading)
         erased = KeptOut(ReadOnlyDatabase(self._database), self._epoch, scope)
         erased.read_erased()
         reached = self._reached.get(scope, _NO_ORDER)
-        for key, theirs, ours in self._paired(scope, self._read(reading)):
+        for key, theirs, ours in self._paired(reading):
             aside = self._quarantined.get(key)
             same_order = self._rank(theirs.order) == self._rank(ours.order)
             drifted = self._feed.cursor and same_order
@@ -339,56 +293,80 @@ class _Reconciliation:
             elif self._rank(theirs.order) > reached:
                 self._found.add("pending", key, "it lies beyond the cursor")
             elif theirs.digest is None:
-                self._found.add("extra", key, "the ledger has it, and the source does not")
+                self._found.add("extra", key, _ONLY_IN_LEDGER)
             elif ours.digest is None:
                 self._found.add("missing", key, "the source has it, and the ledger does not")
             else:
                 how = "while its `order` value stayed" if drifted else "from the ledger's"
                 self._found.add("differing", key, f"the source's row has changed {how}")
 
-    def _paired(self, scope: str, served: DiskMap) -> Iterator[tuple[bytes, _Row, _Row]]:
-        """Each key of either side, with the source's row and the ledger's."""
-        for page in served.pages():
-            known = self._ledger.get(list(page))
-            for key, packed in page.items():
-                yield key, _unpack(packed), _unpack(known[key]) if key in known else _ABSENT
-        for page in self._ledger.pages(scope):
-            for key in sorted(page.keys() - served.get(list(page)).keys()):
-                if not self._window or self._window.covers(key):
-                    yield key, _ABSENT, _unpack(page[key])
+    def _paired(self, reading: ReadRequest) -> Iterator[tuple[bytes, _Row, _Row]]:
+        """The source's row and the ledger's, for each key on which they may not simply agree.
+
+        The first row with each key counts or, on a cursor feed, the latest.
+        """
+        if self._feed.cursor:
+            for page in self._latest(self._read(reading)).pages():
+                theirs = dict(zip(page, map(_unpack, page.values()), strict=True))
+                yield from self._with_ours(theirs, self._ledger.see(list(page)))
+            return
+        for rows in self._read(reading):
+            digests = self._ledger.see(rows.keys)
+            agree = map(bytes.startswith, rows.fingerprints or [], digests)
+            others = {*compress(count(), map(not_, agree)), *rows.stamps}
+            indexes = range(len(digests)) if self._documents else sorted(others)
+            firsts = [index for index in indexes if digests[index] != SEEN]
+            theirs = {rows.keys[index]: self._row(rows, index) for index in firsts}
+            yield from self._with_ours(theirs, [digests[index] for index in firsts])
+
+    def _with_ours(
+        self, theirs: dict[bytes, _Row], digests: list[bytes]
+    ) -> Iterator[tuple[bytes, _Row, _Row]]:
+        stamped = self._stamped.get(list(theirs))
+        for (key, row), digest in zip(theirs.items(), digests, strict=True):
+            ours = _unpack(stamped[key]) if key in stamped else _Row(None)
+            ours.digest = None if digest in (ABSENT, GONE) else digest
+            yield key, row, ours
+
+    def _row(self, rows: Rows, index: int) -> _Row:
+        stamp = rows.stamps.get(index, _NO_STAMP)
+        digest = (rows.fingerprints or [])[index][:DIGEST_BYTES] or None
+        content = rows.contents[index] if self._documents else b""
+        return _Row(digest, stamp.order, None, stamp.reason, content)
+
+    def _latest(self, blocks: Iterator[Rows]) -> DiskMap:
+        served = DiskMap()
+        for rows in blocks:
+            met = served.get(rows.keys)
+            for index, key in enumerate(rows.keys):
+                row = self._row(rows, index)
+                if key not in met or self._rank(row.order) > self._rank(_unpack(met[key]).order):
+                    met[key] = _pack(row)
+            served.update(met.items())
+        return served
 
     def _reading(self, scope: str) -> ReadRequest:
         cursor = self._feed.cursor.start if self._feed.cursor else None
         deadline = time.monotonic() + self._feed.limits.poll_time
         return ReadRequest(scope, deadline, cursor=cursor, stop=self._stop, days=self._days)
 
-    def _read(self, reading: ReadRequest) -> DiskMap:
-        """The first row with each key wins or, on a cursor feed, the latest."""
+    def _read(self, reading: ReadRequest) -> Iterator[Rows]:
+        """Count the source's rows, and yield those that have a key."""
         batcher = RowBatcher(
             self._feed, reading, _NO_POLL, self._held, self._validator, hashes=True
         )
-        served = DiskMap()
         for event in batcher.from_source(self._source.read(reading)):
             reading.check()
             if isinstance(event, Contradiction):
                 raise PollFailed(f"the source contradicts itself, so try again: {event.reason}")
+            if isinstance(event, Partial):
+                self._partial.add(reading.scope)
             if not isinstance(event, Batch):
                 continue
             rows = event.rows
             self._found.rows += len(rows.keys)
-            met = served.get(rows.keys)
-            for index, key in enumerate(rows.keys):
-                stamp = rows.stamps.get(index, _NO_STAMP)
-                if key == KEYLESS:
-                    self._found.keyless += 1
-                elif key not in met or self._rank(stamp.order) > self._rank(
-                    _unpack(met[key]).order
-                ):
-                    content = rows.contents[index] if self._documents else b""
-                    digest = (rows.fingerprints or [])[index] or None
-                    met[key] = _pack(_Row(digest, stamp.order, None, stamp.reason, content))
-            served.update(met.items())
-        return served
+            self._found.keyless += (keyless := rows.keys.count(KEYLESS))
+            yield rows.only(list(compress(count(), rows.keys))) if keyless else rows
 
     def _check_document(self, key: bytes, row: bytes, expected: str, scope: str) -> None:
         assert self._documents is not None

@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # Rich is slow to import, and `--json` needs none of it
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 # JSON lets these stand raw in a string: DEL, the C1 controls, and Unicode's line separators.
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
+_UNSAFE_STARTS = b"\x7f", b"\xc2", b"\xe2"
+_WRITE_BYTES = 8 << 10
 _feed = ContextVar("feed", default="")
 
 
@@ -40,13 +42,24 @@ def print_heading() -> None:
 
 
 def print_json(objects: Iterable[Any]) -> None:
-    feed = _feed.get()
-    for item in objects:
-        line = _encode({"feed": feed} | fields_of(_encode(item)) if feed else item)
-        if not line.isascii() or b"\x7f" in line:
-            line = _UNSAFE.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), line)
-        sys.stdout.buffer.write(line + b"\n")
+    feed, lines = _feed.get(), bytearray()
+    try:
+        for item in objects:
+            lines += _encode({"feed": feed} | fields_of(_encode(item)) if feed else item)
+            lines += b"\n"
+            if len(lines) > _WRITE_BYTES:
+                _write_lines(lines)
+    finally:
+        _write_lines(lines)
     sys.stdout.buffer.flush()
+
+
+def _write_lines(lines: bytearray) -> None:
+    text = bytes(lines)
+    lines.clear()
+    if any(start in text for start in _UNSAFE_STARTS):
+        text = _UNSAFE.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), text)
+    sys.stdout.buffer.write(text)
 
 
 @cache

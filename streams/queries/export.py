@@ -8,7 +8,7 @@ import msgspec
 from streams.core.protocol.position import FeedPosition
 from streams.core.rows.canonical import fields_of, with_scope
 from streams.store.db.database import Database
-from streams.store.ledger import lineage, timeline
+from streams.store.ledger import entries, lineage
 from streams.store.ledger.epochs import Epoch
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-+=@＝＋－＠]")
@@ -44,8 +44,8 @@ class Export:
 
     def rows(self, database: Database) -> Iterator[bytes]:
         for place, seqs in self._live.items():
-            for entry in timeline.at_seqs(database, place, seqs):
-                yield with_scope(entry.delta.scope, entry.delta.after or "{}")
+            for delta in entries.deltas_at(database, place, seqs):
+                yield with_scope(delta.scope, delta.after or "{}")
 
     def table(self, database: Database) -> Iterator[list[str]]:
         """A header, then the rows, as cells that no spreadsheet will run."""

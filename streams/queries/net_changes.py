@@ -1,11 +1,14 @@
 """The net change of each key between two times: what differs between two exports."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import DeltaRecord, Op, PartitionId
@@ -14,10 +17,10 @@ from streams.core.rows.policy import CompiledPolicy, changed_fields
 from streams.queries.export import cell, text_cell
 from streams.queries.field_changes import FieldChange, field_changes
 from streams.store.db.database import Database
-from streams.store.ledger import blocks, entries, lineage, timeline
+from streams.store.ledger import blocks, entries, gates, lineage, pages, timeline
 from streams.store.ledger.epochs import Epoch
 
-_KEYS_AT_ONCE = 32
+_KEYS_AT_ONCE = 1000
 _At = tuple[PartitionId, int]
 KeySpan = tuple[_At, _At]
 """The partition and `seq` of a key's first delta between two times, and of its last."""
@@ -51,9 +54,10 @@ class NetChange(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def as_json(self) -> dict[str, Any]:
-        rows = {name: getattr(self, name) for name in ("before", "after")}
-        raw = {name: row and msgspec.Raw(row.encode()) for name, row in rows.items()}
-        return msgspec.structs.asdict(self) | raw
+        fields = msgspec.structs.asdict(self)
+        fields["before"] = self.before and msgspec.Raw(self.before)
+        fields["after"] = self.after and msgspec.Raw(self.after)
+        return fields
 
     def fields(self) -> list[FieldChange]:
         """Each changed field or, of a row that came or went, each field."""
@@ -82,19 +86,29 @@ def net_of(
     database: Database, spans: Iterable[KeySpan], policy: CompiledPolicy, only: DeltaFilter
 ) -> Iterator[NetChange | None]:
     """Give one answer for each span: None if it adds up to nothing that passes the filter."""
-    ends = iter(spans)
+    ends, is_all = iter(spans), not replace(only, since=None, until=None).is_set
     while some := list(islice(ends, _KEYS_AT_ONCE)):
-        wanted = defaultdict(set)
-        for place, seq in chain(*some):
-            wanted[place].add(seq)
-        deltas = {
-            (place, entry.delta.seq): entry.delta
-            for place, seqs in wanted.items()
-            for entry in timeline.at_seqs(database, place, seqs)
-        }
-        for first, last in some:
-            change = _net(deltas[first], deltas[last], policy)
-            yield change if change and only.matches(change) else None
+        for first, last in _deltas_of(database, some):
+            change = _net(first, last, policy)
+            yield change if change and (is_all or only.matches(change)) else None
+
+
+def _deltas_of(database: Database, spans: list[KeySpan]) -> Iterator[Sequence[DeltaRecord]]:
+    """Each span's first and last delta. Spans with long rows are read a few at a time."""
+    wanted = defaultdict(set)
+    for place, seq in set(chain(*spans)):
+        wanted[place].add(seq)
+    paged = {at: list(pages.holding(database, at, sorted(seqs))) for at, seqs in wanted.items()}
+    if len(spans) > 1 and any(len(conditions) > 1 for conditions in paged.values()):
+        for half in (spans[: len(spans) // 2], spans[len(spans) // 2 :]):
+            yield from _deltas_of(database, half)
+        return
+    stored = {
+        place: {d.seq: d for page in conditions for d in pages.deltas_in(database, place, page)}
+        for place, conditions in paged.items()
+    }
+    ends = gates.outward_each(database, [stored[place][seq] for place, seq in chain(*spans)])
+    yield from zip(ends, ends, strict=True)
 
 
 def table(epoch: Epoch, changes: Iterator[NetChange], *, scoped: bool) -> Iterator[list[str]]:
@@ -110,14 +124,41 @@ def table(epoch: Epoch, changes: Iterator[NetChange], *, scoped: bool) -> Iterat
 def key_spans(database: Database, epoch: Epoch, only: DeltaFilter) -> list[KeySpan]:
     """Where each key's first and last delta are, in the order of the first."""
     only = DeltaFilter(since=only.since, until=only.until, scope=only.scope, key=only.key)
-    ends: dict[tuple[str, str], KeySpan] = {}
-    places = [place for one in lineage.of(database, epoch) for place in one.places]
-    for place in reversed(places):
-        for span in blocks.spans(database, place, entries.head(database, place).seq, only):
-            for match in blocks.search(database, place, span, only, with_keys=True):
-                at, later = (place, match.seq), ends.pop((match.scope, match.key), None)
-                ends[match.scope, match.key] = at, later[1] if later else at
+    newest_first = [
+        (place, *_seqs_and_crcs(database, place, span, only))
+        for one in reversed(lineage.of(database, epoch))
+        for place in reversed(one.places)
+        for span in blocks.spans(database, place, entries.head(database, place).seq, only)
+    ]
+    uses = Counter(chain.from_iterable(crcs for _, _, crcs in newest_first))
+    ends: dict[int, KeySpan] = {}
+    for place, seqs, crcs in newest_first:
+        # A CRC that occurs once stands for its key. The other keys are looked up.
+        repeated = [seq for seq, crc in zip(seqs, crcs, strict=True) if uses[crc] > 1]
+        names = dict(timeline.key_names(database, place, repeated))
+        for seq, name in zip(seqs, map(names.get, seqs, crcs), strict=True):
+            at, later = (place, seq), ends.pop(name, None)
+            ends[name] = at, later[1] if later else at
     return list(reversed(ends.values()))
+
+
+def _seqs_and_crcs(
+    database: Database, place: PartitionId, span: blocks.Span, only: DeltaFilter
+) -> tuple[Sequence[int], Sequence[int]]:
+    """A span's entries in the filter's time, scope and key, newest first, with their keys' CRCs."""
+    conditions = {
+        "polled_at >= ?": only.since,
+        "polled_at <= ?": only.until,
+        "scope = ?": only.scope,
+    }
+    given = {sql: value for sql, value in conditions.items() if value is not None}
+    sql = f"""SELECT seq, key_crc FROM entries WHERE {entries.AT_PLACE} AND seq > ? AND seq <= ?
+        AND {" AND ".join(given) or "TRUE"} ORDER BY seq DESC"""
+    rows = database.query(sql, *place.columns, span.after, span.last, *given.values())
+    if only.key:
+        matching = {match.seq for match in blocks.search(database, place, span, only)}
+        rows = [row for row in rows if row[0] in matching]
+    return array("q", map(itemgetter(0), rows)), array("q", map(itemgetter(1), rows))
 
 
 def _net(first: DeltaRecord, last: DeltaRecord, policy: CompiledPolicy) -> NetChange | None:

@@ -55,7 +55,7 @@ def copy_feed(source: Database, target: Database, feed: str) -> None:
 
 
 def _copy_entries(source: Database, target: Database, place: PartitionId) -> None:
-    for rows in entries.pages(source, place, entries.head(target, place).seq):
+    for rows in entries.rows_after(source, place, entries.head(target, place).seq):
         page = list(map(entries.from_row, rows))
         first, last = page[0].delta.seq, page[-1].delta.seq
         with target.transaction(f"entries {place.columns}"):

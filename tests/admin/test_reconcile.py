@@ -63,7 +63,7 @@ def test_a_state_that_strays_from_the_ledger(project, monkeypatch):
         assert in_process(project) == [("state", "1"), ("state", "9")]
     with project.database() as database, project.mode.open_states(database, epoch) as states:
         states[0].erase()
-    monkeypatch.setattr("streams.admin.reconcile.CATCH_UP_SECONDS", 0)
+    monkeypatch.setattr("streams.admin.state_check.CATCH_UP_SECONDS", 0)
     assert in_process(project) == [("state", None)]
 
 
@@ -71,10 +71,10 @@ def test_a_poll_during_the_run_is_no_discrepancy(project, monkeypatch):
     project.poll(rows(3))
     check_state = reconcile.check_state
 
-    def poll_first(*arguments):
+    def poll_first(*arguments, **options):
         monkeypatch.undo()
         project.poll(rows(4, value=1)[1:])
-        check_state(*arguments)
+        return check_state(*arguments, **options)
 
     monkeypatch.setattr(reconcile, "check_state", poll_first)
     assert in_process(project) == []

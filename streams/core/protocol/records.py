@@ -223,9 +223,10 @@ class PartitionId(msgspec.Struct, frozen=True):
 def delta_object(delta: DeltaRecord) -> dict[str, Any]:
     """The delta's fields, for msgspec to encode. Its rows keep the source's own spelling."""
     fields = msgspec.structs.asdict(delta)
-    for name in ("before", "after"):
-        fields[name] = fields[name] and msgspec.Raw(fields[name].encode())
-    for name in ("order", "document"):
-        if fields[name] is None:
-            del fields[name]
+    fields["before"] = delta.before and msgspec.Raw(delta.before)
+    fields["after"] = delta.after and msgspec.Raw(delta.after)
+    if delta.order is None:
+        del fields["order"]
+    if delta.document is None:
+        del fields["document"]
     return fields | {"erased": True} if delta.erased else fields

@@ -63,7 +63,7 @@ def _pages(
 def _last_deltas(database: Database, partition: PartitionId, head: int) -> Iterator[DeltaRecord]:
     """Yield each key's last delta. That includes deletes, since the target may have the key."""
     seqs = timeline.last_seqs(database, partition, head, deleted=True)
-    return (entry.delta for entry in timeline.at_seqs(database, partition, seqs))
+    return entries.deltas_at(database, partition, seqs)
 
 
 def _cut(

@@ -38,7 +38,7 @@ def lines(
     starts, ends = after.of(feed) if after else {}, until.of(feed) if until else None
     for place in places(database, feed, epoch):
         end = entries.head(database, place) if ends is None else ends.get(place, Head())
-        for rows in entries.pages(database, place, starts.get(place, Head()).seq):
+        for rows in entries.rows_after(database, place, starts.get(place, Head()).seq):
             wanted = [entry for entry in map(entries.from_row, rows) if entry.delta.seq <= end.seq]
             yield from (line(entries.handed_out(database, entry)) for entry in wanted)
             if len(wanted) < len(rows):

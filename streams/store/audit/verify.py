@@ -187,7 +187,7 @@ def verify(
     if not (kept or others):  # either shows that there was a feed, whatever `epochs` now says
         epochs.required(database, feed, epoch)
     for place in places(database, feed, epoch):
-        for rows in entries.pages(database, place, after_seq=-(2**63)):
+        for rows in entries.rows_after(database, place, -(2**63)):
             if not all(chains.add_stored(database, place, row) for row in rows):
                 break
     return chains.result(others)
@@ -246,7 +246,7 @@ class Sweep:
 
     def _advance(self, database: Database, place: PartitionId, end: Head, limit: int) -> int:
         """Returns what is left of `limit`, which is negative if it was not enough."""
-        pages = entries.pages(database, place, self.sound[place].seq)
+        pages = entries.rows_after(database, place, self.sound[place].seq)
         rows = (row for page in pages for row in page)
         while self.sound[place].seq < end.seq:
             if (limit := limit - 1) < 0:

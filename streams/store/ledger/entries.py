@@ -1,6 +1,6 @@
 """The `entries` view: each delta once, in order, chained by hash."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from zlib import crc32
@@ -15,7 +15,7 @@ from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database, Row
-from streams.store.ledger import blocks, gates, stored_entries
+from streams.store.ledger import blocks, gates, pages, stored_entries
 
 COLUMNS = (
     *("feed", "epoch", "scope", "key", "op", "version", "partition", "seq", "id"),
@@ -23,10 +23,8 @@ COLUMNS = (
     *("policy_id", "poll_id", "polled_at", "source_offset", "order_value", "document"),
     *("before_sha256", "after_sha256", "hash", "key_crc"),
 )
-SELECT = f"SELECT {', '.join(COLUMNS)} FROM entries"
-AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
-_PAGE_ENTRIES_MAX = 4096
-_PAGE_CHARS = 4 << 20
+_SELECT = f"SELECT {', '.join(COLUMNS)} FROM entries"
+AT_PLACE = stored_entries.AT_PLACE
 _encode = msgspec.json.Encoder().encode
 _decode_key = msgspec.json.Decoder(dict[str, str]).decode
 _decode_fields = msgspec.json.Decoder(list[str]).decode
@@ -77,22 +75,24 @@ def check_copies(
             )
 
 
-def pages(database: Database, place: PartitionId, after_seq: int = 0) -> Iterator[list[Row]]:
-    """The stored rows beyond `after_seq`, in order. Pages stay short while the rows are long."""
-    size = 16
-    sql = f"{SELECT} WHERE {AT_PLACE} AND seq > ? ORDER BY seq LIMIT ?"
-    while rows := database.query(sql, *place.columns, after_seq, size):
-        yield rows
-        if len(rows) < size:
-            return
-        after_seq = rows[-1][7]
-        chars = sum(len(row[9] or "") + len(row[10] or "") for row in rows)
-        size = max(1, min(size * 4, _PAGE_ENTRIES_MAX, size * _PAGE_CHARS // max(chars, 1)))
+def rows_after(database: Database, place: PartitionId, seq: int = 0) -> Iterator[list[Row]]:
+    """Pages of the view's rows beyond `seq`, in order."""
+    return (rows_in(database, place, page) for page in pages.beyond(database, place, seq))
+
+
+def rows_in(database: Database, place: PartitionId, page: str) -> list[Row]:
+    return database.query(f"{_SELECT} WHERE {AT_PLACE} AND {page} ORDER BY seq", *place.columns)
 
 
 def deltas_after(database: Database, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
-    for rows in pages(database, place, seq):
-        yield gates.outward(database, [from_row(row).delta for row in rows])
+    for page in pages.beyond(database, place, seq):
+        yield gates.outward(database, pages.deltas_in(database, place, page))
+
+
+def deltas_at(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iterator[DeltaRecord]:
+    """The deltas with these `seqs`, which are given in order."""
+    for page in pages.holding(database, place, seqs):
+        yield from gates.outward_each(database, pages.deltas_in(database, place, page))
 
 
 def at_key(feed: str, scope: str, key: dict[str, str]) -> tuple[str, Row]:
@@ -126,10 +126,7 @@ def from_row(row: Row) -> LedgerEntry:
         delta.changed_fields = _decode_fields(row[11])
         delta.document = None if row[19] is None else _decode_document(row[19])
     except msgspec.DecodeError:
-        raise StreamsError(
-            f"{delta.feed}: the ledger entry with seq {delta.seq} on partition {delta.partition} "
-            "is damaged: run `streams ledger verify`"
-        ) from None
+        raise pages.damaged(PartitionId(row[0], row[1], row[6]), delta.seq) from None
     if (delta.before is None and row[20]) or (delta.after is None and row[21]):
         delta = ErasedDelta.of(delta)
     return LedgerEntry(delta, row[20], row[21], row[22])

@@ -5,7 +5,7 @@ Both ask the ledger's decisions, so they hold whatever a topic, a backup or a bu
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from streams.core.protocol.delta_batch import DeltaBatch
@@ -16,6 +16,7 @@ from streams.store.ledger import decisions
 
 TRUSTED_SECONDS = 0.25
 """For how long the outward gate goes by what it last read. `ledger erase` waits that out."""
+_MOMENT_SECONDS, _GATED_AT_ONCE = 0.001, 64
 _lock = threading.Lock()
 _known: WeakKeyDictionary[Database, dict[str, tuple[Erasures, float]]] = WeakKeyDictionary()
 """By ledger and feed, the erasures and when they were read, so that only new ones are read next."""
@@ -55,6 +56,18 @@ def outward(database: Database, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
     if any(erasures.hides(delta) and not erasures.coverage.has(delta) for delta in deltas):
         erasures = erasures_of(database, feed)  # the key may have been let in a moment ago
     return without_erased(erasures, deltas)
+
+
+def outward_each(database: Database, deltas: list[DeltaRecord]) -> Iterator[DeltaRecord]:
+    """The same, one at a time. The rest pass the gate again if the caller has taken its time."""
+    given = 0
+    while given < len(deltas):
+        stale_at = time.monotonic() + _MOMENT_SECONDS
+        for delta in outward(database, deltas[given : given + _GATED_AT_ONCE]):
+            yield delta
+            given += 1
+            if time.monotonic() > stale_at:
+                break
 
 
 def without_erased(erasures: Erasures, deltas: list[DeltaRecord]) -> list[DeltaRecord]:

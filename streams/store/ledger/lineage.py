@@ -69,7 +69,7 @@ def last_deltas(
 ) -> Iterator[DeltaRecord]:
     """The entries at `last_seqs`, oldest epoch first."""
     for place, its in last_seqs(database, epoch, seqs, deleted=deleted).items():
-        yield from (entry.delta for entry in timeline.at_seqs(database, place, its))
+        yield from entries.deltas_at(database, place, its)
 
 
 def current_rows(
@@ -79,7 +79,7 @@ def current_rows(
     seqs = [seq if number == partition else 0 for number in range(epoch.partitions)]
     for place, live in last_seqs(database, epoch, seqs).items():
         rest = (one for one in live if (place.epoch, place.partition, one) > after)
-        deltas = (entry.delta for entry in timeline.at_seqs(database, place, rest))
+        deltas = entries.deltas_at(database, place, rest)
         for delta in deltas if place.epoch == epoch.number else routed_to(epoch, partition, deltas):
             yield replace(
                 delta, op="new", before=None, previous_fingerprint=None, changed_fields=[]

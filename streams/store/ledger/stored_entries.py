@@ -11,7 +11,8 @@ from streams.core.columns import Piece, is_uniform, joined
 from streams.core.protocol.delta_batch import DeltaBatch, Origin
 from streams.store.db.database import Column, Database, marks
 
-_MARKS = b"\x01", b"\x02", b"\x03", b"\x04"
+AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
+MARKS = b"\x01", b"\x02", b"\x03", b"\x04"
 """Stand for the first key fields' names. JSON text never holds them unescaped."""
 _LOOKUPS_MAX = 2000
 _encode = msgspec.json.Encoder().encode
@@ -27,8 +28,8 @@ def insert(database: Database, batches: Sequence[DeltaBatch], links: Sequence[by
     for origin, same_poll in groupby(batches, lambda batch: batch.origin):
         first = batches[0].first_seq + len(runs)
         poll = origin.policy_id, origin.poll_id, origin.polled_at
-        names = [name.decode() for name in _names(origin)] + [""] * len(_MARKS)
-        run_rows.append((*place.columns, first, *poll, *names[: len(_MARKS)]))
+        names = [name.decode() for name in _names(origin)] + [""] * len(MARKS)
+        run_rows.append((*place.columns, first, *poll, *names[: len(MARKS)]))
         runs += [first] * sum(map(len, same_poll))
     database.execute_many(f"INSERT INTO entry_runs VALUES ({marks(11)})", run_rows)
 
@@ -82,7 +83,7 @@ def _names(origin: Origin) -> list[bytes]:
 
 def _marked_keys(batch: DeltaBatch) -> list[bytes]:
     """Each key as a JSON object, with marks for the names of its first fields."""
-    names = [*_MARKS, *_names(batch.origin)[len(_MARKS) :]]
+    names = [*MARKS, *_names(batch.origin)[len(MARKS) :]]
     pieces: list[Piece] = []
     for name, parts in zip(names, batch.key_json, strict=False):
         pieces += b"," if pieces else b"{", name, parts

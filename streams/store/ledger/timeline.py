@@ -1,19 +1,18 @@
 """What the entries add up to: at a time, for all keys, or for one."""
 
 from array import array
-from collections.abc import Iterable, Iterator, MutableSequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from hashlib import sha256
-from itertools import islice
 
 from streams.core.protocol.chain import LedgerEntry
 from streams.core.protocol.records import PartitionId
 from streams.store.db.database import Database
-from streams.store.ledger import entries, poll_times, polls
-from streams.store.ledger.entries import AT_PLACE, SELECT
+from streams.store.ledger import entries, pages, poll_times, polls
+from streams.store.ledger.entries import AT_PLACE
 from streams.store.ledger.epochs import Epoch
 
 _PAGE_KEYS = 10_000
-_PAGE_ENTRIES = 64
+_CRC_SLOTS = 1 << 23
 
 
 def seqs_before(database: Database, epoch: Epoch, time: str | None) -> list[int]:
@@ -69,31 +68,45 @@ def last_in_spans(
 ) -> dict[PartitionId, MutableSequence[int]]:
     """Where each key's last entry is, in spans that are listed oldest first.
 
-    A span excludes its first `seq`. It needs about 90 bytes for each key.
+    A span excludes its first `seq`. It needs about 90 bytes for each key with several entries.
     """
     met: set[int] = set()
-    found: dict[PartitionId, MutableSequence[int]] = {span[0]: array("q") for span in spans}
-    sql = f"""SELECT scope, key, op, seq FROM entries
+    repeats = bytearray(_CRC_SLOTS)  # whether some key with such a CRC has more than one entry
+    last: dict[PartitionId, MutableSequence[int]] = {span[0]: array("q") for span in spans}
+    sql = f"""SELECT seq, key_crc & {_CRC_SLOTS - 1}, version, op = 'deleted' FROM stored_entries
         WHERE {AT_PLACE} AND seq > ? AND seq <= ? ORDER BY seq DESC"""
     for place, start, until in reversed(spans):
         for end in range(until, start, -_PAGE_KEYS):
-            page = max(start, end - _PAGE_KEYS), end
-            for scope, key, op, seq in database.query(sql, *place.columns, *page):
-                name = int.from_bytes(sha256(f"{scope}\0{key}".encode()).digest()[:15])
-                if name not in met:
-                    met.add(name)
-                    if deleted or op != "deleted":
-                        found[place].append(seq)
-    for seqs in found.values():
+            rows = database.query(sql, *place.columns, max(start, end - _PAGE_KEYS), end)
+            for _, slot, version, _ in rows:
+                if version > 1:
+                    repeats[slot] = True
+            replaced = set()
+            for seq, name in key_names(database, place, [r[0] for r in rows if repeats[r[1]]]):
+                if name in met:
+                    replaced.add(seq)
+                met.add(name)
+            last[place].extend(
+                seq for seq, _, _, gone in rows if (deleted or not gone) and seq not in replaced
+            )
+    for seqs in last.values():
         seqs.reverse()
-    return found
+    return last
+
+
+def key_names(
+    database: Database, place: PartitionId, seqs: Sequence[int]
+) -> Iterator[tuple[int, int]]:
+    """For some entries, newest first, their `seq` and a number that stands for their key."""
+    sql = f"SELECT seq, scope, key FROM entries WHERE {AT_PLACE} AND seq IN ({pages.listed(seqs)})"
+    for seq, scope, key in database.query(f"{sql} ORDER BY 1 DESC", *place.columns) if seqs else ():
+        yield seq, int.from_bytes(sha256(f"{scope}\0{key}".encode()).digest()[:15])
 
 
 def at_seqs(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iterator[LedgerEntry]:
-    remaining = iter(seqs)
-    while listed := ",".join(f"{seq:d}" for seq in islice(remaining, _PAGE_ENTRIES)):
-        sql = f"{SELECT} WHERE {AT_PLACE} AND seq IN ({listed}) ORDER BY seq"
-        for row in database.query(sql, *place.columns):
+    """Whole entries, with their hashes. `entries.deltas_at` is quicker."""
+    for page in pages.holding(database, place, seqs):
+        for row in entries.rows_in(database, place, page):
             yield entries.handed_out(database, entries.from_row(row))
 
 

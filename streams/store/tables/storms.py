@@ -6,10 +6,9 @@ from streams.core.protocol.records import DeltaRecord, PartitionId, Report
 from streams.core.protocol.storm import SAMPLE_DELTAS, Storm, explain, is_storm
 from streams.core.protocol.summary import Summary
 from streams.core.rows.policy import compiled_policy
-from streams.store.db.database import Database, marks
+from streams.store.db.database import Database
 from streams.store.ledger import entries
 
-_PAGE_ENTRIES = 10
 
 
 def of_reports(database: Database, key: Sequence[str], reports: Sequence[Report]) -> Storm | None:
@@ -38,8 +37,4 @@ def _sample(database: Database, reports: Sequence[Report]) -> Iterator[DeltaReco
         last, span = report.seq - counts.deleted, counts.new + counts.changed
         wanted = min(span, max(1, SAMPLE_DELTAS * span // total), SAMPLE_DELTAS)
         seqs = [last - turn * span // wanted for turn in range(wanted)]
-        for start in range(0, wanted, _PAGE_ENTRIES):
-            page = seqs[start : start + _PAGE_ENTRIES]
-            sql = f"{entries.SELECT} WHERE {entries.AT_PLACE} AND seq IN ({marks(len(page))})"
-            for row in database.query(sql, *_place(report).columns, *page):
-                yield entries.handed_out(database, entries.from_row(row)).delta
+        yield from entries.deltas_at(database, _place(report), sorted(seqs))
