@@ -10,7 +10,6 @@ from streams.store.db.database import Database
 from streams.store.ledger import entries
 
 
-
 def of_reports(database: Database, key: Sequence[str], reports: Sequence[Report]) -> Storm | None:
     """Without a storm, the database is not asked."""
     counts = Summary.of("", reports).counts
