@@ -163,3 +163,19 @@ def test_a_new_version_of_a_taps_table_is_not_ignored(project):
     assert tap_says(project, first, record(id=2, at=2))["new"] == 1
     report = tap_says(project, record(id=2, at=2), second)
     assert (report["outcome"], "remove [cursor]" in report["reasons"][0]) == ("failed", True)
+
+
+@pytest.mark.parametrize("times", [(5, 6), ("2026-01-01 10:00:00", "2026-01-01T10:00:00.001Z")])
+@pytest.mark.parametrize("has_order", [True, False])
+def test_a_taps_delete_has_the_old_order_or_none(project, times, has_order):
+    first, later = times
+    rows = [record(id=number, at=first) for number in (1, 2)]
+    old = {"at": first} if has_order else {}
+    deletes = [
+        record(id=number, _sdc_deleted_at="2026-02-01T00:00:00Z", **old) for number in (1, 2)
+    ]
+    project.configure(source=ECHO)
+    assert counts(tap_says(project, *rows, deletes[0])) == {"new": 2, "deleted": 1}
+    assert counts(tap_says(project, *rows, deletes[0])) == {"duplicates": 3}
+    assert counts(tap_says(project, deletes[1])) == {"deleted": 1}
+    assert counts(tap_says(project, record(id=1, at=later), record(id=2, at=later))) == {"new": 2}

@@ -220,3 +220,27 @@ def test_an_ftp_listing_without_mlsd_is_sorted_by_time():
 
     files = sorted(RemoteFiles(Listing()).matching("*"), key=lambda file: file.modified)
     assert [file.name for file in files] == list("fbecad")
+
+
+NUMBERS = '[policy]\nnumbers = ["rate"]\n'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "quarantined"),
+    [("1.200", "1,2", (0, 1)), ("1,2", "1.200", (0, 1)), ("1.200\n2;3,5", "1,2\n2;3,5", (1, 0))],
+)
+def test_a_point_is_no_decimal_mark_beside_a_comma(project, old, new, quarantined):
+    use(project, "a.csv", tables=NUMBERS)
+    first, second = (poll(project, "a.csv", f"id;rate\n1;{rate}\n") for rate in (old, new))
+    assert (first["quarantined"], second["quarantined"]) == quarantined
+    assert second["unchanged"] == new.count("\n")
+    listed = project.results("quarantine list", status=None)
+    assert ['decimal = ","' in row["reason"] for row in listed] == [True] * quarantined[1]
+
+
+def test_numbers_whose_mark_is_clear(embedded):
+    use(embedded, "a.csv", tables=NUMBERS)
+    poll(embedded, "a.csv", "id;rate;note\n1;1.200;1,5\n2;1.5;\n3;1,234.50;\n")
+    assert counts(embedded.poll()) == {"unchanged": 3}
+    use(embedded, "a.csv", tables=NUMBERS + 'decimal = ","')
+    assert poll(embedded, "a.csv", "id;rate;note\n1;1.200;\n2;1,5;\n3;1;\n")["quarantined"] == 0

@@ -89,6 +89,13 @@ def draft(addresses: Sequence[str], options: InitOptions) -> Draft:
             "--key names a field that the rows lack" if options.key else "no field can be the key"
         )
         raise SettingsError(f"{place}: {what}; a row has {', '.join(list(new.rows[0])[:20])}")
+    if layout.settings.get("parts") or (
+        layout.has_several_files and samples.are_parts(source, layout, proposal.key)
+    ):
+        layout.settings["parts"] = True
+        layout.notes.append("The files are read together, as the parts of one export.")
+    elif layout.has_several_files:
+        layout.notes.append("The newest file is read. If they make one export, set parts = true.")
     rows = f"{len(new.rows):,} rows" if new.whole else f"the first {len(new.rows):,} rows"
     notes = [
         *dict.fromkeys(layout.notes),

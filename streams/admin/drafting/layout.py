@@ -130,6 +130,7 @@ class Layout:
     sheet: str | None = None
     other_sheets: list[str] = field(default_factory=list)
     """The visible sheets of a workbook that are not read."""
+    has_several_files: bool = False
     lacks_pages: bool = False
     """Whether there are pages that the settings do not reach."""
     notes: list[str] = field(default_factory=list)

@@ -4,7 +4,7 @@ import glob
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -13,8 +13,9 @@ import msgspec
 
 from streams.admin.drafting.layout import Layout, find_layout
 from streams.admin.drafting.paging import FirstReply, find_paging
-from streams.core.errors import BadRow, SettingsError
-from streams.core.rows.canonical import parse
+from streams.core.errors import BadRow, PollFailed, SettingsError
+from streams.core.rows.canonical import encode, parse
+from streams.core.rows.paths import lookup
 from streams.feed.file import Feed
 from streams.feed.places import failing_poll, filesystem, is_remote
 from streams.feed.secrets import Secrets, shown
@@ -53,6 +54,16 @@ def _reading() -> ReadRequest:
     return ReadRequest("", time.monotonic() + _READ_SECONDS)
 
 
+def are_parts(source: dict[str, Any], layout: Layout, key: Sequence[str]) -> bool:
+    """Say whether no two of a pattern's files share a key, as versions of one file would."""
+    try:
+        sample = read(source, replace(layout, settings=layout.settings | {"parts": True}))
+    except PollFailed:
+        return False
+    keys = {encode([lookup(row, path) for path in key]) for row in sample.rows}
+    return sample.whole and len(keys) == len(sample.rows)
+
+
 def look_at_all(
     sources: Sequence[dict[str, Any]], given: dict[str, Any], *, ends: bool = True
 ) -> list[Layout]:
@@ -85,9 +96,7 @@ def look_at(source: dict[str, Any], given: dict[str, Any], *, ends: bool = True)
     named = format_of(Formatted(), latest.path)
     if glob.has_magic(source["path"]) and any(is_part(match.name) for match in matches):
         layout.settings["parts"] = True
-        layout.notes.append("The files are read together, as the parts of one export.")
-    elif len(matches) > 1:
-        layout.notes.append("The newest file is read. If they make one export, set parts = true.")
+    layout.has_several_files = len(matches) > 1
     return _naming_format(layout, named)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
+from decimal import MAX_EMAX, Context, Decimal
 from functools import lru_cache
 
 from streams.core.errors import BadRow
@@ -43,6 +43,8 @@ _DAY_ZERO = datetime(1899, 12, 30, tzinfo=UTC)
 _DAY_NUMBER = re.compile(r"[1-9]\d{4}(?:[.,]\d+)?", re.ASCII)
 _CENTURY_TURN = 30  # as spreadsheets do: 29 is 2029, and 30 is 1930
 ORDER_CHARS_MAX = 256
+AFTER_ALL = "(latest)"
+"""The `order` of a delete that has none. It outranks the key's rows so far, and is not stored."""
 NUMBER, TIME, TEXT = 1, 2, 3
 """The first part of a rank."""
 AHEAD_SECONDS_MAX = 86_400
@@ -125,6 +127,13 @@ def rank(order: str | None, date_order: str | None = None) -> Rank:
     if instant := read_instant(order, date_order):
         return TIME, instant[:19], Decimal("0" + instant[19:-1])
     return TEXT, order, Decimal(0)
+
+
+def just_after(order: str, date_order: str | None) -> str:
+    """Give an `order` that is later than this number or time, and before a source's next."""
+    kind, seconds, rest = rank(order, date_order)
+    later = Context(prec=ORDER_CHARS_MAX // 2, Emax=MAX_EMAX).add(rest, Decimal("1e-12"))
+    return f"{seconds}{format(later, 'f')[1:]}Z" if kind == TIME else str(later)
 
 
 def value_of(ranked: Rank) -> Decimal:

@@ -66,7 +66,9 @@ class Content:
         with unpacked(self._file, self._member) as (file, _, _):
             chunks = iter(partial(file.read, CHUNK_BYTES), b"")
             start = next(chunks, b"")
-            if not _SAYS_ITS_CHARSET.match(start):
+            if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                self.encoding = "utf-16"
+            elif not _SAYS_ITS_CHARSET.match(start):
                 try:
                     deque(codecs.iterdecode(chain([start], chunks), "utf-8"), maxlen=0)
                 except UnicodeDecodeError:

@@ -69,6 +69,8 @@ class _Walk:
         """Those that are declared inside each of them, after those of the document."""
         self._held_from = self._tags_held = 0
         self._has_dtd = False
+        self._row_tag: str | None = None
+        """The tag of the last row, while no other element has begun or ended since."""
         self._done: list[tuple[int, bytes] | Unreadable] = []
         # Unless the feed names a charset, the document's own declaration counts.
         self._is_recoded = file.content.encoding != "utf-8"
@@ -135,7 +137,12 @@ class _Walk:
     def _start(self, name: str, attributes: dict[str, str]) -> None:
         parser = self._parser
         self._held_from = parser.CurrentByteIndex
-        if not self._enter(local(name), attributes):
+        if name == self._row_tag:
+            self._counts[self._rows_at] += 1
+        elif self._enter(local(name), attributes):
+            self._row_tag = name
+        else:
+            self._row_tag = None
             return
         builder, line = TreeBuilder(), parser.CurrentLineNumber
         row, close = builder.start(name, attributes), builder.end
@@ -203,6 +210,7 @@ class _Walk:
                 self._texts[path] = (before + text)[:_VALUE_CHARS_MAX]
 
     def _end(self, _name: str) -> None:
+        self._row_tag = None
         self._prefixes.pop()
         if (path := self._above.pop()) in self._texts:
             self._note(path, self._texts.pop(path).strip())

@@ -72,11 +72,14 @@ class RowMaker:
             # Where text and elements are mixed, their order matters, so they stay markup.
             return _with_text(fields, _markup(element, room))
         values: list[Any] = [child.text or "" for child in children]
-        inner = [at for at, child in enumerate(children) if len(child) or child.keys()]
-        declarations = {at: own for at in inner if (own := declared(children[at].items()))}
+        inner: list[int] = []
+        declarations: dict[int, Prefixes] = {}
+        if any(map(len, children)) or any(map(Element.keys, children)):
+            inner = [at for at, child in enumerate(children) if len(child) or child.keys()]
+            declarations = {at: own for at in inner if (own := declared(children[at].items()))}
         tags = [child.tag for child in children]
         names, are_single = self._shape(tags, above, prefixes, declarations)
-        if _BREAK.search("".join(values)):
+        if "\n" in (texts := "".join(values)) or "\r" in texts:
             values = list(map(_unindented, values))
         for at in inner:
             around = prefixes + declarations.get(at, ())

@@ -13,7 +13,7 @@ from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.digests import ABSENT, SEEN, DigestMap
 from streams.core.protocol.messages import Rows, Stamp, Undecodable, runs_of_distinct_keys
 from streams.core.protocol.records import PartitionId, key_row
-from streams.core.rows.instants import Rank, is_ahead, rank
+from streams.core.rows.instants import AFTER_ALL, Rank, is_ahead, rank
 from streams.core.rows.keys import KEYLESS
 from streams.core.rows.reshaping import without_private
 from streams.stages.differ.open_poll import Block, OpenPoll
@@ -203,7 +203,7 @@ class StepBuilder:
         batch.changed_fields = changed
         if not stamps.keys().isdisjoint(indexes):
             own = [stamps.get(index, _PLAIN) for index in indexes]
-            batch.orders = [stamp.order for stamp in own]
+            batch.orders = [None if stamp.order == AFTER_ALL else stamp.order for stamp in own]
             batch.documents = [stamp.document for stamp in own]
             batch.afters = [None if block.is_delete(at) else rows.contents[at] for at in indexes]
             batch.fingerprints = [fingerprint or None for fingerprint in batch.fingerprints]

@@ -13,14 +13,23 @@ from streams.core.protocol.messages import Document, Rows, Stamp
 from streams.core.protocol.records import identity
 from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.canonical import parse, parse_only
-from streams.core.rows.instants import ORDER_CHARS_MAX, TEXT, rank, read_instant
+from streams.core.rows.instants import (
+    AFTER_ALL,
+    ORDER_CHARS_MAX,
+    TEXT,
+    just_after,
+    rank,
+    read_instant,
+)
 from streams.core.rows.keys import KEYLESS, KeyReader, key_of, part_text
 from streams.core.rows.paths import lookup
 from streams.core.rows.policy import CompiledPolicy
 from streams.core.rows.reshaping import LEFT_OUT
 from streams.feed.file import Feed
+from streams.feed.source_settings import SINGER_DELETED
 from streams.sources.formats.blocks import BLOCK_ROWS, RowBlock, Unreadable, in_blocks
 from streams.sources.formats.items import Item, Items, Notice, ReadRequest
+from streams.stages.poller.decimal_marks import DecimalMarks
 from streams.stages.poller.documents import Documents
 from streams.stages.poller.transform import Transform
 from streams.stages.poller.validator import SchemaValidator
@@ -32,6 +41,7 @@ _LARGE_POLL_ROWS = 250_000
 _BATCH_SECONDS = 0.25
 """A slow source's batch is sent once it is this old, full or not."""
 _EXCERPT_BYTES = 1024
+_TAP_ORDERS_MAX = 100_000
 _NO_STAMP = Stamp()
 _YES = ("true", "t", "yes", "y", "1")
 _NO = ("false", "f", "no", "n", "0", "")
@@ -73,6 +83,10 @@ class RowBatcher:
         self._due = time.monotonic() + _BATCH_SECONDS
         self._key_reader = KeyReader(reading.scope, feed.key)
         self._hasher = BulkHasher(self._comparer, reading.scope, feed.key) if hashes else None
+        self._decimal_marks = DecimalMarks(feed.policy, reading.memory)
+        self._is_tap = feed.cursor is not None and feed.cursor.deleted == SINGER_DELETED
+        self._tap_orders: dict[bytes, str] = {}
+        """The `order` of the keys that a Singer tap gave lately in this poll."""
         self._begin_batch()
 
     def from_source(
@@ -94,7 +108,8 @@ class RowBatcher:
 
     def key_and_order(self, row: bytes) -> tuple[bytes, str | None]:
         fields = parse(row)
-        return key_of(fields, self._reading.scope, self._feed.key), self._order(fields)
+        key = key_of(fields, self._reading.scope, self._feed.key)
+        return key, self._order(fields, key)
 
     def _reshaped(self, items: Items) -> Iterable[Item]:
         """Give the rows in the shape that `key`, the policy and the schema speak of."""
@@ -157,9 +172,11 @@ class RowBatcher:
         else:
             keys, fingerprints = self._key_reader.keys(readable), []
         self._extend(keys, rows, fingerprints)
-        for index in self._unusual(readable, keys, fingerprints):
+        mixed = self._decimal_marks.problems(readable)
+        unusual = self._unusual(readable, keys, fingerprints)
+        for index in sorted({*unusual, *mixed}) if mixed else unusual:
             try:
-                self._examine(first + index)
+                self._examine(first + index, mixed.get(index))
             except BadRow as error:
                 self._stamp_unreadable(first + index, block.unreadable(index, error))
 
@@ -178,7 +195,7 @@ class RowBatcher:
         """The indexes of the keys that are under a legal hold, or erased."""
         return compress(count(), map(self._held.__contains__, keys)) if self._held else ()
 
-    def _examine(self, at: int) -> None:
+    def _examine(self, at: int, fault: str | None) -> None:
         """Stamp the batch's row at this index. Raises `BadRow` only if it is unreadable."""
         row, keys = self._rows.contents[at], self._rows.keys
         fields, problem = None, None
@@ -192,7 +209,9 @@ class RowBatcher:
         is_held, order = bool(keys[at]) and any(True for _ in self._held_among([keys[at]])), None
         if fields is not None and not problem:
             try:
-                order = self._order(fields)
+                order = self._order(fields, keys[at])
+                if fault and not self._is_deleted(fields):
+                    raise BadRow(fault)
                 if not is_held:
                     return self._stamp(at, self._unheld_stamp(at, fields, order))
             except BadRow as error:
@@ -229,10 +248,22 @@ class RowBatcher:
         view = self._comparer.view(fields)
         return Stamp(order=order, document=self._document(at, order, view))
 
-    def _order(self, fields: dict[str, Any]) -> str | None:
+    def _order(self, fields: dict[str, Any], key: bytes) -> str | None:
         if self._feed.cursor is None:
             return None
         name = self._feed.cursor.order
+        if not self._is_tap:
+            return self._order_at(name, fields)
+        if self._is_deleted(fields):  # a tap's delete has the row's last `order`, or none
+            has_none = lookup(fields, name) is None
+            last = self._tap_orders.get(key) if has_none else self._order_at(name, fields)
+            return just_after(last, self._feed.policy.date_order) if last else AFTER_ALL
+        if len(self._tap_orders) > _TAP_ORDERS_MAX:
+            self._tap_orders.clear()
+        order = self._tap_orders[key] = self._order_at(name, fields)
+        return order
+
+    def _order_at(self, name: str, fields: dict[str, Any]) -> str:
         order = part_text(lookup(fields, name), name)
         if not 0 < len(order.strip()) <= ORDER_CHARS_MAX or not order.isprintable():
             raise BadRow(f"{name!r} must hold 1 to {ORDER_CHARS_MAX} printable characters")

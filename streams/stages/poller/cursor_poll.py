@@ -11,7 +11,16 @@ from math import ceil
 
 from streams.core.errors import BadRow
 from streams.core.protocol.messages import Rows, Stamp
-from streams.core.rows.instants import NUMBER, TIME, Rank, is_ahead, per_second, rank, value_of
+from streams.core.rows.instants import (
+    AFTER_ALL,
+    NUMBER,
+    TIME,
+    Rank,
+    is_ahead,
+    per_second,
+    rank,
+    value_of,
+)
 from streams.feed.source_settings import Cursor
 from streams.sources.formats.items import PageEnd
 from streams.stages.poller.batcher import Batch, RowBatcher
@@ -145,6 +154,11 @@ def set_future_rows_aside(rows: Rows, settings: Cursor, date_order: str | None, 
             rows.stamps[index] = Stamp(kind="held") if stamp.kind == "held" else invalid
 
 
+def _parked_rank(order: str | None, date_order: str | None) -> Rank:
+    """Any later row takes the place of a parked delete that has no order."""
+    return rank(None if order == AFTER_ALL else order, date_order)
+
+
 class Parking:
     """Each key's latest row that is held, or whose document failed. The cursor moves past it."""
 
@@ -163,7 +177,7 @@ class Parking:
                 key, order = batcher.key_and_order(row)
             except BadRow:  # `order` names another field by now, so this row cannot be placed
                 continue
-            self._ranks[key] = rank(order, self._date_order)
+            self._ranks[key] = _parked_rank(order, self._date_order)
             if key not in held:
                 yield row
 
@@ -179,7 +193,7 @@ class Parking:
                 continue
             if index in deferred:
                 self._record.park(key, deferred[index])
-                self._ranks[key] = ranked
+                self._ranks[key] = _parked_rank(stamp.order, self._date_order)
             else:
                 self._record.unpark(key)
                 del self._ranks[key]

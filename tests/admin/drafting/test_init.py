@@ -368,3 +368,11 @@ def test_the_sheet_is_written_down_where_there_are_several():
 def test_a_news_feed_is_partial():
     save("a.rss", "<rss><channel><item><guid>1</guid></item></channel></rss>")
     assert init("a.rss")["source"]["partial"] is True
+
+
+@pytest.mark.parametrize(("second", "rows"), [("3,5\n4,5\n", 4), ("2,6\n3,5\n", 2)])
+def test_files_are_parts_if_they_share_no_key(second, rows):
+    save("north.csv", "id,n\n1,5\n2,5\n")
+    save("south.csv", f"id,n\n{second}")
+    init("*.csv")
+    assert poll().new == rows
