@@ -23,7 +23,7 @@ from streams.sources.formats import content
 from streams.sources.formats.blocks import RowBlock, Unreadable
 from streams.sources.formats.items import ReadRequest
 from streams.sources.formats.registry import RowReader
-from streams.stages.differ.dry_run import DryRunLog
+from streams.stages.differ.dry_run import DryRun
 from streams.stages.poller.batcher import RowBatcher
 
 _PLACE = PartitionId("fuzz", 1, 0)
@@ -143,7 +143,7 @@ def _wire_seeds() -> list[bytes]:
     seeds += snapshot_wire.encode_rows(rows)
     seeds.append(_BETWEEN.join(seeds))
     steps: list[Any] = []
-    with DryRunLog([], steps.append).open(begin) as poll:
+    with DryRun([], steps.append).open(begin) as poll:
         poll.send(rows)
         poll.end("finished", True, None)
     for step in steps:

@@ -244,3 +244,14 @@ def test_numbers_whose_mark_is_clear(embedded):
     assert counts(embedded.poll()) == {"unchanged": 3}
     use(embedded, "a.csv", tables=NUMBERS + 'decimal = ","')
     assert poll(embedded, "a.csv", "id;rate;note\n1;1.200;\n2;1,5;\n3;1;\n")["quarantined"] == 0
+
+
+@pytest.mark.parametrize(("more", "deleted"), [("", 0), ("partial = false", 2)])
+def test_items_that_age_out_of_a_news_feed(project, more, deleted):
+    use(project, "a.rss", more, key=["guid"])
+    for first in (0, 2):
+        items = "".join(f"<item><guid>{n}</guid></item>" for n in range(first, first + 10))
+        report = poll(project, "a.rss", f"<rss><channel>{items}</channel></rss>")
+    assert (report["new"], report["deleted"], report["deletes_withheld"]) == (2, deleted, False)
+    project.call("run", "--once")
+    project.call("status")
