@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streams.core.errors import BadRow, SettingsError, StreamsError
 from streams.core.protocol.checkpoint import Step, StoredState
+from streams.core.protocol.condition import condition
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Rows
 from streams.core.protocol.records import DeltaRecord, Report
@@ -52,6 +53,8 @@ class CheckResult:
     summary: Summary | None = None
     deltas: list[DeltaRecord] = field(default_factory=list)
     """The first few of each kind."""
+    rows: list[bytes] = field(default_factory=list)
+    """The first few that the source gave."""
     notes: list[str] = field(default_factory=list)
 
     @contextmanager
@@ -103,8 +106,10 @@ def check_feed(
             mode.check_writable()
     for settings in feed.sink:
         with found.trying(f"sink {settings.name}") as passed:
-            make_sink(settings, SinkContext(feed, mode, Deadline(stop=stop))).close()
-            passed("its settings and secrets are in order; its target was not tried")
+            sink = make_sink(settings, SinkContext(feed, mode, Deadline(stop=stop)))
+            if (when := settings.filter().when) and found.rows:
+                condition(when).try_on(found.rows, found.deltas, feed.key)
+            passed(sink.check())
     return found
 
 
@@ -123,7 +128,7 @@ def _poll(
     options: PollOptions,
     stop: threading.Event,
 ) -> None:
-    seen, names = _Observer(found), _NameSearch(feed.policy)
+    seen, names = _Observer(found), _NameSearch(feed.policy, found.rows)
     snapshot_log = DryRun(stored, seen.watch, names.watch)
     with closing(open_source(feed)) as source:
         listed = ScopeList(feed, database).listed()
@@ -145,9 +150,9 @@ def _poll(
         summary = replace(summary, outcome="held_back", reasons=holds + summary.reasons)
     storm = explain(summary.counts, feed.key, feed.policy, seen.changes)
     found.summary = replace(summary, reasons=summary.reasons + list(seen.reasons), storm=storm)
-    if names.rows_searched:
+    if found.rows:
         found.notes += [
-            f"none of {names.rows_searched:,} rows has `{name}`, which [policy] names"
+            f"none of {len(found.rows):,} rows has `{name}`, which [policy] names"
             for name in names.unmet
         ]
 
@@ -185,16 +190,16 @@ class _Observer:
 class _NameSearch:
     """Looks in the first rows for the fields that the policy names."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, searched: list[bytes]) -> None:
         self.unmet = [*policy.ignore, *policy.only, *policy.timestamps, *policy.numbers]
         self.unmet += policy.unordered
-        self.rows_searched = 0
+        self.searched = searched
 
     def watch(self, rows: Rows) -> None:
-        for index in range(min(len(rows.keys), _NAMES_SOUGHT_IN_ROWS - self.rows_searched)):
+        for index in range(min(len(rows.keys), _NAMES_SOUGHT_IN_ROWS - len(self.searched))):
             try:
                 fields = parse(rows.contents[index])
             except BadRow:
                 continue
             self.unmet = [name for name in self.unmet if not locate(fields, name)]
-            self.rows_searched += 1
+            self.searched.append(bytes(rows.contents[index]))

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from streams.admin.state_check import KeyPage, check_state
-from streams.core.errors import BadRow, PollFailed, SettingsError
+from streams.core.errors import BadRow, PollFailed, SettingsError, StreamsError
 from streams.core.guard.window import KeyWindow
 from streams.core.protocol.digests import ABSENT, DIGEST_BYTES, GONE, SEEN, DigestMap
 from streams.core.protocol.messages import Rows, Stamp
@@ -24,8 +24,12 @@ from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.instants import Rank, rank
 from streams.core.rows.keys import KEYLESS, decode_key, encode_key
 from streams.core.rows.policy import CompiledPolicy
+from streams.delivery.sinks.registry import make_sink
+from streams.delivery.sinks.sink import SinkContext
 from streams.feed.file import Feed
+from streams.feed.sink_settings import SqlSettings
 from streams.modes.mode import Mode
+from streams.service.deadline import Deadline
 from streams.service.disk_map import DiskMap
 from streams.service.disk_queue import DiskQueue
 from streams.sources.formats.items import Contradiction, Partial, ReadRequest, Source
@@ -53,6 +57,7 @@ DISCREPANCIES = (
     "document",
     "document_drift",
     "undelivered",
+    "sink",
 )
 SET_APART = ("held", "quarantined", "pending")
 _ONLY_IN_LEDGER = "the ledger has it, and the source does not"
@@ -128,7 +133,16 @@ def reconcile(feed: Feed, mode: Mode, stop: threading.Event, *, documents: bool)
     if documents and not feed.documents:
         raise SettingsError(f"{feed.path}: --documents needs a [documents] table")
     with mode.open_database() as database, closing(open_source(feed)) as source:
-        return _Reconciliation(feed, database, source, stop, documents).run(mode)
+        findings = _Reconciliation(feed, database, source, stop, documents).run(mode)
+        for settings in (each for each in feed.sink if isinstance(each, SqlSettings)):
+            sink = make_sink(settings, SinkContext(feed, mode, Deadline(stop=stop)))
+            try:
+                wrong = sink.compare(database)
+            except StreamsError as error:
+                wrong = [(KEYLESS, f"cannot be compared: {error}")]
+            for key, fault in wrong:
+                findings.add("sink", key, f"the table of the sink {settings.name} {fault}")
+        return findings
 
 
 def _of_partition(

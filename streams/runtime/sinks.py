@@ -10,7 +10,6 @@ from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings, WebhookSettings
 from streams.modes.mode import Mode
-from streams.runtime.announcer import Announcer
 from streams.service.deadline import Expired, in_thread
 
 SILENT_SECONDS = 120
@@ -21,6 +20,8 @@ def runner_for(
     feed: Feed, settings: SinkSettings, mode: Mode, stop: threading.Event, now: str
 ) -> SinkRunner:
     if isinstance(settings, WebhookSettings) and settings.sends_findings:
+        from streams.runtime.announcer import Announcer  # the HTTP client is slow to import
+
         return Announcer(feed, settings, mode, stop, now)
     return SinkRunner(feed, settings, mode, stop, now)
 

@@ -5,13 +5,15 @@ field does, and CEL's `&&` and `||` treat that failure as SQL treats null.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from streams.core.errors import SettingsError, StreamsError, needing_extra
+from streams.core.rows.paths import lookup
 
 _ROWS = ("before", "after", "key")
 _VARIABLES = ("op", "scope", "changed_fields", *_ROWS)
@@ -42,6 +44,15 @@ class Change(Protocol):
     def after(self) -> str | None: ...
     @property
     def changed_fields(self) -> list[str]: ...
+
+
+class _Trial(NamedTuple):
+    op: str
+    scope: str
+    key: dict[str, str]
+    before: str
+    after: str
+    changed_fields: list[str]
 
 
 class ConditionFailed(StreamsError):
@@ -79,6 +90,23 @@ class Condition:
         if type(result) is not bool:
             raise ConditionFailed(f"`when` cannot judge a {change.op} row: {_explained(result)}")
         return result
+
+    def try_on(self, rows: list[bytes], deltas: Iterable[Change], key: tuple[str, ...]) -> None:
+        """Raise if it names a field that none of a feed's rows has, or cannot judge one of them."""
+        parsed = [_decode(row) for row in rows]
+        for row, field in self.fields:
+            known = set(key) if row == "key" else set().union(*parsed)
+            if field not in known:
+                nearest = get_close_matches(field, known, 1)
+                advice = f": did you mean `{nearest[0]}`?" if nearest else ""
+                raise SettingsError(
+                    f"`when` names `{row}.{field}`, which none of {len(rows):,} rows has{advice}"
+                )
+        for delta in deltas:
+            self.holds(delta)
+        for text, fields in zip(map(bytes.decode, rows), parsed, strict=True):
+            parts = {name: str(lookup(fields, name)) for name in key}
+            self.holds(_Trial("changed", "", parts, text, text, list(fields)))
 
     def _evaluate(self, change: Change, null: str | None) -> bool | str:
         """Return true, false, or CEL's words for an error that no absent value accounts for."""

@@ -35,16 +35,14 @@ def erase_in_sinks(
     It is safe to repeat, and to call while the sinks run.
     """
     feed = context.feed
-    keys = {
-        epoch.number: erasing.keys_in(database, epoch, exclusion)
-        for epoch in epochs.listed(database, feed.name)
-    }
+    known = epochs.listed(database, feed.name)
+    keys = {epoch.number: erasing.keys_in(database, epoch, exclusion) for epoch in known}
     unknown = Left("you erase it there: the feed file lacks it", uncleared=bool(covers))
     left = dict.fromkeys(sink_states.names(database, feed.name), unknown)
     for settings in feed.sink:
         has_run = left.pop(settings.name, None) is not None
         if isinstance(settings, SqlSettings):
-            if in_tables := _erase(settings, context, exclusion.scope, keys):
+            if in_tables := _erase(settings, context, exclusion.scope, keys, known):
                 left[settings.name] = in_tables
         elif isinstance(settings, FilesSettings):
             until = "you remove it from the files that were written before"
@@ -55,13 +53,17 @@ def erase_in_sinks(
 
 
 def _erase(
-    settings: SqlSettings, context: SinkContext, scope: str, keys: KeysByEpoch
+    settings: SqlSettings,
+    context: SinkContext,
+    scope: str,
+    keys: KeysByEpoch,
+    known: list[epochs.Epoch],
 ) -> Left | None:
     cause = "it was stopped"
     for _ in context.deadline.within(TRYING_SECONDS).tries(_PAUSE_SECONDS):
         try:
             with closing(SqlSink(settings, context)) as sink:
-                is_gone = sink.erase(scope, keys)
+                is_gone = sink.erase(scope, keys, known)
             return None if is_gone else Left("its database reuses the space of the deleted rows")
         except StreamsError as error:
             cause = str(error)

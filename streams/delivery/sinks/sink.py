@@ -80,6 +80,14 @@ class Sink(ABC):
         """Check cheaply, while the sink is closed, that its target has lost nothing."""
         return True
 
+    def check(self) -> str:
+        """Say, for `streams check`, what is known of the target. It changes nothing."""
+        return "its settings and secrets are in order; its target was not tried"
+
+    def compare(self, ledger: Database) -> list[tuple[bytes, str]]:
+        """List each key that the target has wrong, and how, for `streams reconcile`."""
+        return []
+
     @abstractmethod
     def close(self) -> None:
         """Give up connections and locks. It never raises."""

@@ -118,6 +118,7 @@ class Poll:
         self._is_first = remembered is None
         self._memory = remembered or Memory()
         self._memory.emptied_by = None
+        self._stored_types = dict(self._memory.source.types)
         self._reviews = ScopeReviews(poller.database, poller.epoch, scope)
         self._name_hidden_fields()
         self._is_partial = False
@@ -208,6 +209,9 @@ class Poll:
 
     def _send(self, writer: PollWriter, rows: Rows) -> None:
         if rows.keys:
+            if (types := self._memory.source.types) != self._stored_types:
+                self._record.save_types(types)  # a sink may make its columns before the poll ends
+                self._stored_types = dict(types)
             writer.send(rows)
             self._polled.rows += len(rows.keys)
             self._polled.invalid += sum(mark.kind == "invalid" for mark in rows.stamps.values())

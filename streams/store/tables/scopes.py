@@ -10,7 +10,7 @@ from streams.core.guard.columns import Column
 from streams.core.guard.damage import Damage
 from streams.core.guard.deletes import EVERY_KEY, Ending, Sample
 from streams.core.protocol.messages import Window
-from streams.core.source_memory import SourceMemory
+from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.sources.formats.items import FileVersion
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
@@ -140,6 +140,12 @@ class ScopeRecord:
         text = msgspec.json.encode(memory).decode()
         if not self._database.execute(sql, text, int(settled), *self._where, self._poll_id):
             raise PollFailed(_TAKEN_OVER)
+
+    def save_types(self, types: dict[str, DeclaredType]) -> None:
+        """Store the types that the source declares, and nothing else of the open poll."""
+        memory = self.read() or Memory()
+        memory.source.types = types
+        self.save(memory, settled=False)
 
     def forget(self) -> None:
         with self._database.transaction(f"scope {self._where}"):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from streams.core.protocol.position import Earlier, SinkPosition
+from streams.core.protocol.position import SinkPosition
 from streams.store.db.database import Database
 from streams.store.ledger import entries, lineage
 from streams.store.ledger.epochs import Epoch
@@ -57,7 +57,13 @@ def create(database: Database, feed: str, name: str, position: SinkPosition) -> 
 def move(database: Database, feed: str, name: str, old: SinkPosition, new: SinkPosition) -> bool:
     """Store a position and clear the failure. Returns False if someone else has moved it."""
     sql = f"UPDATE sinks SET position = ?, failure = NULL WHERE {_AT_SINK} AND position = ?"
-    return bool(database.execute(sql, new.text, feed, name, old.text))
+    if database.execute(sql, new.text, feed, name, old.text):
+        return True
+    stored = database.query(f"SELECT position FROM sinks WHERE {_AT_SINK}", feed, name)
+    return any(  # an earlier release spelled the same position with fewer fields
+        SinkPosition.parse(text) == old and database.execute(sql, new.text, feed, name, text)
+        for (text,) in stored
+    )
 
 
 def set_failure(database: Database, feed: str, name: str, failure: Failure | None) -> None:
@@ -87,15 +93,6 @@ def first_of_lineage(database: Database, epoch: Epoch, moves: int = 0) -> SinkPo
     """Where a sink must begin to get all of an epoch's rows, which may be before a move."""
     afresh = [one for one in lineage.of(database, epoch) if not any(one.inherited or [])]
     return first_position(afresh[-1], moves=moves)
-
-
-def is_at_start(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
-    """Whether a position before a move has passed every entry that `epoch` continues from."""
-    line = lineage.of(database, epoch)
-    if not any((one.number, one.began_at) == (position.epoch, position.began_at) for one in line):
-        return False
-    rest = lineage.deltas_since(database, line, Earlier(position.epoch, list(position.seqs)))
-    return position.epoch < epoch.number and next(rest, None) is None
 
 
 def is_in_ledger(database: Database, epoch: Epoch, position: SinkPosition) -> bool:

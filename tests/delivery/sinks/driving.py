@@ -2,11 +2,13 @@
 
 import json
 import threading
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from streams.core.rows.instants import time_text
 from streams.monitor.watcher import Watcher
-from streams.runtime.sinks import catch_up
+from streams.runtime.sinks import catch_up, runner_for
+from streams.service.deadline import ThreadGroup
 
 
 def sink(name="out", **settings):
@@ -29,6 +31,16 @@ def run(project, rows=None, **options):
     feed = project.feed
     outcomes = catch_up([(feed, each) for each in feed.sink], project.mode, threading.Event(), now)
     return {name: reason for (_, name), reason in outcomes.items() if reason}
+
+
+@contextmanager
+def serving(project):
+    """Run the sinks as a service does, for the length of the block."""
+    feed, now = project.feed, time_text(datetime.now(UTC))
+    with ThreadGroup(threading.Event()) as threads:
+        for each in feed.sink:
+            threads.start(each.name, runner_for(feed, each, project.mode, threads.stop, now).run)
+        yield
 
 
 def findings(project):

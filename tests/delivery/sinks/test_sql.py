@@ -3,103 +3,23 @@
 import json
 import signal
 import sqlite3
-import uuid
 from contextlib import closing
 from datetime import UTC
 from decimal import Decimal
-from itertools import pairwise
 from unittest.mock import patch
 
-import duckdb
 import psycopg
-import pymysql
 import pytest
-from delivery.sinks.driving import findings, run, sink
+from delivery.sinks.driving import findings, run
+from delivery.sinks.warehouses import Warehouse, new_epoch, rates, warehouse_of
 from harness import eventually
 
-from ops.servers.mariadb import MariaDb
 from streams.admin import subscribers
 from streams.admin.subscribers import replay
-from streams.delivery.sinks.erasure import erase_in_sinks
-from streams.delivery.sinks.sink import Refused, SinkContext
+from streams.delivery.sinks.sink import Refused
+from streams.delivery.sinks.sql.columns import RowMaker
 from streams.delivery.sinks.sql.sink import SqlSink
-from streams.service.deadline import Deadline
 from streams.store.tables import dead_letters, sink_states
-
-
-@pytest.fixture(scope="module")
-def mariadb(tmp_path_factory):
-    server = MariaDb(tmp_path_factory.mktemp("mariadb"))
-    server.start()
-    yield server
-    server.kill()
-
-
-class Warehouse:
-    """The target, read through its driver alone."""
-
-    def __init__(self, project, kind, url, connect):
-        self.project, self.kind, self.url, self._connect = project, kind, url, connect
-        self.table = f"t{uuid.uuid4().hex[:10]}"
-        self.history = f"{self.table}_history"
-
-    def declare(self, history=True, tables="", key=("id",), top="", **settings):
-        settings |= {"history_table": self.history} if history else {}
-        declared = sink(type="sql", url=self.url, table=self.table, **settings)
-        self.project.configure(tables + declared, key=key, top=top)
-
-    def query(self, sql):
-        with closing(self._connect()) as connection:
-            cursor = connection.cursor()
-            cursor.execute(sql)
-            if not cursor.description:
-                return []
-            names = [column[0] for column in cursor.description]
-            return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
-
-    def rows(self):
-        return self.query(f"SELECT * FROM {self.table} ORDER BY 1")
-
-    def versions(self):
-        """Each as its id, its rate, and whether it is open. Those of a key must not overlap."""
-        found = self.query(f"SELECT * FROM {self.history} ORDER BY id, _epoch, _version")
-        for one, later in pairwise(found):
-            assert one["id"] != later["id"] or one["valid_to"] <= later["valid_from"]
-        return [(row["id"], row["rate"], row["valid_to"] is None) for row in found]
-
-
-def warehouse_of(request, project, kind):
-    path = project.folder / "mirror.db"
-    if kind == "sqlite":
-        url, connect = "sqlite:///mirror.db", lambda: sqlite3.connect(path, isolation_level=None)
-    elif kind == "duckdb":
-        url, connect = "duckdb:///mirror.db", lambda: duckdb.connect(path)
-    elif kind == "postgres":
-        url = request.getfixturevalue("servers")["STREAMS_DATABASE_URL"]
-        connect = lambda: psycopg.connect(url, autocommit=True)  # noqa: E731
-    else:
-        server = request.getfixturevalue("mariadb")
-        where = {"host": "127.0.0.1", "port": server.port, "database": "test", "user": "test"}
-        url, connect = server.url, lambda: pymysql.connect(**where, autocommit=True)
-    return Warehouse(project, kind, url, connect)
-
-
-@pytest.fixture(params=["sqlite", "postgres", "duckdb", "mariadb"])
-def warehouse(request, embedded):
-    return warehouse_of(request, embedded, request.param)
-
-
-@pytest.fixture
-def lite(request, embedded):
-    return warehouse_of(request, embedded, "sqlite")
-
-
-def context_of(project):
-    return SinkContext(project.feed, project.mode, Deadline())
-
-
-def rates(**by_id):
-    return [{"id": name, "rate": rate} for name, rate in by_id.items()]
 
 
 def test_the_table_equals_the_source_and_the_history_has_every_version(warehouse):
@@ -124,9 +44,16 @@ def test_the_table_equals_the_source_and_the_history_has_every_version(warehouse
     assert run(project) == {}
     assert (warehouse.rows(), warehouse.versions()) == (source, history)
 
-    left = erase_in_sinks(context_of(project), "", {1: [{"id": "a"}]})
-    assert [it.failed for it in left.values()] == [False] * (warehouse.kind != "sqlite")
-    assert (warehouse.rows(), warehouse.versions()) == (source[1:], history[3:])
+    old = Warehouse(project, warehouse.kind, warehouse.url, warehouse.connect)
+    old.table, old.history = warehouse.table, warehouse.history
+    for name in ("history", "table"):  # the tables that are left behind are cleared too
+        setattr(warehouse, name, getattr(warehouse, name) + "2")
+        warehouse.history += "x" * (name == "table")
+        warehouse.declare()
+        assert run(project) == {}
+    project.call("ledger erase", "a")
+    for tables in (old, warehouse):
+        assert (tables.rows(), tables.versions()) == (source[1:], history[3:])
 
 
 def test_columns_are_typed_added_and_widened(warehouse):
@@ -157,6 +84,7 @@ def test_columns_are_typed_added_and_widened(warehouse):
 def test_names_and_values_stay_text(warehouse):
     names = ['a"; DROP TABLE x; --', "50% %s ?", ":x $1", "Rate", "rate", "valid_from", "xmin", ""]
     names += ["é" * 40 + "1", "é" * 40 + "2", "😀", "end ", "`b`", "a) VALUES (%s", "cells"]
+    names += ["İl", "il", "DB_ROW_ID"]
     keys = ["a", "A", "a ", "'); --", "%s\\"]
     warehouse.declare()
     for turn in "12":
@@ -207,11 +135,6 @@ def test_a_replay_of_one_partition_from_its_start_still_deletes(request, kafka):
     with kafka.database() as database:
         subscribers.move_sink_back(database, kafka.name, "out", [0, 99], kafka.epoch())
     assert (run(kafka), lite.rows()) == ({}, source)
-
-
-def new_epoch(project):
-    with project.database() as database:
-        project.mode.begin_epoch(project.feed, project.epoch(), database, force=True)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +213,7 @@ def test_a_dead_letter_that_is_sent_again_takes_its_place_in_the_history(request
     warehouse = warehouse_of(request, embedded, kind)
     warehouse.declare(dead_letter_after=1)
     run(embedded, rates(a=1))
-    with patch.object(SqlSink, "_values", side_effect=Refused("a constraint")):
+    with patch.object(RowMaker, "_cells", side_effect=Refused("a constraint")):
         run(embedded, rates(a=2))
     run(embedded, rates(a=3))
     with embedded.database() as database:
@@ -323,6 +246,10 @@ def test_what_is_stored_beside_the_tables_stays_as_it_is(lite):
         "feed": lite.project.name,
         "key": ["id"],
         "erasures": 0,
+        "rows": 1,
+        "versions": 1,
+        "polled_at": delta.polled_at,
+        "former_histories": [],
         "history_table": lite.history,
         "position": position | {"moves": 0, "last": [0, delta.id], "replay_to": None, "ahead": []},
         "columns": {

@@ -1,19 +1,25 @@
 """The `webhook` sink, and through it what all sinks share."""
 
 import json
+import sqlite3
 import threading
 import time
+from contextlib import closing
 
 import pytest
-from delivery.sinks.driving import findings, run, sink
+from delivery.sinks.driving import findings, run, serving, sink
 from harness import eventually, json_lines
 from sources.rig import Reply
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from streams import subscribe
 from streams.admin.check import check_feed
 from streams.core.errors import SettingsError
+from streams.delivery.sinks import runner
+from streams.delivery.sinks.sql.reload import Reload
 from streams.monitor.watcher import Watcher
 from streams.stages.poller.poll import PollOptions
+from streams.store import transfer
 from streams.store.ledger import decisions
 from streams.store.tables import dead_letters
 
@@ -67,6 +73,152 @@ def test_a_failure_is_tried_again_in_order_and_no_sooner_than_asked(embedded, se
     assert run(embedded, rows("ab")) == {}
     assert [key for key, _ in seen(server)] == list("aaab")
     assert times[1] - times[0] >= 1
+
+
+@pytest.mark.parametrize("headers", [{"Content-Length": "99"}, {"Content-Encoding": "gzip"}])
+def test_a_2xx_is_a_delivery_whatever_its_body(embedded, server, headers):
+    server.on("/hook", Reply(b"ok", 200, headers))
+    embedded.configure(hook(server, timeout="200ms"))
+    assert (run(embedded, rows("a")), len(server.requests)) == ({}, 1)
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_500_is_a_dead_letter_only_if_a_later_delta_is_taken(embedded, server, concurrency):
+    taken, poisoned = [], "de" if concurrency == 1 else "d"
+
+    def receiver(sent):
+        key = json.loads(sent.body)["data"]["key"]["id"]
+        if len(server.requests) <= 14 or key in poisoned:
+            return Reply(b"", 500)
+        taken.append(key)
+        return TAKEN
+
+    server.on("/hook", receiver)
+    embedded.configure(hook(server, dead_letter_after=3, concurrency=concurrency))
+    assert run(embedded, rows("abcdefgh")) == {}
+    letters = [letter["delta"]["key"]["id"] for letter in embedded.results("dead-letters list")]
+    assert (sorted(taken), letters) == (sorted({*"abcdefgh"} - {*poisoned}), [*poisoned])
+
+
+def test_a_410_stops_the_sink_until_a_person_acts(embedded, server):
+    server.on("/hook", Reply(b"", 410), TAKEN)
+    embedded.configure(hook(server, dead_letter_after=1) + sink("clock", type="files", path="out"))
+    embedded.poll(rows("a"))
+    with serving(embedded):
+        eventually(lambda: "sink_failing" in findings(embedded))
+        embedded.poll(rows("ab"))
+        eventually(lambda: any('"b"' in p.read_text() for p in embedded.folder.glob("out/*/t*")))
+        assert ("has stopped" in findings(embedded)["sink_failing"].cause, seen(server)) == (
+            *(True, [("a", "row.new")]),
+        )
+        embedded.call("replay", "--sink", "out", "--from", "start")
+        eventually(lambda: len(server.requests) == 3)
+
+
+def test_requests_run_side_by_side_and_each_keys_in_order(embedded, server):
+    together, lock, busy, taken = threading.Barrier(4, timeout=20), threading.Lock(), set(), []
+
+    def receiver(sent):
+        delta = json.loads(sent.body)["data"]
+        key = delta["key"]["id"]
+        with lock:
+            overlaps, _ = key in busy or len(busy) >= 4, busy.add(key)
+        if delta["seq"] <= 4:
+            together.wait()
+        with lock:
+            busy.discard(key)
+            if (key, delta["version"]) == ("c", 2) and not healed:
+                return Reply(b"", 422)
+            taken.append((key, delta["version"], overlaps))
+        return TAKEN
+
+    healed = False
+    server.on("/hook", receiver)
+    embedded.configure(hook(server, concurrency=4))
+    for value in range(4):
+        embedded.poll(rows("abcdef", value=value))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "GIVE_UP_SECONDS", 0)
+        assert ["422" in run(embedded)["out"] for _ in range(2)] == [True, True]
+    healed = True
+    assert run(embedded) == {}
+    in_order = [(key, version, False) for key in "abcdef" for version in (1, 2, 3, 4)]
+    assert sorted(taken, key=lambda one: one[0]) == in_order
+
+
+def test_when_passes_the_same_deltas_to_every_reader(embedded, server):
+    when = "double(after.rate) > 1.1 * double(before.rate)"
+    embedded.configure(hook(server, when=when, dead_letter_after=5))
+    run(embedded, rows("abcd", rate="100"))
+    between = embedded.ledger()[-1].polled_at
+    run(embedded, [*rows("a", rate="111"), *rows("b", rate="109"), *rows("cd", rate="")])
+    assert seen(server) == [("a", "row.changed")]
+    subscribed = subscribe(embedded.name, when=when, follow=False, connections=embedded.connections)
+    tailed = embedded.results("tail", "--from-start", "--no-follow", "--when", when)
+    net = embedded.results("changes", "--since", between, "--when", when)
+    keys = [delta.key for delta in subscribed], *([one["key"] for one in x] for x in (tailed, net))
+    assert keys == ([{"id": "a"}],) * 3
+
+    assert run(embedded, [*rows("a", rate="n/a"), *rows("bcd", rate="200")]) == {}
+    assert seen(server)[1:] == [("b", "row.changed")]
+    assert "cannot convert" in findings(embedded)["dead_letters"].cause
+    embedded.call("tail", "--from-start", "--no-follow", "--when", when, status=1)
+
+
+def test_teams_failure_inside_a_200_is_one_and_its_messages_fit(embedded, server):
+    server.on("/hook", Reply(b"Microsoft Teams endpoint returned HTTP error 429"), Reply(b"1"))
+    embedded.configure(hook(server, format="teams", batch=1000, template="{row.note}"))
+    assert run(embedded, rows(range(1000), note="é" * 12)) == {}
+    assert [len(sent.body) < 28_000 for sent in server.requests] == [True, True]
+
+
+def test_reprocessed_history_is_sent_only_on_request(kafka, server):
+    table = sink("table", type="sql", url="sqlite:///mirror.db", table="t")
+    kafka.configure("[topics]\npartitions = 1\n")
+    kafka.poll(rows("a"))
+    kafka.poll(rows("ab"))
+    live = kafka.folder / "live.toml"
+    live.write_text(kafka.file.read_text())
+    again, kafka.name = kafka.file, f"{kafka.name}-again"
+    kafka.configure("[topics]\npartitions = 1\n" + hook(server) + table)
+    kafka.file = live
+    kafka.call("reprocess", "--into", again)
+    kafka.file = again
+    assert (run(kafka, rows("abc")), seen(server)) == ({}, [("c", "row.new")])
+    with closing(sqlite3.connect(kafka.folder / "mirror.db")) as mirror:
+        assert mirror.execute("SELECT count(*) FROM t").fetchone() == (3,)
+    kafka.call("replay", "--sink", "out", "--from", "start")
+    assert (run(kafka), [key for key, _ in seen(server)]) == ({}, list("cabc"))
+
+
+def test_sinks_wait_for_a_move_that_was_cut_short(kafka, server, monkeypatch):
+    table = sink("table", type="sql", url="sqlite:///mirror.db", table="t")
+    kafka.configure(hook(server) + table)
+    brokers = kafka.settings
+    kafka.settings = {"STREAMS_HOME": str(kafka.folder / "home")}
+    run(kafka, rows("abc"))
+    kafka.settings = brokers | kafka.settings
+    monkeypatch.setattr(transfer, "_copy_entries", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        kafka.mode.move_feed(kafka.feed, "", threading.Event())
+    monkeypatch.undo()
+    assert ["feed move" in reason for reason in run(kafka).values()] == [True, True]
+    kafka.call("feed move")
+    monkeypatch.setattr(Reload, "finish", lambda *_: pytest.fail("it was loaded again"))
+    assert (run(kafka, rows("abcd")), [key for key, _ in seen(server)]) == ({}, list("abcd"))
+    with closing(sqlite3.connect(kafka.folder / "mirror.db")) as mirror:
+        assert mirror.execute("SELECT count(*) FROM t").fetchone() == (4,)
+
+
+@pytest.mark.parametrize(
+    ("when", "words"),
+    [("after.rat > 1", "did you mean `rate`"), ("after.rate > 1", "convert with double")],
+)
+def test_check_tries_when_on_rows_that_have_not_changed(embedded, server, when, words):
+    embedded.poll(rows("a", rate="1"))
+    embedded.configure(hook(server, when=when))
+    checks = check_feed(embedded.feed, embedded.mode, [], PollOptions(), threading.Event()).checks
+    assert words in str(checks[-1].error)
 
 
 def test_a_redirect_is_no_delivery(embedded, server, impatient):

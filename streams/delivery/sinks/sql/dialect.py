@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, ClassVar
 
 from streams.feed.sink_settings import ColumnType
 
 Columns = dict[str, ColumnType]
 Rows = Sequence[Sequence[Any]]
+_KEYS_A_QUERY = 200
 
 
 class Dialect(ABC):
@@ -19,6 +21,9 @@ class Dialect(ABC):
     begin = "BEGIN"
     locking = " FOR UPDATE"
     takes_nul = True
+    alters_in_transactions = True
+    integers_as_decimals = False
+    """Whether a column that has had only integers so far is best made a decimal one."""
     decimal_digits = (1000, 1000)
     """How many digits a decimal column holds before its point, and after it."""
     second_digits = 6
@@ -29,8 +34,17 @@ class Dialect(ABC):
     def is_refusal(self, error: Exception) -> bool:
         """Whether an error of the driver is about the data, rather than the database."""
 
+    def is_too_wide(self, error: Exception) -> bool:
+        """Whether an error of the driver says that a row has too many columns for the database."""
+        return False
+
     @abstractmethod
     def exists(self, table: str) -> bool: ...
+
+    def tables_named(self, name: str) -> list[str]:
+        """List the tables that have a name, each with its schema."""
+        sql = f"SELECT table_schema FROM information_schema.tables WHERE table_name = {self.mark}"
+        return [f"{schema}.{name}" for (schema,) in self.execute(sql, name).fetchall()]
 
     def decimal(self, text: str) -> Any:
         return text
@@ -57,8 +71,11 @@ class Dialect(ABC):
         """Run a statement, and return its cursor."""
         return self.connection.execute(sql, parameters)
 
-    def execute_many(self, sql: str, rows: Rows) -> None:
-        self.connection.cursor().executemany(sql, rows)
+    def execute_many(self, sql: str, rows: Rows) -> int:
+        """Run a statement for each row of parameters. Returns how many rows that has changed."""
+        cursor = self.connection.cursor()
+        cursor.executemany(sql, rows)
+        return int(cursor.rowcount)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -71,8 +88,9 @@ class Dialect(ABC):
                 self.execute("ROLLBACK")
             raise
 
-    def changed_one(self, sql: str, *parameters: Any) -> bool:
-        return bool(self.execute(sql, *parameters).rowcount == 1)
+    def changed(self, sql: str, *parameters: Any) -> int:
+        """Run a statement, and return how many rows it has changed."""
+        return int(self.execute(sql, *parameters).rowcount)
 
     def column_names(self, table: str) -> list[str]:
         cursor = self.execute(f"SELECT * FROM {self.table(table)} WHERE 1 = 0")
@@ -102,6 +120,25 @@ class Dialect(ABC):
         using = f"CAST({column if keep else 'NULL'} AS {to})"
         self.execute(f"ALTER TABLE {self.table(table)} ALTER {column} TYPE {to} USING {using}")
 
+    @contextmanager
+    def dependents_aside(self, table: str, columns: list[str] | None) -> Iterator[None]:
+        """Drop what is in the way of a change to these columns, or to all, and make it again."""
+        yield
+
+    def replace(self, table: str, other: str | None) -> None:
+        """Drop a table, and give its name to another."""
+        self.execute(f"DROP TABLE IF EXISTS {self.table(table)}")
+        if other:
+            self.execute(f"ALTER TABLE {self.table(other)} RENAME TO {self._unqualified(table)}")
+
+    def select(self, table: str, columns: Columns, key: Columns, keys: Rows) -> Iterator[Any]:
+        """Yield the rows that have these keys, with JSON as text."""
+        sql = f"SELECT {', '.join(map(self._selected, columns.items()))} FROM {self.table(table)}"
+        for start in range(0, len(keys), _KEYS_A_QUERY):
+            some = keys[start : start + _KEYS_A_QUERY]
+            condition = " OR ".join([f"({self._at_key(key)})"] * len(some))
+            yield from self.execute(f"{sql} WHERE {condition}", *chain(*some)).fetchall()
+
     def insert(self, table: str, columns: Columns, rows: Rows) -> None:
         """Add rows whose keys are known to be new."""
         self.execute_many(self._insert(table, columns), rows)
@@ -109,21 +146,15 @@ class Dialect(ABC):
     def upsert(self, table: str, columns: Columns, key: Sequence[str], rows: Rows) -> None:
         self.execute_many(f"{self._insert(table, columns)} {self._on_conflict(columns, key)}", rows)
 
-    def delete(self, table: str, key: Columns, rows: Rows) -> None:
-        condition = " AND ".join(f"{self.quote(name)} = {self.mark}" for name in key)
-        self.execute_many(f"DELETE FROM {self.table(table)} WHERE {condition}", rows)
+    def delete(self, table: str, key: Columns, rows: Rows) -> int:
+        """Delete the rows with these keys, and count them."""
+        return self.execute_many(f"DELETE FROM {self.table(table)} WHERE {self._at_key(key)}", rows)
 
     def close_versions(self, table: str, rows: Rows) -> None:
-        """End each key's version that runs past a time. A row is that time, then a key's hash.
-
-        That version is open, unless a dead letter has been sent again in the middle of it.
-        """
-        sql = """ SET valid_to = ? WHERE _key_hash = ?
-            AND (valid_to IS NULL OR (valid_to > ? AND valid_from < ?))"""
-        self.execute_many(
-            f"UPDATE {self.table(table)}{sql.replace('?', self.mark)}",
-            [(at, key, at, at) for at, key in rows],
-        )
+        """End each key's open version. A row is the time, then the key's hash."""
+        condition = f"_key_hash = {self.mark} AND valid_to IS NULL"
+        sql = f"UPDATE {self.table(table)} SET valid_to = {self.mark} WHERE {condition}"
+        self.execute_many(sql, rows)
 
     def purge(self) -> bool:
         """Remove deleted rows' bytes from the files. Returns False if a client cannot."""
@@ -131,6 +162,15 @@ class Dialect(ABC):
 
     def listed(self, names: Sequence[str] | Columns) -> str:
         return ", ".join(map(self.quote, names))
+
+    def _unqualified(self, table: str) -> str:
+        return self.quote(table.rpartition(".")[2])
+
+    def _selected(self, column: tuple[str, ColumnType]) -> str:
+        return self.quote(column[0])
+
+    def _at_key(self, key: Columns) -> str:
+        return " AND ".join(f"{self.quote(name)} = {self.mark}" for name in key)
 
     def _insert(self, table: str, columns: Columns) -> str:
         marks = ", ".join([self.mark] * len(columns))

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from streams.core.errors import SettingsError
+from streams.core.errors import SettingsError, needing_extra
 from streams.delivery.sinks.sql.dialect import Columns, Dialect, Rows
 from streams.feed.sink_settings import ColumnType
-from streams.feed.tables import needing_extra
 
 with needing_extra("mariadb"):
     import pymysql
 
 _INDEX_CHARS = 750
 _SECONDS = 120
+_IN_TRANSACTION = 1
 _OPTIONS = ("ssl_ca", "ssl_cert", "ssl_key", "unix_socket")
 _SESSION = "SET sql_mode = 'STRICT_ALL_TABLES,ANSI_QUOTES', time_zone = '+00:00'"
 
@@ -30,6 +30,7 @@ class Target(Dialect):
         "date": "DATE",
     }
     mark = "%s"
+    alters_in_transactions = False
     decimal_digits = (35, 30)
     # Under the usual collation, the keys `a`, `A` and `a ` would be one.
     table_options = " ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_nopad_bin"
@@ -67,6 +68,9 @@ class Target(Dialect):
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, pymysql.DataError | pymysql.IntegrityError)
 
+    def is_too_wide(self, error: Exception) -> bool:
+        return isinstance(error, pymysql.Error) and error.args[:1] in ((1117,), (1118,))
+
     def exists(self, table: str) -> bool:
         schema, _, name = table.rpartition(".")
         sql = """SELECT 1 FROM information_schema.tables
@@ -83,23 +87,31 @@ class Target(Dialect):
         return f"VARCHAR({self.key_chars(parts)})" if kind == "text" else self.types[kind]
 
     def execute(self, sql: str, *parameters: Any) -> Any:
+        """A change of shape commits the transaction, so another is begun for what follows."""
         cursor = self.connection.cursor()
+        was_open = self.connection.server_status & _IN_TRANSACTION
         cursor.execute(sql, parameters)
+        if was_open and sql.startswith(("ALTER", "CREATE", "DROP", "RENAME")):
+            self.connection.begin()
         return cursor
 
-    def execute_many(self, sql: str, rows: Rows) -> None:
-        for row in rows:
-            self.execute(sql, *row)
+    def execute_many(self, sql: str, rows: Rows) -> int:
+        return sum(self.changed(sql, *row) for row in rows)
+
+    def replace(self, table: str, other: str | None) -> None:
+        if other:  # the two change names in one step, and the old one goes under the other's
+            old, new, spare = map(self.table, (table, other, f"{other}_old"))
+            self.execute(f"RENAME TABLE {old} TO {spare}, {new} TO {old}, {spare} TO {new}")
+        super().replace(other or table, None)
 
     def index(self, table: str, name: str, column: str) -> None:
         on = f"{self.table(table)} ({self.quote(column)}(32))"
         self.execute(f"CREATE INDEX IF NOT EXISTS {self.quote(name)} ON {on}")
 
     def retype(self, table: str, name: str, kind: ColumnType, *, keep: bool) -> None:
-        table, column = self.table(table), self.quote(name)
-        if not keep:
-            self.execute(f"UPDATE {table} SET {column} = NULL WHERE {column} IS NOT NULL")
-        self.execute(f"ALTER TABLE {table} MODIFY {column} {self.types[kind]}")
+        self.execute(
+            f"ALTER TABLE {self.table(table)} MODIFY {self.quote(name)} {self.types[kind]}"
+        )
 
     def insert(self, table: str, columns: Columns, rows: Rows) -> None:
         self.upsert(table, columns, (), rows)

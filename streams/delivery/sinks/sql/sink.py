@@ -1,38 +1,34 @@
 """The `sql` sink. Each batch and the position after it are written in one transaction."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord
-from streams.core.rows.canonical import SCOPE_FIELD, decode_exact
-from streams.core.rows.keys import encode_key
-from streams.core.rows.paths import lookup
+from streams.core.rows.canonical import SCOPE_FIELD
+from streams.core.rows.keys import KEYLESS, encode_key
 from streams.delivery.sinks.sink import Refused, Sink, SinkContext
-from streams.delivery.sinks.sql.dialect import Dialect, Rows
-from streams.delivery.sinks.sql.resume import Resumption
-from streams.delivery.sinks.sql.tables import (
-    KEY_TYPES,
-    Layout,
-    Tables,
-    check_key_types,
-    hinted_types,
-)
-from streams.delivery.sinks.sql.values import Converter, Misfit, is_plainly
+from streams.delivery.sinks.sql.columns import RowMaker, check_key_types, hinted_types
+from streams.delivery.sinks.sql.compare import differences
+from streams.delivery.sinks.sql.dialect import Columns, Dialect, Rows
+from streams.delivery.sinks.sql.reload import Reload, RowCounter
+from streams.delivery.sinks.sql.tables import Column, Layout, Tables
 from streams.feed.secrets import Secrets, shown
-from streams.feed.sink_settings import ColumnType, SqlSettings
+from streams.feed.sink_settings import SqlSettings
 from streams.store.db.database import Database
 from streams.store.ledger import lineage
 from streams.store.ledger.epochs import Epoch
 
 KeysByEpoch = dict[int, list[dict[str, str]]]
 """The keys that one row has had in each epoch, whose key fields may differ."""
-COLUMNS_MAX = 1000
 _DIALECTS = {
     **dict.fromkeys(("postgresql", "postgres"), "postgres"),
     **dict.fromkeys(("mariadb", "mysql"), "mariadb"),
@@ -45,27 +41,32 @@ class SqlSink(Sink):
     batch_deltas = 10_000
     _epochs: list[int]
     """Those in which a key names the same row as in the one that is being delivered."""
+    _reload: Reload
     _tables: Tables
+    """Those that are being written: the sink's own, or during a reload their drafts."""
     _layout: Layout
-    _converter: Converter
+    _maker: RowMaker
     _target: Dialect
 
     def __init__(self, settings: SqlSettings, context: SinkContext) -> None:
         check_key_types(context.feed, settings)
         self.needs_every_delta = settings.history_table is not None
         self._settings = settings
+        self._context = context
         self._feed = context.feed
         self._secrets = Secrets(context.feed.folder)
         self._hints = hinted_types(context.feed)
+        self._counter = RowCounter()
         self._connected = False
+        self._width = 0
         self._address()
 
     def open(self, ledger: Database, epoch: Epoch, noted: SinkPosition) -> SinkPosition:
         self._epochs = [each.number for each in lineage.of(ledger, epoch)]
         with self._explaining():
-            self._connect()
-            resumption = Resumption(self._target, self._tables, self._feed, self._settings, epoch)
-            self._layout = resumption.layout(ledger, noted)
+            self._connect(ledger)
+            self._reload = Reload(self._target, self._settings, self._context, ledger, epoch)
+            self._tables, self._layout = self._reload.resume(noted, self._counter)
         return self._layout.position
 
     def deliver(self, deltas: list[DeltaRecord], position: SinkPosition) -> None:
@@ -80,31 +81,74 @@ class SqlSink(Sink):
                     raise Unavailable("a key was erased, so its deltas are read again") from None
                 raise
 
-    def erase(self, scope: str, keys: KeysByEpoch) -> bool:
-        """Delete a key from both tables, without `open`. Returns whether its bytes are gone too."""
+    def caught_up(self, position: SinkPosition) -> None:
         with self._explaining():
-            self._connect()
-            with self._target.transaction():
-                layout = self._tables.load(locking=True)
-                if layout is None or layout.feed != self._feed.name:
-                    return True
-                self._layout = layout
-                layout.erasures += 1
-                self._tables.save(layout)
-                self._remove(scope, keys)
-            return self._target.purge()
+            if self._tables is self._reload.drafts:
+                if layout := self._reload.finish(position):
+                    self._tables, self._layout = self._reload.tables, layout
+            elif self._layout.rows is None:
+                with self._target.transaction():
+                    self._layout.rows, self._layout.versions = self._tables.counts(self._layout)
+                    self._tables.save(self._layout)
+
+    def looks_whole(self) -> bool:
+        with self._connection():
+            tables, layout = self._tables, self._tables.load()
+            return bool(layout and tables.are_made(layout) and self._counter.agrees(tables, layout))
+
+    def check(self) -> str:
+        address = self._address()[1]
+        if isinstance(address, Path) and not address.exists():
+            return "its database will be made"
+        try:
+            with self._connection():
+                self._tables.claim(self._feed.name)
+        except Unavailable as error:
+            return f"its settings are in order, but it could not connect: {error}"
+        return "its database answers"
+
+    def compare(self, ledger: Database) -> list[tuple[bytes, str]]:
+        address = self._address()[1]
+        if isinstance(address, Path) and not address.exists():
+            return [(KEYLESS, "has no database")]
+        with self._connection():
+            maker = RowMaker(self._target, self._settings, self._feed, self._hints)
+            return [*differences(self._target, self._tables, maker, ledger, self._feed.name)]
+
+    def erase(self, scope: str, keys: KeysByEpoch, epochs: list[Epoch]) -> bool:
+        """Delete a key from every table that these epochs were written to in this database.
+
+        It needs no `open`. Returns whether the key's bytes are gone too.
+        """
+        beginnings = {epoch.began_at for epoch in epochs}
+        with self._connection():
+            own, had_any = self._tables.load(), False
+            for tables in Tables.of_every_sink(self._target):
+                layout = tables.load()
+                if not layout or layout.feed != self._feed.name:
+                    continue
+                if layout.position.began_at in (*beginnings, own and own.position.began_at):
+                    with self._target.transaction():
+                        self._tables, self._layout = tables, tables.load(locking=True) or layout
+                        self._layout.erasures += 1
+                        self._remove(scope, keys)
+                        tables.save(self._layout)
+                    had_any = True
+            return not had_any or self._target.purge()
 
     def _remove(self, scope: str, keys: KeysByEpoch) -> None:
         """The target may have epochs that a restored ledger lacks. They go by the latest key."""
         layout, tables, last = self._layout, self._tables, max(keys)
-        for epoch, its in keys.items():
+        for epoch, of_epoch in keys.items():
             condition = f"_key_hash = ? AND _epoch {'>=' if epoch == last else '='} ?"
-            for key in its:
+            for key in of_epoch:
                 key_hash = _hash(encode_key(scope, key.values()))
-                tables.delete(layout.history_table, condition, key_hash, epoch)
-        if self._target.exists(tables.name):
-            its = [{SCOPE_FIELD: scope} | key for key in keys[min(layout.position.epoch, last)]]
-            self._delete([key for key in its if key.keys() >= set(layout.key)])
+                layout.versions -= tables.delete(layout.history_table, condition, key_hash, epoch)
+                for former in layout.former_histories:
+                    tables.delete(former, condition, key_hash, epoch)
+        if layout.has_key and self._target.exists(tables.name):
+            named = [{SCOPE_FIELD: scope} | key for key in keys[min(layout.position.epoch, last)]]
+            self._delete([key for key in named if key.keys() >= set(layout.key)])
 
     def close(self) -> None:
         if self._connected:
@@ -126,11 +170,23 @@ class SqlSink(Sink):
         target = import_module(f"streams.delivery.sinks.sql.{name}").Target
         return target, self._feed.folder / rest[1:] if is_file else url
 
-    def _connect(self) -> None:
+    def _connect(self, ledger: Database | None) -> None:
         target, address = self._address()
         self._target, self._connected = target(address), True
         self._tables = Tables(self._target, self._settings.table)
-        self._converter = Converter(self._feed.policy, self._target)
+
+        def stored(field: str) -> list[Any]:
+            return self._tables.distinct(self._layout, field)
+
+        given = self._target, self._settings, self._feed, self._hints, ledger
+        self._maker = RowMaker(*given, stored)
+
+    @contextmanager
+    def _connection(self) -> Iterator[None]:
+        """Connect for one task, apart from the delivery."""
+        with self._explaining(), closing(self):
+            self._connect(None)
+            yield
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -140,128 +196,72 @@ class SqlSink(Sink):
         except StreamsError:
             raise
         except Exception as error:
-            if self._connected and self._target.is_refusal(error):
+            target = getattr(self, "_target", None)
+            if target and target.is_too_wide(error):
+                raise Refused(
+                    f"a row of {self._width:,} columns is too wide for this database: `drop` some "
+                    "fields under [transform], or use another type of sink"
+                ) from None
+            if target and target.is_refusal(error):
                 # Not the driver's words, which may quote the row.
                 raise Refused(f"the database refused a row: {type(error).__name__}") from None
             cause = self._secrets.scrub(str(error).partition("\n")[0] or type(error).__name__)
             raise Unavailable(f"{shown(self._settings.url)}: {cause[:500]}") from None
 
     def _write(self, deltas: list[DeltaRecord], position: SinkPosition) -> None:
-        target, layout = self._target, self._layout
         live = [delta for delta in deltas if delta.after is not None and not delta.erased]
-        rows = self._rows(live)
-        with target.transaction():
+        rows, changes = self._maker.rows(self._layout, live)
+        self._width = len(self._layout.columns | changes)
+        if changes:
+            self._reshape(changes)
+        layout = self._layout
+        with self._target.transaction():
+            if sum(position.seqs) - sum(layout.position.seqs) != len(deltas):
+                layout.rows = None  # some were passed over, so the ops do not tell what is new
             layout.position = position
             self._tables.save(layout)  # first, since it also keeps a second writer out
-            if deltas and layout.columns.keys() >= set(layout.key):  # else no table is made yet
+            if deltas and layout.has_key:
                 self._apply(deltas, live, rows)
                 if layout.history_table:
                     self._record(layout.history_table, deltas, live, rows)
+                layout.polled_at = max(layout.polled_at, deltas[-1].polled_at)
+                self._tables.save(layout)
 
-    def _rows(self, deltas: list[DeltaRecord]) -> Rows:
-        """Return a row of the table for each delta, having added the columns that they need."""
-        if not deltas:
-            return []
-        layout = self._layout
-        parsed = decode_exact(f"[{','.join([delta.after or '' for delta in deltas])}]")
-        fields = dict.fromkeys([*layout.key, *layout.columns, *parsed[0]])
-        if not set().union(*parsed) <= fields.keys():
-            fields |= {name: None for row in parsed for name in row}
-        if len(fields) > COLUMNS_MAX:
-            raise Refused(f"the table would have more than {COLUMNS_MAX:,} columns")
-        values: dict[str, Sequence[Any]] = {}
-        changes: dict[str, ColumnType | None] = {}
-        kind: ColumnType | None
-        for field in fields:
-            if field in layout.key:
-                kind, values[field] = self._key_values(field, deltas, parsed)
-            else:
-                kind, values[field] = self._values(field, [row.get(field) for row in parsed])
-            if field not in layout.columns or layout.columns[field].type != kind:
-                changes[field] = kind
-        if changes:
-            self._reshape(changes)
-        return list(zip(*(values[field] for field in layout.columns), strict=True))
-
-    def _values(self, field: str, values: list[Any]) -> tuple[ColumnType | None, Sequence[Any]]:
-        column, declared = self._layout.columns.get(field), self._settings.types.get(field)
-        kind = declared or (column.type if column else None)
-        kind = kind or self._converter.type_for(values, self._hints.get(field))
-        if kind is None:
-            return None, values
-        widens = kind == "integer" and not declared
-        options: list[ColumnType] = [kind, "decimal"] if widens else [kind]
-        if declared or field in self._hints or is_plainly(kind, values):
-            for option in options:
-                with suppress(Misfit):
-                    return option, self._converter.column(option, values)
-        raise self._misfit(field, kind)
-
-    def _key_values(
-        self, field: str, deltas: list[DeltaRecord], parsed: list[dict[str, Any]]
-    ) -> tuple[ColumnType, Sequence[Any]]:
-        parts = [delta.key.get(field, delta.scope) for delta in deltas]
-        column = self._layout.columns.get(field)
-        kind = self._settings.types.get(field) or (column.type if column else None)
-        if kind is None:
-            given = [lookup(row, field) for row in parsed]
-            guess = self._converter.type_for(given, self._hints.get(field))
-            with suppress(Misfit):
-                if guess and guess in KEY_TYPES:
-                    return guess, self._key_column(guess, parts)
-        try:
-            return kind or "text", self._key_column(kind or "text", parts)
-        except Misfit:
-            raise self._misfit(field, kind or "text") from None
-
-    def _key_column(self, kind: ColumnType, parts: list[str]) -> Sequence[Any]:
-        limit = self._target.key_chars(len(self._layout.key))
-        if limit and max(map(len, parts)) > limit:
-            raise Misfit
-        return self._converter.key_column(kind, parts)
-
-    def _misfit(self, field: str, kind: ColumnType) -> Refused:
-        advice = "under `types`, give the field one that holds it, such as text"
-        if kind == "text":
-            advice = "it holds a NUL, or is too long for a key in this database"
-        return Refused(f"a value of {field!r} does not fit its {kind} column: {advice}")
-
-    def _reshape(self, changes: dict[str, ColumnType | None]) -> None:
+    def _reshape(self, changes: dict[str, Column]) -> None:
         """Widen columns, then store the layout, and only then add columns: see `Tables`."""
-        layout, tables = self._layout, self._tables
-        with self._target.transaction():
-            for field, kind in changes.items():
-                if field not in layout.columns:
-                    layout.add(field, kind)
-                elif kind == "text":  # it has held only nulls, and is a text column already
-                    layout.columns[field].type = kind
-                elif kind:
-                    tables.retype(layout, field, kind, keep=layout.columns[field].type is not None)
-        with self._target.transaction():
-            tables.save(layout)
-            tables.make(layout)
+        old, tables = self._layout, self._tables
+        self._layout = new = replace(old, columns=old.columns | changes)
+        try:
+            with self._target.transaction():
+                with tables.retyping(old, changes, tables.name, old.history_table):
+                    tables.save(new)
+                tables.make(new)
+        except Exception as error:
+            if self._target.is_too_wide(error) and tables.load() == new:
+                tables.save(old)
+            raise
 
     def _apply(self, deltas: list[DeltaRecord], live: list[DeltaRecord], rows: Rows) -> None:
         """Bring the table to each key's last delta."""
         target, layout, table = self._target, self._layout, self._tables.name
-        replaying = layout.position.replay_to or (0,) * len(layout.position.seqs)
-        all_new = len(live) == len(deltas) and all(delta.version == 1 for delta in deltas)
-        if all_new and deltas[0].seq > replaying[deltas[0].partition]:
-            return target.insert(table, layout.table_columns(), rows)
+        if len(live) == len(deltas) and all(delta.version == 1 for delta in deltas):
+            target.insert(table, layout.table_columns(), rows)
+            return layout.count(len(rows))
         row_at = {delta.seq: row for delta, row in zip(live, rows, strict=True)}
-        last = {delta.key_bytes: delta for delta in deltas}.values()
-        self._delete([{SCOPE_FIELD: d.scope} | d.key for d in last if d.seq not in row_at])
-        if kept := [row_at[delta.seq] for delta in last if delta.seq in row_at]:
-            target.upsert(table, layout.table_columns(), list(layout.key_columns()), kept)
+        keys = [delta.key_bytes for delta in deltas]
+        last, first = (
+            dict(zip(keys, deltas, strict=True)),
+            dict(zip(keys[::-1], deltas[::-1], strict=True)),
+        )
+        self._delete([{SCOPE_FIELD: d.scope} | d.key for d in last.values() if d.seq not in row_at])
+        if kept := {key: row_at[delta.seq] for key, delta in last.items() if delta.seq in row_at}:
+            target.upsert(table, layout.table_columns(), [*layout.key_columns()], [*kept.values()])
+            layout.count(sum(first[key].op == "new" for key in kept))
 
     def _delete(self, keys: list[dict[str, str]]) -> None:
-        columns, rows = self._layout.key_columns(), []
-        for key in keys:
-            with suppress(Misfit):  # a key that does not fit was never there
-                pairs = zip(self._layout.key, columns.values(), strict=True)
-                rows.append([self._key_column(kind, [key[field]])[0] for field, kind in pairs])
-        if rows:
-            self._target.delete(self._tables.name, columns, rows)
+        layout = self._layout
+        if rows := self._maker.keys(layout, keys):
+            layout.count(-self._target.delete(self._tables.name, layout.key_columns(), rows))
 
     def _record(
         self, history: str, deltas: list[DeltaRecord], live: list[DeltaRecord], rows: Rows
@@ -277,17 +277,19 @@ class SqlSink(Sink):
             if delta.erased and delta.op == "deleted":
                 erased.add(key)
             if delta.seq in row_at and key not in erased:
-                place = delta.version, delta.epoch, delta.partition, delta.seq
-                versions.append((*row_at[delta.seq], at, next_at.get(key), *place, key))
+                numbers = delta.version, delta.epoch, delta.partition, delta.seq
+                versions.append((*row_at[delta.seq], at, next_at.get(key), *numbers, key))
             next_at[key] = at
             ended[key] = delta.version > 1
         if erased:
             pairs = [[key, epoch] for key in erased for epoch in self._epochs]
-            target.delete(history, {"_key_hash": "text", "_epoch": "integer"}, pairs)
+            columns: Columns = {"_key_hash": "text", "_epoch": "integer"}
+            self._layout.versions -= target.delete(history, columns, pairs)
         if closing := [(next_at[key], key) for key, had_one in ended.items() if had_one]:
             target.close_versions(history, closing)
         if versions:
             target.insert(history, self._layout.history_columns(), versions[::-1])
+            self._layout.versions += len(versions)
 
 
 def _hash(key: bytes) -> str:

@@ -1,6 +1,8 @@
 """SQLite, as a SQL sink's target."""
 
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, ClassVar
@@ -43,6 +45,26 @@ class Target(Dialect):
         return (
             float(text) if len(text) < 16 or Decimal(repr(float(text))) == Decimal(text) else text
         )
+
+    def tables_named(self, name: str) -> list[str]:
+        sql = "SELECT name FROM sqlite_master WHERE name = ? OR name GLOB '*.' || ?"
+        return [table for (table,) in self.execute(sql, name, name).fetchall()]
+
+    def _unqualified(self, table: str) -> str:
+        return self.quote(table)
+
+    @contextmanager
+    def dependents_aside(self, table: str, columns: list[str] | None) -> Iterator[None]:
+        sql = """SELECT type, name, sql FROM sqlite_master WHERE type IN ('view', 'trigger')
+            OR (type = 'index' AND sql IS NOT NULL AND tbl_name = ? COLLATE NOCASE)
+            ORDER BY type = 'trigger', rowid"""
+        dependents = self.execute(sql, table).fetchall()
+        for kind, name, _ in reversed(dependents):
+            self.execute(f"DROP {kind} {self.quote(name)}")
+        yield
+        for _, name, definition in dependents:
+            if not self.execute("SELECT 1 FROM sqlite_master WHERE name = ?", name).fetchall():
+                self.execute(definition)
 
     def retype(self, table: str, name: str, kind: ColumnType, *, keep: bool) -> None:
         table, column, draft = self.table(table), self.quote(name), '"_streams_draft"'

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -16,7 +17,7 @@ from streams.feed.sink_settings import ColumnType
 
 _NULL = type(None)
 _BY_VALUES: list[tuple[set[type], tuple[ColumnType, ...]]] = [
-    ({int, Decimal}, ("integer", "decimal")),
+    ({int, Decimal}, ("integer", "decimal", "float")),
     ({bool}, ("boolean",)),
     ({dict, list}, ("json",)),
 ]
@@ -24,6 +25,7 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0"), False),
 }
+_ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,39})(\.\d{1,40})?", re.ASCII)
 
 
@@ -46,11 +48,16 @@ class Converter:
             "date": self._date,
         }
 
-    def column(self, kind: ColumnType, values: Sequence[Any]) -> Sequence[Any]:
-        """Convert one field's values, or raise `Misfit`."""
+    def column(
+        self, kind: ColumnType, values: Sequence[Any], *, rounding: bool = False
+    ) -> Sequence[Any]:
+        """Convert one field's values, or raise `Misfit`. Only a float allows `rounding`."""
         kinds = set(map(type, values))
         if kind == "json":
-            return [None if value is None else _json(value) for value in values]
+            texts = [None if value is None else _json(value) for value in values]
+            if not self._dialect.takes_nul and _ESCAPED_NUL.search("".join(filter(None, texts))):
+                raise Misfit
+            return texts
         if kind == "text":
             if not kinds <= {str, _NULL}:
                 values = [v if v is None or type(v) is str else _json(v) for v in values]
@@ -59,7 +66,9 @@ class Converter:
             return values
         if kind == "integer" and kinds == {int} and -(2**63) <= min(values) <= max(values) < 2**63:
             return values
-        read = self._readers[kind]
+        if kind == "boolean" and kinds <= {bool, _NULL}:
+            return values
+        read = self._rounded if rounding and kind == "float" else self._readers[kind]
         try:  # an empty cell is how a CSV file says null
             return [None if value is None or value == "" else read(value) for value in values]
         except (BadRow, ArithmeticError):
@@ -72,21 +81,24 @@ class Converter:
             raise Misfit
         return values
 
-    def type_for(self, values: Sequence[Any], hint: ColumnType | None) -> ColumnType | None:
-        """Return the first type that holds these values, or None if they are all null."""
+    def guess(
+        self, values: Sequence[Any], hint: ColumnType | None
+    ) -> tuple[ColumnType | None, Sequence[Any]]:
+        """Convert values to the first type that holds them, which is None if they are all null."""
         kinds = set(map(type, values)) - {_NULL}
         candidates: Iterable[ColumnType] = next(
             (types for allowed, types in _BY_VALUES if kinds and kinds <= allowed), ()
         )
-        for kind in filter(None, [hint, *candidates]):
-            if kind == "integer" and Decimal in kinds and kind != hint:
-                continue
-            try:
-                self.column(kind, values)
-            except Misfit:
-                continue
-            return kind
-        return "text" if kinds else None
+        numbers: list[ColumnType] = ["decimal", "float"] if hint in ("integer", "decimal") else []
+        kind: ColumnType
+        text: ColumnType | None = "text" if kinds else None
+        for kind in filter(None, [hint, *numbers, *candidates, text]):
+            if kind != "integer" or Decimal not in kinds or kind == hint:
+                with suppress(Misfit):
+                    return kind, self.column(kind, values)
+        if kinds:
+            raise Misfit
+        return None, values
 
     def _number(self, value: Any) -> Decimal:
         if type(value) in (int, Decimal):
@@ -119,6 +131,11 @@ class Converter:
         return self._dialect.decimal(text)
 
     def _float(self, value: Any) -> float:
+        if Decimal(repr(result := self._rounded(value))) != self._number(value):
+            raise Misfit
+        return result
+
+    def _rounded(self, value: Any) -> float:
         number = self._number(value)
         if math.isinf(result := float(number)) or (number and not result):
             raise Misfit
@@ -146,7 +163,7 @@ class Converter:
 def is_plainly(kind: ColumnType, values: Sequence[Any]) -> bool:
     """Whether values fit a type that was only guessed. "007" may not become 7, nor 1 true."""
     kinds = set(map(type, values)) - {_NULL}
-    if kind in ("integer", "decimal") and str in kinds:
+    if kind in ("integer", "decimal", "float") and str in kinds:
         return all(_PLAIN_NUMBER.fullmatch(value) for value in values if type(value) is str)
     return kind != "boolean" or kinds <= {bool}
 
