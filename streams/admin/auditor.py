@@ -39,7 +39,7 @@ _LEASE_SECONDS = 86_400
 
 
 class Auditor:
-    """One works on a feed at a time, and any other stands by."""
+    """Runs a feed's checks while it holds the lease. Any other auditor stands by."""
 
     def __init__(self, launch: Launch) -> None:
         self.backoff = Backoff(launch.feed.name, "auditor", launch.stop)
@@ -107,65 +107,68 @@ class Checks:
         return caught_up
 
     def _verify_old(self, now: float) -> None:
-        """One step of a pass from the first entry up to those that were verified as new."""
+        """Make one step of a pass from the first entry up to those that were verified as new."""
         database = self._database
         self._old_ends = self._old_ends or dict(self._new.sound)
         limit = max(1, int(self._settings.entries_per_second * TURN_SECONDS))
         done = self._old.advance(database, self._old_ends, limit)
-        found = self._old.result()
+        verified = self._old.result()
         if done:
             chain = DecisionChain()
-            found.breaks += check_decisions(database, self._name, chain)
-            if chain.sound.seq < self._decisions.sound.seq and not found.breaks:
-                found.breaks.append(Break(0, 0, chain.sound.seq + 1, "it is gone", "decisions"))
-        if found.breaks:
-            self._raise(found.breaks)
+            verified.breaks += check_decisions(database, self._name, chain)
+            if chain.sound.seq < self._decisions.sound.seq and not verified.breaks:
+                verified.breaks.append(Break(0, 0, chain.sound.seq + 1, "it is gone", "decisions"))
+        if verified.breaks:
+            self._raise(verified.breaks)
         if not done:
             last = self._last.get("old")
             self._save("old", last.at if last else 0, {"marks": marks_of(self._old.sound)})
             return
-        if self._broken and found.ok and self._new_is_sound:
+        if self._broken and verified.ok and self._new_is_sound:
             findings.clear(database, self._name, "ledger_broken")
             self._broken = False
-        self._save("old", now, {"ok": found.ok, "entries": found.entries})
+        self._save("old", now, {"ok": verified.ok, "entries": verified.entries})
         self._old, self._old_ends = Sweep(self._name, []), None
 
     def _write_head(self, now: float) -> None:
         feed, sign = self._launch.feed, self._settings.sign
         taken = heads.take(self._database, feed.name, feed.folder / sign if sign else None)
         try:
-            place = heads.write(feed, self._settings, taken)
+            name = heads.write(feed, self._settings, taken)
         except PollFailed as error:
             last = self._last.get("head")
             if not last or last.result.get("error") != str(error):
                 log.error("head.not_written", feed=feed.name, reason=str(error))
                 self._save("head", last.at if last else 0, {"error": str(error)})
             return
-        self._save("head", now, {"place": place})
+        self._save("head", now, {"place": name})
 
     def _reconcile(self, now: float) -> None:
-        """The source may just have changed, so a key counts once later polls have left it so."""
+        """Compare the source with the ledger. A difference counts once later polls have left it."""
         launch, database = self._launch, self._database
         try:
-            found = reconcile(launch.feed, launch.mode, launch.stop, documents=False)
+            compared = reconcile(launch.feed, launch.mode, launch.stop, documents=False)
         except PollFailed as error:
             log.error("reconcile.failed", feed=self._name, reason=str(error))
             return self._save("reconcile", now, {"error": str(error)})
         last = self._last.get("reconcile")
         known = last.result.get("examples", []) if last else []
         since = moment_text(last.at if last else now)
-        examples = list(islice(found.discrepancies(), _EXAMPLES_MAX))
+        examples = list(islice(compared.discrepancies(), _EXAMPLES_MAX))
         lasting = [
-            it
-            for it in examples
-            if msgspec.to_builtins(it) in known
-            and not (it.key and entries.knows(database, self._name, it.scope, it.key, since))
+            example
+            for example in examples
+            if msgspec.to_builtins(example) in known
+            and not (
+                example.key
+                and entries.knows(database, self._name, example.scope, example.key, since)
+            )
         ]
         unconfirmed = (
             bool(examples) and not lasting and not (last and last.result.get("unconfirmed"))
         )
         more = {"examples": msgspec.to_builtins(examples), "unconfirmed": unconfirmed}
-        self._save("reconcile", now, found.summary() | more)
+        self._save("reconcile", now, compared.summary() | more)
         if not lasting:
             findings.clear(database, self._name, "discrepancy")
             return None

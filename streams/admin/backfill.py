@@ -71,11 +71,11 @@ def dated_files(feed: Feed, scope: str, paths: Iterable[Path]) -> list[OldVersio
 
 
 def _files_at(path: Path) -> list[Path]:
-    found = [path]
+    paths = [path]
     if path.is_dir():
         inside = (file.relative_to(path) for file in sorted(path.rglob("*")))
-        found = [path / file for file in inside if not re.search(r"(^|/)(\.|~\$)", file.as_posix())]
-    if files := [file for file in found if file.is_file()]:
+        paths = [path / file for file in inside if not re.search(r"(^|/)(\.|~\$)", file.as_posix())]
+    if files := [file for file in paths if file.is_file()]:
         return files
     raise SettingsError(
         f"{path}: there is no such file" if not path.is_dir() else f"{path} is empty"
@@ -203,7 +203,7 @@ def backfill(
 
 
 def _subject(epoch: Epoch, version: OldVersion) -> str:
-    """What names a version in the ledger: its place in history, and the hash of its bytes."""
+    """Name a version for the ledger, by its epoch, time and scope and the hash of its bytes."""
     try:
         if version.blob:
             content = f"git:{version.blob}"

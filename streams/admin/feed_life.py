@@ -36,11 +36,9 @@ def pause(
     _check(database, feed, scope)
     by = by or decisions.current_user()
     with database.transaction(f"decisions {feed.name}"):
-        for one in life.Pauses.read(database, feed.name).standing:
-            if (one.scope, one.statement.by) == (scope, by) and reason in (
-                "",
-                one.statement.reason,
-            ):
+        for standing_pause in life.Pauses.read(database, feed.name).standing:
+            said = standing_pause.statement
+            if (standing_pause.scope, said.by) == (scope, by) and reason in ("", said.reason):
                 return False
         decisions.record(database, feed.name, life.PAUSED, {}, reason=reason, by=by, subject=scope)
     return True
@@ -212,7 +210,7 @@ def _drain(feed: Feed, mode: Mode, database: Database, epoch: Epoch, deadline: D
 
 
 def _polls_have_ended(feed: Feed, database: Database, epoch: Epoch, deadline: Deadline) -> bool:
-    """A poller looks for a pause or a removal while it holds the lease, so none begins later."""
+    """Wait for the polls under way. None begins later: a poller looks for a pause in its lease."""
     busy = list(scopes.polled(database, epoch))
     for _ in deadline.tries(_LOOK_SECONDS):
         if not (busy := [scope for scope in busy if not _is_free(database, feed, scope)]):

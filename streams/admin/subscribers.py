@@ -33,8 +33,10 @@ def unknown(feed: str, name: str) -> SettingsError:
 
 def next_deltas(database: Database, epoch: Epoch, seqs: dict[int, int]) -> list[DeltaRecord]:
     """Return the delta that follows `seqs` on each partition that has one."""
-    found = (timeline.at_seqs(database, epoch.place(n), [seq + 1]) for n, seq in seqs.items())
-    return [entry.delta for entries in found for entry in entries]
+    by_partition = (
+        timeline.at_seqs(database, epoch.place(n), [seq + 1]) for n, seq in seqs.items()
+    )
+    return [entry.delta for entries in by_partition for entry in entries]
 
 
 def skip(
@@ -136,11 +138,17 @@ def chosen_letters(
     database: Database, feed: str, name: str | None, ids: Collection[str]
 ) -> list[tuple[DeadLetter, DeltaRecord | None]]:
     """Return the dead letters with their deltas: all, or those whose ids begin like `ids`."""
-    found = [(x, x.delta(database)) for x in dead_letters.listed(database, feed, name)]
+    letters = [
+        (letter, letter.delta(database)) for letter in dead_letters.listed(database, feed, name)
+    ]
     for start in ids:
-        if not any(delta and delta.id.startswith(start) for _, delta in found):
+        if not any(delta and delta.id.startswith(start) for _, delta in letters):
             raise SettingsError(f"no dead letter has the id {start}")
-    return [(x, delta) for x, delta in found if not ids or (delta and delta.id.startswith((*ids,)))]
+    return [
+        (letter, delta)
+        for letter, delta in letters
+        if not ids or (delta and delta.id.startswith((*ids,)))
+    ]
 
 
 def resend(

@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -20,6 +20,7 @@ from streams.store.db.database import Database
 from streams.store.ledger import decisions, entries, epochs
 
 _FILE_BYTES_MAX = 16 << 20
+Written = TypeVar("Written")
 
 
 class ChainEnd(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -60,6 +61,7 @@ class Heads(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 def take(database: Database, feed: str, private_key: Path | None = None) -> Heads:
+    """Take the end and the Merkle root of each chain, and sign them if there is a key."""
     epochs.required(database, feed)
     ends = [
         ChainEnd(
@@ -87,11 +89,8 @@ def take(database: Database, feed: str, private_key: Path | None = None) -> Head
 
 
 def read(path: Path, public_key: Path | None = None) -> Heads:
-    """With `public_key`, the file must bear that key's signature."""
-    try:
-        heads = msgspec.json.decode(_content(path), type=Heads)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise SettingsError(f"{path} is not what `streams ledger head` wrote: {error}") from None
+    """Read a head. With `public_key`, the file must bear that key's signature."""
+    heads = read_file(path, Heads, "ledger head", _FILE_BYTES_MAX)
     if public_key is not None:
         key = _key(public_key, "public")
         from cryptography.exceptions import InvalidSignature
@@ -104,10 +103,18 @@ def read(path: Path, public_key: Path | None = None) -> Heads:
     return heads
 
 
-def _content(path: Path) -> bytes:
+def read_file(path: Path, kind: type[Written], command: str, bytes_max: int) -> Written:
+    """Read the JSON that one of our commands wrote."""
+    try:
+        return msgspec.json.decode(_content(path, bytes_max), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SettingsError(f"{path} is not what `streams {command}` wrote: {error}") from None
+
+
+def _content(path: Path, bytes_max: int = _FILE_BYTES_MAX) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(_FILE_BYTES_MAX)
+            return file.read(bytes_max)
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}") from None
 

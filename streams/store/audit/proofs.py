@@ -11,7 +11,7 @@ from streams.core.protocol import merkle
 from streams.core.protocol.chain import content_flaw
 from streams.core.protocol.records import ERASURE_POLL, PartitionId
 from streams.store.audit import archive
-from streams.store.audit.heads import ChainEnd, Heads
+from streams.store.audit.heads import ChainEnd, Heads, read_file
 from streams.store.audit.trees import Tree
 from streams.store.audit.verify import Break, Verification
 from streams.store.db.database import Database
@@ -33,7 +33,7 @@ class Consistency(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Proof(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Has `entries` for one key's history, or `chains` for two heads."""
+    """A proof file. It has `entries` for one key's history, or `chains` for two heads."""
 
     format: Literal[1]
     feed: str
@@ -44,11 +44,11 @@ class Proof(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 def prove_key(
     database: Database, epoch: Epoch, scope: str, key: dict[str, str], heads: Heads
 ) -> Proof:
-    """One key's entries up to a head, each with its inclusion proof."""
+    """Prove one key's entries up to a head, each by its path to the Merkle root."""
     ends, proven = _ends(heads, epoch.feed), []
-    for its in lineage.of(database, epoch):
-        partition, seqs = timeline.seqs_of_key(database, its, scope, key)
-        place = its.place(partition)
+    for one_epoch in lineage.of(database, epoch):
+        partition, seqs = timeline.seqs_of_key(database, one_epoch, scope, key)
+        place = one_epoch.place(partition)
         end = ends.get(place)
         if end and (seqs := [seq for seq in seqs if seq <= end.seq]):
             tree = _tree(database, place, end)
@@ -64,7 +64,7 @@ def prove_key(
 
 
 def prove_extension(database: Database, feed: str, earlier: Heads, later: Heads) -> Proof:
-    """That each chain of the later head begins with the earlier head's."""
+    """Prove that each chain of the later head begins with the earlier head's."""
     ends, chains = _ends(later, feed), []
     for place, old in _ends(earlier, feed).items():
         if place not in ends or ends[place].seq < old.seq:
@@ -76,13 +76,7 @@ def prove_extension(database: Database, feed: str, earlier: Heads, later: Heads)
 
 
 def read(path: Path) -> Proof:
-    try:
-        with path.open("rb") as file:
-            return msgspec.json.decode(file.read(_FILE_BYTES_MAX), type=Proof)
-    except OSError as error:
-        raise SettingsError(f"{path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise SettingsError(f"{path} is not what `streams ledger prove` wrote: {error}") from None
+    return read_file(path, Proof, "ledger prove", _FILE_BYTES_MAX)
 
 
 def check(proof: Proof, kept: Sequence[Heads]) -> Verification:
@@ -126,7 +120,10 @@ def _check_entries(proof: Proof, ends: dict[PartitionId, ChainEnd]) -> Iterator[
 def _check_chains(
     proof: Proof, earlier: dict[PartitionId, ChainEnd], later: dict[PartitionId, ChainEnd]
 ) -> Iterator[Break]:
-    paths = {PartitionId(proof.feed, it.epoch, it.partition): _path(it) for it in proof.chains}
+    paths = {
+        PartitionId(proof.feed, chain.epoch, chain.partition): _path(chain)
+        for chain in proof.chains
+    }
     for place, old in earlier.items():
         new, path = later.get(place), paths.get(place, [])
         if not (new and merkle.is_consistent(old.seq, _root(old), new.seq, _root(new), path)):

@@ -62,7 +62,7 @@ def adopt(database: Database) -> None:
 
 
 class ChainedRows:
-    """Give it a feed's decisions, and it finds the rows that disagree with them."""
+    """Finds the rows that disagree with the decisions that were added to it."""
 
     def __init__(self) -> None:
         self._chained: dict[tuple[str, str], tuple[int, str]] = {}
@@ -77,11 +77,11 @@ class ChainedRows:
         """Each bad row's table, the number of its decision (or 0), and what is wrong."""
         stored = dict(self._stored(database, feed))
         for (table, name), (number, row_hash) in self._chained.items():
-            if (found := stored.pop((table, name), None)) != row_hash:
+            if (stored_hash := stored.pop((table, name), None)) != row_hash:
                 yield (
                     table,
                     number,
-                    f"row {name} of `{table}` was {'changed' if found else 'removed'}",
+                    f"row {name} of `{table}` was {'changed' if stored_hash else 'removed'}",
                 )
         for table, name in stored:
             yield table, 0, f"row {name} of `{table}` was added without a decision"

@@ -55,8 +55,8 @@ def standing(database: Database, feed: str, code: Code | None = None) -> list[Fi
             SELECT *, row_number() OVER (PARTITION BY code ORDER BY raised_at, subject) AS place
             FROM findings WHERE feed = ? AND (expires_at IS NULL OR expires_at > ?) {condition}
         ) AS numbered WHERE place <= {LISTED_MAX} ORDER BY raised_at, code, subject"""
-    found = []
+    listed = []
     for kind, subject, since, text in database.query(sql, feed, moment_text(time.time()), *more):
         message, cause, step = msgspec.json.decode(text, type=list[str])
-        found.append(Finding(kind, message, cause, step, subject=subject, since=since))
-    return found
+        listed.append(Finding(kind, message, cause, step, subject=subject, since=since))
+    return listed
