@@ -15,6 +15,7 @@ from streams.admin import snapshot_history
 from streams.admin.snapshot_history import RetainedPoll
 from streams.clients.kafka.consumer import Receiver
 from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.erasure import Erasures
 from streams.core.protocol.messages import Rows, Stamp, Window
 from streams.core.protocol.records import identity
 from streams.core.protocol.summary import Summary
@@ -33,6 +34,7 @@ from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, entries, epochs, erasures, holds, polls
+from streams.store.ledger.gates import erasures_of
 from streams.store.tables.scopes import Memory, ScopeRecord
 from streams.store.topology import Topology
 
@@ -57,19 +59,20 @@ class Reprocessed(msgspec.Struct, frozen=True, kw_only=True):
 def reprocess(
     live: str, feed: Feed, mode: Mode, stop: threading.Event, *, dry_run: bool
 ) -> Reprocessed:
-    """A dry run does the same work, in an embedded pipeline that is then thrown away."""
+    """Run `live`'s retained polls into `feed`. A dry run uses a throwaway embedded one."""
     admin = mode.admin
     with mode.open_database() as database, TemporaryDirectory() as scratch:
         topology = Topology(admin, epochs.required(database, live))
         topology.check()
         held = list(holds.in_force(holds.events(database, live)).values())
+        mode.recall_erasures(database, topology.epoch)
         erased = erasures.excluded(database, live)
         if not dry_run:
             _check_target(database, topology, feed, bool(held or erased))
-        found = snapshot_history.find(topology)
-        if not found:
+        retained = snapshot_history.retained_polls(topology)
+        if not retained:
             raise StreamsError(f"{live}.snapshots holds no complete poll: poll once with --rewind")
-        every = [poll for its in found.values() for poll in its]
+        every = [poll for of_scope in retained.values() for poll in of_scope]
         if any(poll.begin.cursor != bool(feed.cursor) for poll in every):
             raise SettingsError(f"{feed.path}: both feeds must have a [cursor], or neither")
         target = choose_mode(Connections(home=Path(scratch))) if dry_run else mode
@@ -81,11 +84,12 @@ def reprocess(
                     holds.record(poller.database, feed.name, event)
             for exclusion in erased.values() if feed.key == topology.epoch.key_fields else ():
                 erasures.exclude(poller.database, feed.name, exclusion)
-            again = _Repeater(poller, topology, found, feed.documents)
-            again.erased_at = erasures.last_excluded_at(database, live)
-            target.poll_to_ledger(again, list(found), PollOptions())
-            later = [poll for its in found.values() for poll in its[1:]]
-            counts = _summary(poller.database, list(map(again.poll_id, every))).counts
+            repeater = _Repeater(
+                poller, topology, retained, feed.documents, erasures_of(database, live)
+            )
+            target.poll_to_ledger(repeater, list(retained), PollOptions())
+            later = [poll for of_scope in retained.values() for poll in of_scope[1:]]
+            counts = _summary(poller.database, list(map(repeater.poll_id, every))).counts
             return Reprocessed(
                 feed=feed.name,
                 polls=len(every),
@@ -95,7 +99,7 @@ def reprocess(
                 deleted=counts.deleted,
                 quarantined=counts.quarantined,
                 conflicts=counts.conflicts,
-                later_deltas=_summary(poller.database, list(map(again.poll_id, later))).deltas,
+                later_deltas=_summary(poller.database, list(map(repeater.poll_id, later))).deltas,
                 live_later_deltas=_summary(database, [poll.begin.poll_id for poll in later]).deltas,
             )
 
@@ -121,14 +125,15 @@ def _check_target(database: Database, live: Topology, feed: Feed, has_holds: boo
 
 
 class _Repeater(Poller):
-    """Its one poll of a scope is all the retained ones, each with its own time and verdict."""
+    """A poller whose one poll of a scope repeats all the retained ones, each with its own time."""
 
     def __init__(
         self,
         poller: Poller,
         live: Topology,
-        found: dict[str, list[RetainedPoll]],
+        retained: dict[str, list[RetainedPoll]],
         documents: DocumentSettings | None,
+        erased: Erasures,
     ) -> None:
         super().__init__(
             poller.feed,
@@ -138,10 +143,9 @@ class _Repeater(Poller):
             poller.snapshot_log,
             poller.stop,
         )
-        self.erased_at: dict[bytes, str] = {}
-        """When each key was last erased. Its rows in earlier polls are left out."""
+        self._erased = erased
         self._live = live
-        self._found = found
+        self._retained = retained
         self._document_settings = documents
         self._policy = CompiledPolicy(self.feed.policy).text
         self._same_key = self.feed.key == live.epoch.key_fields
@@ -150,13 +154,13 @@ class _Repeater(Poller):
         return identity("reprocess/1", self.feed.name, self.epoch.began_at, poll.begin.poll_id)[:32]
 
     def poll(self, scope: str, options: PollOptions) -> Polled:
-        last = self._found[scope][-1]
+        last = self._retained[scope][-1]
         # With a record and no sample, the feed's first own poll draws one from the state.
         record = ScopeRecord(self.database, self.epoch, scope)
         record.claim(self.poll_id(last), last.begin.polled_at)
         keyless = None
         with closing(snapshot_history.receiver_for(self._live)) as receiver:
-            for poll in self._found[scope]:
+            for poll in self._retained[scope]:
                 keyless = self._repeat(receiver, poll, keyless, options)
         record.save(Memory(), settled=True)
         return Polled(poll_id=self.poll_id(last), scope=scope)
@@ -219,12 +223,17 @@ class _Repeater(Poller):
         return window
 
     def _unerased(self, rows: Rows, poll: RetainedPoll) -> Rows:
-        erased_at, read_at = self.erased_at, poll.begin.backfilled_at or poll.begin.polled_at
-        if erased_at.keys().isdisjoint(rows.keys):
+        """Leave out the rows that were erased after they were read."""
+        erased = self._erased.since(poll.begin.backfilled_at or poll.begin.polled_at)
+        if not erased:
             return rows
-        return rows.only(
-            [at for at, key in enumerate(rows.keys) if erased_at.get(key, "") < read_at]
-        )
+        in_scope = [key for key in erased.values() if key.scope == poll.begin.scope]
+
+        def is_erased(key: bytes, row: bytes) -> bool:
+            return key in erased if key else any(one.is_named_in(row) for one in in_scope)
+
+        flags = map(is_erased, rows.keys, rows.contents)
+        return rows.only([at for at, flag in enumerate(flags) if not flag])
 
     def _batched(self, batcher: RowBatcher, old: Rows, policy: str) -> Iterator[Rows]:
         """Each row under the new settings, with what the poller learned from the outside world."""

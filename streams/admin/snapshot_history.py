@@ -49,20 +49,20 @@ class RetainedPoll:
         return all(part.end and part.end.deletes_allowed for part in self.parts.values())
 
 
-def find(topology: Topology) -> dict[str, list[RetainedPoll]]:
-    """List, by scope and in order, its first complete snapshot and all later polls.
+def retained_polls(topology: Topology) -> dict[str, list[RetainedPoll]]:
+    """List each scope's first complete snapshot and all its later polls, in order.
 
     A cursor feed's polls are all listed.
     """
-    found: dict[str, RetainedPoll] = {}
+    by_id: dict[str, RetainedPoll] = {}
     with receiver_for(topology) as receiver:
         for place in topology.epoch.places:
             first, end = topology.admin.bounds(topology.topic("snapshots"), place.partition)
             items = _scan(receiver, topology, place.partition, first, end - 1)
             for part in _parts(items):
-                found.setdefault(part.begin.poll_id, RetainedPoll()).parts[place.partition] = part
+                by_id.setdefault(part.begin.poll_id, RetainedPoll()).parts[place.partition] = part
     by_scope: dict[str, list[RetainedPoll]] = {}
-    whole = (poll for poll in found.values() if len(poll.parts) == poll.begin.partitions)
+    whole = (poll for poll in by_id.values() if len(poll.parts) == poll.begin.partitions)
     for poll in sorted(whole, key=lambda poll: poll.parts[min(poll.parts)].offset):
         scope, outcome = poll.begin.scope, poll.outcome
         if poll.begin.erase:

@@ -120,3 +120,12 @@ def test_a_folder_with_other_uses_keeps_its_mode(embedded):
     embedded.poll(people())
     assert stat.S_IMODE(embedded.folder.stat().st_mode) == 0o755
     assert stat.S_IMODE((embedded.folder / "streams.db").stat().st_mode) == 0o600
+
+
+def test_reprocessing_leaves_out_a_keyless_row_from_before_a_key_was_let_in(kafka):
+    kafka.poll([*people(), f'{{"id": 1, "street": "{SECRET}'])
+    erase(kafka)
+    lift(kafka.feed, kafka.mode, Exclusion("", {"id": "1"}), NEVER)
+    kafka.poll([{"id": 1}, people()[1]])
+    [done] = kafka.results("reprocess", "--dry-run")
+    assert (done["new"], done["quarantined"]) == (2, 0)

@@ -49,16 +49,18 @@ class Exclusion(msgspec.Struct, frozen=True):
             return key_of(parse(row), self.scope, list(self.key)) == self.key_bytes
         return False
 
+    def is_named_in(self, text: bytes) -> bool:
+        """Whether a row without a readable key may be this key's: it has each part as a word."""
+        return all(
+            part in text and re.search(rb"(?<!\w)%b(?!\w)" % re.escape(part), text)
+            for part in map(str.encode, self.key.values())
+        )
+
     def may_own(self, record: Quarantined) -> bool:
-        """Whether a record is this key's. One without a key is, if it has each part as a word."""
         if record.key:
             is_ours = record.key == self.key or self.is_key_of(record.raw)
             return record.scope == self.scope and is_ours
-        parts = [part.encode() for part in self.key.values()]
-        return record.scope in (self.scope, "") and all(
-            part in record.raw and re.search(rb"(?<!\w)%b(?!\w)" % re.escape(part), record.raw)
-            for part in parts
-        )
+        return record.scope in (self.scope, "") and self.is_named_in(record.raw)
 
 
 class Cover(msgspec.Struct, frozen=True):
@@ -123,6 +125,11 @@ class Erasures:
                 before.pop(exclusion.key_bytes, None)
                 self.hashes.discard(key_hash(exclusion.key_bytes))
 
+    def since(self, time: str) -> dict[bytes, Exclusion]:
+        """The keys whose rows of that time are erased: they are kept out, or were let in later."""
+        lifted = {key: lift for key, lift in self.lifted.copy().items() if time <= lift.at}
+        return lifted | self.excluded
+
     def concerns(self, keys: Iterable[bytes]) -> bool:
         """Whether `hides` can be true of a delta with one of these keys."""
         if not (self.excluded or self.coverage.keys):
@@ -147,9 +154,7 @@ class Erasures:
             key = encode_key(record.scope, record.key.values())
             is_earlier = key in self.lifted and polled_at < self.lifted[key].at
             return None if is_earlier or key in self.excluded else record
-        if any(polled_at < key.at and key.may_own(record) for key in list(self.lifted.values())):
-            return None
-        owners = [key for key in list(self.excluded.values()) if key.may_own(record)]
-        if any(polled_at < owner.at for owner in owners):
+        owners = [key for key in self.since(polled_at).values() if key.may_own(record)]
+        if any(polled_at <= owner.at for owner in owners):
             return None
         return msgspec.structs.replace(record, raw=b"", reason=_NOT_KEPT) if owners else record

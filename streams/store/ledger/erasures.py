@@ -21,13 +21,6 @@ def excluded(database: Database, feed: str, scope: str | None = None) -> dict[by
     return {key: exclusion for key, exclusion in every.items() if scope in (None, exclusion.scope)}
 
 
-def last_excluded_at(database: Database, feed: str) -> dict[bytes, str]:
-    """For each key that was ever erased, a time after which polls may have its rows again."""
-    erasures = erasures_of(database, feed)
-    lifted = {key: exclusion.at for key, exclusion in erasures.lifted.copy().items()}
-    return lifted | dict.fromkeys(erasures.excluded, "~")
-
-
 def exclude(database: Database, feed: str, exclusion: Exclusion) -> None:
     """Keep a key out of later polls, unless it is already."""
     with database.transaction(f"decisions {feed}"):
