@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from streams import testing as testing
-    from streams.api.changes import Change, Changes
+    from streams.api.changes import Change, Changes, compare
     from streams.api.polling import PollReport, fingerprint, poll, push
     from streams.api.reading import changes, export, history, status, verify
     from streams.core.errors import PollFailed, SettingsError, StreamsError, Unavailable
@@ -35,6 +35,7 @@ __all__ = [
     "Subscription",
     "Unavailable",
     "changes",
+    "compare",
     "export",
     "fingerprint",
     "history",
@@ -61,6 +62,7 @@ _HOMES = {
     "Subscription": "delivery.subscribers.subscription",
     "Unavailable": "core.errors",
     "changes": "api.reading",
+    "compare": "api.changes",
     "export": "api.reading",
     "fingerprint": "api.polling",
     "history": "api.reading",

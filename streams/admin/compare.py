@@ -1,213 +1,354 @@
-"""What differs between two files, as two polls would find it. Nothing is stored."""
+"""What differs between two files or frames, as the differ finds it in two polls of them."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import finalize
 
 import msgspec
-from msgspec.structs import replace
 
 from streams.admin.drafting import samples
+from streams.admin.drafting.layout import Layout
 from streams.admin.drafting.profile import propose
-from streams.admin.indexed_file import IndexedFile
-from streams.admin.same_records import SameRecords
+from streams.admin.pairing import Pairing, Snapshot
 from streams.core.errors import BadRow, SettingsError
+from streams.core.guard import rules
+from streams.core.guard.damage import is_start_of
 from streams.core.guard.deletes import Thresholds
-from streams.core.protocol.records import Counts
+from streams.core.protocol.checkpoint import Checkpoint, Entry, Step, packed_entries, unpack_entry
+from streams.core.protocol.delta_batch import DeltaBatch
+from streams.core.protocol.digests import digests_of, pack
+from streams.core.protocol.messages import Begin, Rows
+from streams.core.protocol.records import Counts, DeltaRecord
 from streams.core.protocol.summary import Summary
-from streams.core.rows.canonical import parse
-from streams.core.rows.keys import decode_key
-from streams.core.rows.policy import CompiledPolicy, Policy, changed_fields
+from streams.core.rows.canonical import encode_exact, fields_of, parse
+from streams.core.rows.policy import CompiledPolicy, Policy
+from streams.core.source_memory import SourceMemory
 from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import FileSource
+from streams.service.disk_map import DiskMap
+from streams.service.disk_queue import DiskQueue
+from streams.service.progress import progress
+from streams.sources import given_rows
 from streams.sources.formats.blocks import RowBlock
-from streams.sources.formats.items import Contradiction, Item, NoLineEnd, ReadRequest
+from streams.sources.formats.items import Item, NoLineEnd, ReadRequest
 from streams.sources.registry import open_source
+from streams.stages.differ.dry_run import DryRun
 from streams.stages.poller.batcher import Batch, RowBatcher
-from streams.stages.poller.guard.delete_guard import BY_NUMBER, DeleteGuard
+from streams.stages.poller.guard.delete_guard import DeleteGuard
 from streams.store.tables.scopes import Memory
 
 _SAMPLE_ROWS = 2500
 _KEY_TRIES = 3
+_REASONS_MAX = 3
+_FEW_ROWS = 50_000
+"""The differ compares this many about as fast as they could be paired."""
 _LIMITS = Limits(row_bytes=16 << 20)
-_Row = dict[str, Any]
-_Screen = Callable[[Iterable[Item]], Iterable[Item]]
+_SIDES = ("old", "new")
+_BY_NUMBER = [rule.__name__ for rule in rules.BY_NUMBER]
+_ONLY_TEXT = ("csv", "tsv", "xlsx", "xml")
+_items_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-class Difference(NamedTuple):
-    op: str
-    key: dict[str, str]
-    before: bytes | None
-    after: bytes | None
-    changed_fields: list[str]
+def named_policy(*fields: Iterable[str] | None) -> Policy:
+    """Make a policy of the fields for `ignore`, `only`, `numbers` and `timestamps`."""
+    ignore, only, numbers, timestamps = (tuple(names or ()) for names in fields)
+    if ignore and only:
+        raise SettingsError("give `ignore` or `only`, not both")
+    return Policy(ignore=ignore, only=only, numbers=numbers, timestamps=timestamps)
 
 
 class Comparison:
-    """Reads both files when it is made. Close it to free their rows."""
+    """Compares when it is made. Nothing is stored but in temporary files without a name."""
 
     def __init__(
         self,
-        paths: Sequence[str],
+        sides: Sequence[given_rows.Rows],
         key: tuple[str, ...],
         policy: Policy,
         settings: dict[str, Any],
         *,
         allow_deletes: bool = False,
     ) -> None:
-        self.fields: Counter[str] = Counter()
-        """In how many rows each field has changed, among the differences given so far."""
-        self._policy = CompiledPolicy(policy)
-        self._allow_deletes = allow_deletes
-        self._reading = ReadRequest("", math.inf)
-        self._files = ExitStack()
-        self._paths = paths
-        self._feeds = [self._feed(path, settings) for path in paths]
+        """Without `key`, one is found. `settings` are those of [source], for both files."""
         self.key = key
-        if key:
-            self._load()
-        else:
-            self._find_key()
-        for path, file in zip(paths, (self._old, self._new), strict=True):
-            if key and file.counts.quarantined and not (file.numbers or file.set_aside):
-                raise SettingsError(
-                    f"{path}: no row has the key that --key names: {file.reasons[0]}"
+        self._notes: list[str] = []
+        self.sources: list[SourceMemory] = []
+        """What each side declares of its columns, the new one first."""
+        self._policy = CompiledPolicy(policy)
+        self._labels = [_path(side) or label for side, label in zip(sides, _SIDES, strict=True)]
+        old, new = self._read(sides, settings)
+        rest = self._paired(old, new) if key else self._paired_by_found_key(old, new)
+        self._batches = DiskQueue[DeltaBatch]()
+        finalize(self, self._batches.close)
+        self.fields: Counter[str] = Counter()
+        """In how many rows each field has changed."""
+        self.summary = self._compare(rest, allow_deletes, key_was_given=bool(key))
+
+    def differences(self) -> Iterator[DeltaRecord]:
+        """Give the new and changed rows in the order of the new side, and then the deleted ones."""
+        return (delta for batch in self._batches for delta in batch.records())
+
+    def _feed(self, key: tuple[str, ...], source: FileSource | None = None) -> Feed:
+        policy, path = self._policy.policy, Path.cwd() / "feed.toml"
+        try:
+            return Feed(
+                name="compare", key=key, source=source, policy=policy, limits=_LIMITS, path=path
+            )
+        except ValueError as error:
+            raise SettingsError(str(error)) from None
+
+    def _read(self, sides: Sequence[given_rows.Rows], settings: dict[str, Any]) -> list[Snapshot]:
+        files = [{"type": "file", "path": path} for path in map(_path, sides) if path]
+        layouts = iter(samples.look_at_all(files, settings, ends=False) if files else ())
+        snapshots, formats, spellings = [], [], list[str]()
+        for side in sides:
+            path, reading = _path(side), ReadRequest("", math.inf, spellings=spellings)
+            layout = next(layouts) if path else None
+            if path and layout:
+                source = open_source(
+                    self._feed_of_file(path, layout, spellings, "sheet" in settings)
                 )
+            else:
+                source = given_rows.GivenRows(self._feed(self.key or ("id",)), side)
+            with closing(source), closing(source.read(reading)) as items:
+                snapshots.append(Snapshot(map(_counted, items)))
+            formats.append(layout.format if layout else "")
+            self.sources.insert(0, reading.memory)
+        are_text = [name in _ONLY_TEXT for name in formats]
+        if sum(are_text) == 1:
+            text, typed = are_text.index(True), are_text.index(False)
+            snapshots[typed] = _as_text(snapshots[typed], snapshots[text], formats[text] == "xml")
+        return snapshots
 
-    def close(self) -> None:
-        self._files.close()
+    def _feed_of_file(
+        self, path: str, layout: Layout, spellings: list[str], sheet_was_named: bool
+    ) -> Feed:
+        """Make a feed that reads the file. Until the key is known, a column finds the header."""
+        if layout.other_sheets and not sheet_was_named:
+            left_out = ", ".join(map(repr, layout.other_sheets))
+            self._notes.append(f"{path}: only the sheet {layout.sheet!r} was read, not {left_out}")
+        first = layout.first_column or "id"
+        spelled = next((name for name in spellings if name.lower() == first.lower()), first)
+        source = msgspec.convert({"type": "file", "path": path} | layout.settings, FileSource)
+        return self._feed(self.key or (spelled,), source)
 
-    def differences(self) -> Iterator[Difference]:
-        """Give the new and changed rows in the order of the new file, and then the deleted ones."""
-        old, new, view_of = self._old, self._new, self._policy.view_of
-        for key, number in new.numbers.items():
-            if (earlier := old.numbers.get(key)) is None:
-                yield Difference("new", self._named(key), None, new.text(number), [])
-            elif old.digests[earlier] != new.digests[number]:
-                before, after = old.text(earlier), new.text(number)
-                fields = changed_fields(view_of(before), view_of(after))
-                self.fields.update(fields)
-                yield Difference("changed", self._named(key), before, after, fields)
-        for key in () if self._doubt else self._absent():
-            yield Difference("deleted", self._named(key), old.text(old.numbers[key]), None, [])
+    def _paired(self, old: Snapshot, new: Snapshot) -> Pairing:
+        pairing = Pairing(old, new, self.key)
+        pairing.by_spelling()
+        if len(pairing.old) > _FEW_ROWS:
+            pairing.by_fingerprint(self._policy)
+        return pairing
 
-    def summary(self, found: Counter[str]) -> Summary:
-        """`found` counts the differences by their `op`."""
-        old, new = self._old, self._new
-        counts: Counts = replace(
-            new.counts,
-            new=found["new"],
-            changed=found["changed"],
-            deleted=found["deleted"],
-            unchanged=self._alike + len(new.numbers) - found["new"] - found["changed"],
-            missing=len(self._absent()) if self._doubt else 0,
-        )
-        reasons = [self._doubt] if self._doubt and counts.missing else []
-        for path, file in zip(self._paths, (old, new), strict=True):
-            reasons += [f"{path}: {reason}" for reason in file.reasons]
-            if clashes := file.counts.conflicts:
+    def _paired_by_found_key(self, old: Snapshot, new: Snapshot) -> Pairing:
+        """Choose the key by the first rows, and again if later ones turn out to share it."""
+        old_rows, new_rows = (_parsed(_first_rows(side)) for side in (old, new))
+        for _ in range(_KEY_TRIES):
+            some = old_rows or new_rows
+            if not (proposal := some and propose(some, new_rows or old_rows)):
+                raise SettingsError("there are no rows, or no field to be their key: name the key")
+            if proposal.key == self.key:
+                break
+            self.key = proposal.key
+            rest = self._paired(old, new)
+            clashes = [] if proposal.repeats else list(map(rest.clashes, (rest.old, rest.new)))
+            if not any(clashes):
+                break
+            old_rows, new_rows = old_rows + _parsed(clashes[0]), new_rows + _parsed(clashes[1])
+        return rest
+
+    def _compare(self, rest: Pairing, allow_deletes: bool, *, key_was_given: bool) -> Summary:
+        memory, known = Memory(), _KnownRows(self._policy)
+        polls = [
+            self._poll(rest.old, memory, [], known.add, trusted=True),
+            self._poll(rest.new, memory, [known], self._keep, trusted=allow_deletes),
+        ]
+        reasons = polls[1].reasons[:] if polls[1].counts.missing else []
+        for label, poll in zip(self._labels, polls, strict=True):
+            counts = poll.counts
+            if key_was_given and not (rest.pairs or poll.has_keys) and counts.quarantined:
+                raise SettingsError(f"{label}: no row has the key that was named: {poll.faults[0]}")
+            reasons += [f"{label}: {fault}" for fault in poll.faults]
+            if counts.conflicts:
                 reasons.append(
-                    f"{path}: {clashes:,} rows differ from an earlier one with their key"
+                    f"{label}: {counts.conflicts:,} rows differ from an earlier one with their key"
                 )
+        reasons += self._notes
+        counts = msgspec.structs.replace(counts, unchanged=counts.unchanged + rest.pairs)
         return Summary(feed="", polls=1, outcome="finished", counts=counts, reasons=reasons)
 
-    def _absent(self) -> list[bytes]:
-        new = self._new
-        return [k for k in self._old.numbers if k not in new.numbers and k not in new.set_aside]
+    def _keep(self, batch: DeltaBatch) -> None:
+        self.fields.update(name for names in batch.changed_fields for name in names)
+        size = sum(len(row or b"") for row in (*batch.befores, *batch.afters))
+        self._batches.add(batch, size)
 
-    def _named(self, key: bytes) -> dict[str, str]:
-        return dict(zip(self.key, decode_key(key)[1], strict=True))
+    def _poll(
+        self,
+        side: Snapshot,
+        memory: Memory,
+        states: "list[_KnownRows]",
+        take: Callable[[DeltaBatch], None],
+        *,
+        trusted: bool,
+    ) -> "_Outcome":
+        """Run one side through the guard and the differ. Only damage withholds its deletes."""
+        outcome, is_unended = _Outcome(take), False
+        begin = Begin(
+            feed="compare",
+            epoch=1,
+            key_fields=list(self.key),
+            poll_id=_SIDES[len(states)],
+            scope="",
+            polled_at="1970-01-01T00:00:00.000000Z",
+            time_allowed_ms=1 << 40,
+            policy=self._policy.text,
+            row_bytes=_LIMITS.row_bytes,
+        )
+        reading = ReadRequest("", math.inf)
+        batcher = RowBatcher(self._feed(self.key), reading, begin.poll_id, hashes=True)
+        with (
+            closing(DeleteGuard(memory, self._policy, Thresholds())) as guard,
+            DryRun(states, outcome.watch).open(begin) as differ,
+        ):
+            for event in batcher.from_source(side.items()):
+                if not isinstance(event, Batch):
+                    guard.note(event)
+                elif is_unended and states:
+                    guard.watch_unended(
+                        event.rows, overruled=trusted, is_cut_short=states[0].has_more_of
+                    )
+                elif is_unended:
+                    guard.watch_unended(event.rows, overruled=True)
+                else:
+                    guard.watch(event.rows)
+                if isinstance(event, Batch):
+                    outcome.has_keys |= any(event.rows.keys)
+                    differ.send(event.rows)
+                    progress.advance(len(event.rows.keys))
+                is_unended = isinstance(event, NoLineEnd)
+            guard.end_read()
+            doubt = None if trusted else guard.verdict()
+            doubt = doubt if doubt and doubt.rule not in _BY_NUMBER else None
+            guard.conclude(doubt)
+            differ.end("finished", doubt is None, doubt.reason if doubt else None)
+        return outcome
 
-    def _feed(self, path: str, settings: dict[str, Any]) -> Feed:
-        """Give a feed that reads the file. For now its key only serves to find a table's header."""
-        source = {"type": "file", "path": path}
-        if "://" in path or not Path(path).exists():
-            raise SettingsError(
-                f"{path.rpartition('@')[2].partition('?')[0]}: there is no such file"
-            )
-        layout = samples.look_at(source, settings, ends=False)
-        return Feed(
-            name="compare",
-            key=(layout.first_column or "id",),
-            source=msgspec.convert(source | layout.settings, FileSource),
-            policy=self._policy.policy,
-            limits=_LIMITS,
-            path=Path.cwd() / "feed.toml",
+
+class _Outcome:
+    """What the differ made of one side."""
+
+    def __init__(self, take: Callable[[DeltaBatch], None]) -> None:
+        self.counts = Counts()
+        self.reasons: list[str] = []
+        """Why deletes were withheld."""
+        self.faults: list[str] = []
+        """Why the first few rows were quarantined."""
+        self.has_keys = False
+        self._take = take
+
+    def watch(self, step: Step) -> None:
+        for batch in step.batches:
+            self._take(batch)
+        for record in step.quarantine[: _REASONS_MAX - len(self.faults)]:
+            self.faults.append(f"line {record.line}: " * bool(record.line) + record.reason)
+        if report := step.report:
+            self.counts, self.reasons = report.counts, [report.reason] if report.reason else []
+
+
+class _KnownRows:
+    """The old side's rows, as the state against which the differ holds the new side."""
+
+    def __init__(self, policy: CompiledPolicy) -> None:
+        self._policy_id = policy.id
+        self._entries = DiskMap()
+        self._segments: list[bytes] = []
+
+    def add(self, batch: DeltaBatch) -> None:
+        self._entries.update(packed_entries(batch))
+        self._segments.append(pack(self._policy_id, batch.keys, digests_of(batch.fingerprints)))
+
+    def load(self) -> Checkpoint:
+        return Checkpoint()
+
+    def entries(self, scope: str, keys: Sequence[bytes]) -> list[Entry | None]:
+        packed = self._entries.get(keys)
+        return [unpack_entry(packed[key]) if key in packed else None for key in keys]
+
+    def segments(self, scope: str) -> Iterator[bytes]:
+        return iter(self._segments)
+
+    def segments_since(self, scope: str, offset: int) -> Iterator[bytes]:
+        return self.segments(scope)
+
+    def has_more_of(self, rows: Rows) -> bool:
+        """Whether one of these rows is what is left of a known one when its line is cut short."""
+        return any(
+            entry
+            and entry.row
+            and entry.row != row
+            and is_start_of(row.decode(), entry.row.decode())
+            for row, entry in zip(rows.contents, self.entries("", rows.keys), strict=True)
         )
 
-    def _find_key(self) -> None:
-        """Choose the key by the first rows, and again if later ones turn out to share it."""
-        old, new = map(self._sample, self._feeds)
-        tried: tuple[str, ...] = ()
-        for _ in range(_KEY_TRIES):
-            proposal = propose(old or new, new or old) if old or new else None
-            if proposal is None:
-                raise SettingsError(
-                    "the files have no rows, or no field to be their key: give --key"
-                )
-            if proposal.key == tried:
-                return
-            self.key = tried = proposal.key
-            self._load()
-            if proposal.repeats or not (self._old.clashes or self._new.clashes):
-                return
-            old += map(parse, self._old.clashes)
-            new += map(parse, self._new.clashes)
 
-    def _sample(self, feed: Feed) -> list[_Row]:
-        spelled = (name for name in self._reading.spellings if name.lower() == feed.key[0].lower())
-        rows: list[_Row] = []
-        with (
-            closing(open_source(replace(feed, key=(next(spelled, feed.key[0]),)))) as source,
-            closing(source.read(self._reading)) as items,
-        ):
-            for block in (item for item in items if isinstance(item, RowBlock)):
-                for row in next(block.split(_SAMPLE_ROWS - len(rows))).rows():
-                    with suppress(BadRow):
-                        rows += [parse(row)] if len(row) <= _LIMITS.row_bytes else []
-                if len(rows) >= _SAMPLE_ROWS:
-                    break
-        return rows
+def _path(side: given_rows.Rows) -> str | None:
+    if not isinstance(side, str | PathLike):
+        return None
+    if "://" in (path := fspath(side)) or not Path(path).exists():
+        raise SettingsError(f"{path.rpartition('@')[2].partition('?')[0]}: there is no such file")
+    return path
 
-    def _load(self) -> None:
-        """Read both files. Where all is in order, rows that are spelled alike are left out."""
-        self._files.close()
-        memory, same, trusted = Memory(), SameRecords(), self._allow_deletes
-        self._old, _ = self._index(self._feeds[0], memory, same.note, trusted=True)
-        old, self._alike = self._old, 0
-        if old.is_clean:
-            self._new, self._doubt = self._index(
-                self._feeds[1], replace(memory), same.drop, trusted=trusted
-            )
-            unmatched = same.unmatched()
-            numbers = {key: number for key, number in old.numbers.items() if number in unmatched}
-            repeats = any(key in old.numbers and key not in numbers for key in self._new.numbers)
-            if self._new.is_clean and not (self._doubt or repeats):
-                self._alike, old.numbers = len(old.numbers) - len(numbers), numbers
-                return
-        self._new, self._doubt = self._index(self._feeds[1], memory, iter, trusted=trusted)
 
-    def _index(
-        self, feed: Feed, memory: Memory, screen: _Screen, *, trusted: bool
-    ) -> tuple[IndexedFile, str | None]:
-        """Read a file, and say why it is no evidence that rows were deleted, if it is damaged."""
-        feed = replace(feed, key=self.key)
-        file = self._files.enter_context(closing(IndexedFile()))
-        guard, unended = DeleteGuard(memory, self._policy, Thresholds()), False
-        with closing(open_source(feed)) as source:
-            batcher = RowBatcher(feed, self._reading, "", hashes=True)
-            for event in batcher.from_source(source.read(self._reading), screen):
-                if isinstance(event, Batch):
-                    if unended:
-                        guard.watch_unended(event.rows, overruled=trusted)
-                    else:
-                        guard.watch(event.rows)
-                    file.add(event.rows)
-                elif isinstance(event, Contradiction):
-                    guard.note(event)
-                unended = isinstance(event, NoLineEnd)
-        guard.end_read()
-        doubt = guard.conclude(None if trusted else guard.verdict())
-        return file, doubt.reason if doubt and doubt.rule not in BY_NUMBER else None
+def _counted(item: Item) -> Item:
+    progress.advance(len(item.records) if isinstance(item, RowBlock) else 0)
+    return item
+
+
+def _first_rows(side: Snapshot) -> Iterator[bytes]:
+    parts = (part for block in side.blocks() for part in block.split(_SAMPLE_ROWS))
+    return islice((row for part in parts for row in part.rows()), _SAMPLE_ROWS)
+
+
+def _parsed(rows: Iterable[bytes]) -> list[dict[str, Any]]:
+    parsed = []
+    for row in rows:
+        with suppress(BadRow):
+            parsed += [parse(row)] if len(row) <= _LIMITS.row_bytes else []
+    return parsed
+
+
+def _as_text(typed: Snapshot, text: Snapshot, is_nested: bool) -> Snapshot:
+    """Give one side's values as the other, which has only text, would hold them.
+
+    A table cannot leave a field out, so an absent one is empty, as is null.
+    """
+    blank = {} if is_nested else {name: "" for row in _parsed(_first_rows(text)) for name in row}
+
+    def converted(row: bytes) -> bytes:
+        try:
+            fields = {name: _text(raw, is_nested) for name, raw in fields_of(row).items()}
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return row  # to be quarantined with its own reason
+        return encode_exact(blank | fields)
+
+    return Snapshot(
+        replace(item, records=list(map(converted, item.rows())), table=None)
+        if isinstance(item, RowBlock)
+        else item
+        for item in typed.items()
+    )
+
+
+def _text(value: msgspec.Raw, is_nested: bool) -> Any:
+    spelled = bytes(value)
+    if is_nested and spelled.startswith(b"{"):
+        return {name: _text(item, True) for name, item in fields_of(value).items()}
+    if is_nested and spelled.startswith(b"["):
+        return [_text(item, True) for item in _items_of(value)]
+    return value if spelled.startswith(b'"') else "" if spelled == b"null" else spelled.decode()

@@ -1,4 +1,4 @@
-"""`Changes`: what `streams.compare` and `streams.changes` return, to count, iterate or show."""
+"""`streams.compare`, and the `Changes` that it and `streams.changes` return."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,11 +7,13 @@ from functools import cached_property
 from html import escape
 from typing import Any, Literal
 
+from streams.core.protocol.records import DeltaRecord
 from streams.core.rows.canonical import SCOPE_FIELD, decode_exact
 from streams.core.source_memory import SourceMemory
 from streams.queries.field_changes import field_changes, shortened
 from streams.queries.net_changes import NetChange
-from streams.service.log import printable
+from streams.service.log import log, printable
+from streams.sources.given_rows import Rows
 
 SHOWN = 10
 
@@ -42,7 +44,7 @@ class Changes:
 
     def __init__(
         self,
-        changes: Iterable[NetChange],
+        changes: Iterable[NetChange | DeltaRecord],
         count_unchanged: Callable[[], int],
         sources: Sequence[SourceMemory],
         reasons: Sequence[str] = (),
@@ -110,7 +112,34 @@ class Changes:
             yield change.op, scope + key, _described(change)
 
 
-def _described(change: NetChange) -> str:
+def compare(
+    old: Rows,
+    new: Rows,
+    *,
+    key: str | Iterable[str] | None = None,
+    ignore: str | Iterable[str] = (),
+    only: str | Iterable[str] = (),
+    numbers: str | Iterable[str] = (),
+    timestamps: str | Iterable[str] = (),
+    allow_deletes: bool = False,
+) -> Changes:
+    """Return what differs between two frames, files, or iterables of dicts. Nothing is stored.
+
+    key: the field or fields that name a row. Without it, the likeliest are taken.
+    ignore, only, numbers, timestamps: as under [policy] in a feed file.
+    allow_deletes: give the deleted rows although `new` looks damaged.
+    """
+    from streams.admin.compare import Comparison, named_policy
+
+    policy = named_policy(*map(field_names, (ignore, only, numbers, timestamps)))
+    comparison = Comparison([old, new], field_names(key), policy, {}, allow_deletes=allow_deletes)
+    reasons, unchanged = comparison.summary.reasons, comparison.summary.counts.unchanged
+    for reason in reasons:
+        log.warning("compare.incomplete", reason=reason)
+    return Changes(comparison.differences(), lambda: unchanged, comparison.sources, reasons)
+
+
+def _described(change: NetChange | DeltaRecord) -> str:
     if not (change.before and change.after):
         return shortened(change.after or change.before or "")
     return "; ".join(

@@ -2,11 +2,18 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from contextlib import closing
+from datetime import date
 
+import forked
+import openpyxl
+import pandas
+import polars
 import pytest
 from harness import counts, json_lines
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import streams
 from streams.admin.compare import Comparison
 from streams.core.errors import SettingsError
 from streams.core.rows.policy import Policy
@@ -18,9 +25,11 @@ def compare(folder, old, new, key=(), names=("old.csv", "new.csv"), **options):
     paths = [folder / name for name in names]
     for path, text in zip(paths, (old, new), strict=True):
         path.write_text(text)
-    with closing(Comparison(list(map(str, paths)), key, Policy(), {}, **options)) as comparison:
-        found = Counter(difference.op for difference in comparison.differences())
-        return comparison.key, comparison.summary(found).as_json()
+    comparison = Comparison(list(map(str, paths)), key, Policy(), {}, **options)
+    summary = comparison.summary.as_json()
+    listed = Counter(difference.op for difference in comparison.differences())
+    assert listed == Counter({op: summary[op] for op in ("new", "changed", "deleted")})
+    return comparison.key, summary
 
 
 def test_the_command_prints_each_difference_and_stores_nothing(tmp_path):
@@ -85,13 +94,96 @@ def test_a_key_that_no_row_has(tmp_path):
         compare(tmp_path, '{"id":1}\n', '{"id":1}\n', ("code",), ("a.jsonl", "b.jsonl"))
 
 
-def test_a_second_process_finds_the_same(tmp_path, monkeypatch):
-    old = "id,n\n" + "".join(f"{n},0\n" for n in range(9000))
-    new = old.replace("\n7,0\n", "\n7,1\n").replace("\n8500,0\n", "\n")
-    alone, sizes = compare(tmp_path, old, new), []
-    monkeypatch.setattr(
-        "streams.stages.poller.batcher.is_worth_it", lambda n: sizes.append(n) or n > 0
-    )
-    assert compare(tmp_path, old, new) == alone
-    assert len(old) in sizes
-    assert counts(alone[1]) == {"changed": 1, "unchanged": 8998, "deleted": 1}
+CELLS = st.sampled_from(["", "1", "2", "3", '"1"', '"a,b"', '"a\nb"', "x"])
+LINES = st.lists(st.lists(CELLS, min_size=2, max_size=4).map(",".join), max_size=6)
+
+
+@settings(max_examples=120)
+@given(LINES, LINES, LINES, st.sampled_from(["a", "b", "ab"]), st.booleans(), st.randoms())
+def test_taking_out_shared_rows_changes_no_result(
+    tmp_path_factory, shared, gone, come, key, ended, random
+):
+    paths = [tmp_path_factory.getbasetemp() / name for name in ("old.csv", "new.csv")]
+    for path, lines in zip(paths, (shared + gone, come + shared), strict=True):
+        random.shuffle(lines)
+        text = "\n".join(["a,b,c", "0,0,0", *lines])
+        path.write_text(text + "\n" * (ended or path is paths[0]))
+
+    def result(**patches):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in patches.items():
+                patch.setattr(f"streams.admin.compare.{name}", value)
+            comparison = Comparison(paths, tuple(key), Policy(ignore=("c",)), {})
+        deltas = [(d.op, d.key, d.before, d.after) for d in comparison.differences()]
+        return deltas, comparison.summary
+
+    plain = result(**{"Pairing.by_spelling": lambda self: None})
+    assert result() == plain
+    assert result(_FEW_ROWS=0) == plain
+
+
+def run(folder, *words, status=0):
+    done = forked.streams("compare", *words, cwd=folder, env={})
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def test_beside_a_format_that_has_only_text_values_compare_as_text(tmp_path):
+    (tmp_path / "a.csv").write_text("id,n,note,at\n1,5,,\n2,1.50,,2026-01-01T01:00+01:00\n")
+    rows = [{"id": 1, "n": 5, "note": None}, {"id": 2, "n": 1.5, "at": "2026-01-01T00:00:00Z"}]
+    (tmp_path / "b.json").write_text(json.dumps(rows))
+    for files in (["a.csv", "b.json"], ["b.json", "a.csv"]):
+        changed, report = json_lines(run(tmp_path, *files, "--json").stdout)
+        assert (changed["changed_fields"], report["unchanged"]) == (["at", "n"], 1)
+        assert "2 unchanged" in run(tmp_path, *files, "--numbers", "n", "--timestamps", "at").stdout
+    assert streams.compare([{"id": 1, "n": "5"}], rows[:1], key="id", only="n").changed == 1
+
+
+def test_a_first_line_that_reads_like_a_row_needs_its_columns(tmp_path):
+    (tmp_path / "a.csv").write_text("101,red,5\n102,blue,6\n103,green,7\n")
+    (tmp_path / "b.csv").write_text("101,red,8\n102,blue,6\n103,green,7\n")
+    assert "--columns" in run(tmp_path, "a.csv", "b.csv", status=2).stderr
+    changed, _ = json_lines(run(tmp_path, "a.csv", "b.csv", "--columns", "id,c,n", "--json").stdout)
+    assert (changed["key"], changed["changed_fields"]) == ({"id": "101"}, ["n"])
+
+
+def test_the_sheets_that_were_left_out_are_named(tmp_path):
+    for name, titles, last in (
+        ("a.xlsx", ["North", "South"], 1),
+        ("b.xlsx", ["South", "North"], 2),
+    ):
+        book = openpyxl.Workbook()
+        book.remove(book.active)
+        for title in titles:
+            sheet = book.create_sheet(title)
+            for row in (
+                ["id", "n"],
+                [f"{title}1", 1],
+                [f"{title}2", last if title == "South" else 1],
+            ):
+                sheet.append(row)
+        book.save(tmp_path / name)
+    text = run(tmp_path, "a.xlsx", "b.xlsx", status=3).stdout
+    assert "2 unchanged" in text
+    assert "only the sheet 'North' was read, not 'South'" in text
+    assert "1 changed" in run(tmp_path, "a.xlsx", "b.xlsx", "--sheet", "South").stdout
+
+
+def test_frames_are_compared_and_come_back_as_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    day = date(2026, 1, 1)
+    old = pandas.DataFrame({"id": [1, 2, 3], "n": [1, None, 3], "day": day, "seen": "mon"})
+    new = polars.DataFrame({"id": [2, 3, 4], "n": [None, 4, 5], "day": day, "seen": "tue"})
+    changes = streams.compare(old, new, key="id", ignore=["seen"])
+    assert (changes.new, changes.changed, changes.deleted, changes.unchanged) == (1, 1, 1, 1)
+    assert [(change.op, change.key["id"]) for change in changes] == [
+        ("changed", "3"),
+        ("new", "4"),
+        ("deleted", "1"),
+    ]
+    frame = polars.DataFrame(changes)
+    assert frame.drop("_op", "_changed_fields", "_before").schema == new.schema
+    assert pandas.DataFrame.from_arrow(changes)["n"].tolist() == [4, 5, 1]
+    twice = streams.compare(iter([{"id": 1}]), [{"id": 1}, {"id": 1, "n": 2}], key="id")
+    assert "differ from an earlier one" in repr(twice)
+    assert list(tmp_path.iterdir()) == []

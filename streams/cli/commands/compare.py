@@ -1,23 +1,19 @@
 """The command that compares two files."""
 
 import shlex
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from itertools import islice
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
-from streams.admin.compare import Comparison, Difference
+from streams.admin.compare import Comparison, named_policy
 from streams.cli.exits import DONE, LOOK
 from streams.cli.options import Json
 from streams.cli.output import key_label, print_json, say
 from streams.cli.views import STYLES, count_parts, print_rows
-from streams.core.errors import SettingsError
+from streams.core.protocol.records import DeltaRecord, delta_object
 from streams.core.protocol.storm import NEARLY_ALL
 from streams.core.protocol.summary import Summary
-from streams.core.rows.policy import Policy
 
 _SHOWN_MAX = 100
 
@@ -32,6 +28,11 @@ def compare_command(
     key: Annotated[list[str] | None, _fields("A key field, instead of the ones it finds.")] = None,
     ignore: Annotated[list[str] | None, _fields("A field whose changes mean nothing.")] = None,
     only: Annotated[list[str] | None, _fields("Compare no other field than this.")] = None,
+    numbers: Annotated[list[str] | None, _fields("Compare this text as a number.")] = None,
+    timestamps: Annotated[list[str] | None, _fields("Compare this text as a time.")] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="The columns of tables without a header.")
+    ] = None,
     rows_at: Annotated[
         str | None, typer.Option(metavar="PATH", help="Where the rows are in JSON or XML.")
     ] = None,
@@ -54,49 +55,31 @@ def compare_command(
 
     Example: streams compare monday.csv tuesday.csv
     """
-    if ignore and only:
-        raise SettingsError("give --ignore or --only, not both")
-    policy = Policy(ignore=tuple(ignore or ()), only=tuple(only or ()))
+    policy = named_policy(ignore, only, numbers, timestamps)
     given = {"rows_at": rows_at, "sheet": sheet, "encoding": encoding, "skip_lines": skip_lines}
-    settings = {name: value for name, value in given.items() if value is not None}
-    fields, found = tuple(dict.fromkeys(key or ())), Counter[str]()
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if columns is not None:
+        settings["columns"] = [name.strip() for name in columns.split(",")]
+    fields = tuple(dict.fromkeys(key or ()))
     comparison = Comparison([old, new], fields, policy, settings, allow_deletes=allow_deletes)
-    with closing(comparison):
-        differences = _counted(comparison.differences(), found)
-        if json:
-            print_json(map(_as_object, differences))
-        else:
-            _print_differences(differences, every_row)
-        summary = comparison.summary(found)
+    summary = comparison.summary
     if json:
+        print_json(map(_as_object, comparison.differences()))
         counts = {name: value for name, value in summary.as_json().items() if name != "feed"}
         print_json([counts | {"key_fields": comparison.key}])
     else:
+        for delta in islice(comparison.differences(), None if every_row else _SHOWN_MAX):
+            say((f"{delta.op:8}", STYLES[delta.op]), (key_label("", delta.key), "bold"))
+            print_rows(delta.before, delta.after, delta.changed_fields)
+        if summary.deltas > _SHOWN_MAX and not every_row:
+            say((f"and {summary.deltas - _SHOWN_MAX:,} more: --all or --json shows them", "dim"))
         _print_summary(comparison, summary)
     raise typer.Exit(LOOK if summary.needs_attention or summary.reasons else DONE)
 
 
-def _counted(differences: Iterable[Difference], found: Counter[str]) -> Iterator[Difference]:
-    for difference in differences:
-        found[difference.op] += 1
-        yield difference
-
-
-def _as_object(difference: Difference) -> dict[str, Any]:
-    before, after = (row and msgspec.Raw(row) for row in (difference.before, difference.after))
-    return difference._asdict() | {"before": before, "after": after}
-
-
-def _print_differences(differences: Iterable[Difference], every_row: bool) -> None:
-    count = 0
-    for count, (op, key, before, after, fields) in enumerate(differences, 1):
-        if every_row or count <= _SHOWN_MAX:
-            say((f"{op:8}", STYLES[op]), (key_label("", key), "bold"))
-            print_rows(
-                before.decode() if before else None, after.decode() if after else None, fields
-            )
-    if count > _SHOWN_MAX and not every_row:
-        say((f"and {count - _SHOWN_MAX:,} more: --all or --json shows them", "dim"))
+def _as_object(delta: DeltaRecord) -> dict[str, Any]:
+    fields = delta_object(delta)
+    return {name: fields[name] for name in ("op", "key", "before", "after", "changed_fields")}
 
 
 def _print_summary(comparison: Comparison, summary: Summary) -> None:

@@ -2,11 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from itertools import repeat, starmap
+from operator import itemgetter
 from typing import Literal
 
 import msgspec
@@ -83,6 +85,25 @@ class CsvTable:
         if header.unnamed or set(map(len, rows)) != {header.width}:
             return list(map(header.to_json, rows))
         return _encode_lines(list(starmap(row_maker(tuple(header.names)), rows))).splitlines()
+
+    def joined_cells(self, records: list[bytes], names: Sequence[str]) -> list[bytes]:
+        """Give each record's cells in these columns as one text, which is empty if they all are."""
+        indexes, mark = list(map(self.header.names.index, names)), self.dialect.delimiter.encode()
+        if indexes == [0] and not self.dialect.spaced:
+            firsts = list(map(itemgetter(0), map(bytes.partition, records, repeat(mark))))
+            if b'"' not in b"".join(firsts):
+                return firsts
+        elif not (self.dialect.spaced or b'"' in b"".join(records)):
+            cells = list(map(bytes.split, records, repeat(mark), repeat(max(indexes) + 1)))
+            with suppress(IndexError):  # a short row
+                columns = [list(map(itemgetter(index), cells)) for index in indexes]
+                return list(
+                    map(bytes.rstrip, map(b"\0".join, zip(*columns, strict=True)), repeat(b"\0"))
+                )
+        return [
+            "\0".join("".join(row[at : at + 1]) for at in indexes).rstrip("\0").encode()
+            for row in self.dialect.cells(map(bytes.decode, records))
+        ]
 
     def _plain_rows(self, records: list[bytes]) -> list[bytes] | None:
         """Make all the rows in one step, if each is whole and no cell needs to be escaped."""
