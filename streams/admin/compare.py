@@ -78,7 +78,8 @@ class Comparison:
     ) -> None:
         """Without `key`, one is found. `settings` are those of [source], for both files."""
         self.key = key
-        self._notes: list[str] = []
+        self.notes: list[str] = []
+        """What was not compared, though nothing is wrong with it."""
         self.sources: list[SourceMemory] = []
         """What each side declares of its columns, the new one first."""
         self._policy = CompiledPolicy(policy)
@@ -133,7 +134,7 @@ class Comparison:
         """Make a feed that reads the file. Until the key is known, a column finds the header."""
         if layout.other_sheets and not sheet_was_named:
             left_out = ", ".join(map(repr, layout.other_sheets))
-            self._notes.append(f"{path}: only the sheet {layout.sheet!r} was read, not {left_out}")
+            self.notes.append(f"{path}: only the sheet {layout.sheet!r} was read, not {left_out}")
         first = layout.first_column or "id"
         spelled = next((name for name in spellings if name.lower() == first.lower()), first)
         source = msgspec.convert({"type": "file", "path": path} | layout.settings, FileSource)
@@ -179,7 +180,6 @@ class Comparison:
                 reasons.append(
                     f"{label}: {counts.conflicts:,} rows differ from an earlier one with their key"
                 )
-        reasons += self._notes
         counts = msgspec.structs.replace(counts, unchanged=counts.unchanged + rest.pairs)
         return Summary(feed="", polls=1, outcome="finished", counts=counts, reasons=reasons)
 

@@ -133,7 +133,8 @@ def compare(
 
     policy = named_policy(*map(field_names, (ignore, only, numbers, timestamps)))
     comparison = Comparison([old, new], field_names(key), policy, {}, allow_deletes=allow_deletes)
-    reasons, unchanged = comparison.summary.reasons, comparison.summary.counts.unchanged
+    reasons = comparison.summary.reasons + comparison.notes
+    unchanged = comparison.summary.counts.unchanged
     for reason in reasons:
         log.warning("compare.incomplete", reason=reason)
     return Changes(comparison.differences(), lambda: unchanged, comparison.sources, reasons)

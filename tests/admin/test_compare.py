@@ -163,7 +163,7 @@ def test_the_sheets_that_were_left_out_are_named(tmp_path):
             ):
                 sheet.append(row)
         book.save(tmp_path / name)
-    text = run(tmp_path, "a.xlsx", "b.xlsx", status=3).stdout
+    text = run(tmp_path, "a.xlsx", "b.xlsx").stdout
     assert "2 unchanged" in text
     assert "only the sheet 'North' was read, not 'South'" in text
     assert "1 changed" in run(tmp_path, "a.xlsx", "b.xlsx", "--sheet", "South").stdout

@@ -66,7 +66,7 @@ def compare_command(
     if json:
         print_json(map(_as_object, comparison.differences()))
         counts = {name: value for name, value in summary.as_json().items() if name != "feed"}
-        print_json([counts | {"key_fields": comparison.key}])
+        print_json([counts | {"key_fields": comparison.key, "notes": comparison.notes}])
     else:
         for delta in islice(comparison.differences(), None if every_row else _SHOWN_MAX):
             say((f"{delta.op:8}", STYLES[delta.op]), (key_label("", delta.key), "bold"))
@@ -85,7 +85,7 @@ def _as_object(delta: DeltaRecord) -> dict[str, Any]:
 def _print_summary(comparison: Comparison, summary: Summary) -> None:
     counts = summary.counts
     say(*count_parts(summary), (f" (by {', '.join(comparison.key)})", "dim"))
-    for reason in summary.reasons:
+    for reason in summary.reasons + comparison.notes:
         say("  ", (reason, "yellow"))
     if summary.deletes_withheld:
         say(("  deletes withheld", "bold yellow"), ": --allow-deletes shows them")

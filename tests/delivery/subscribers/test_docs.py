@@ -2,8 +2,10 @@
 
 import os
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,17 @@ def test_subscribers(project):
     text = re.sub(r'(group[= ]"?)pricing', rf"\1{project.name}", text)
     follow(project, text.split("\n## With a broker")[0] if project.connections.embedded else text)
     assert len(project.ledger()) == 5
+
+
+def test_python(project):
+    text = page("python.md")
+    for name in ("rates", "rooms"):
+        text = re.sub(
+            rf'((?:\(|name = )"|streams [a-z ]+ ){name}\b(?!\.)', rf"\1{project.name}-{name}", text
+        )
+    follow(project, text)
+    with closing(sqlite3.connect(project.folder / "warehouse.db")) as warehouse:
+        assert warehouse.execute("SELECT count(rate) FROM rooms").fetchone() == (40,)
 
 
 def test_auditors(project):
