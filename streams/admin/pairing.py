@@ -166,8 +166,8 @@ def _rest(
         for item in side.items():
             if isinstance(item, RowBlock):
                 keep = keeps(item, next(remaining))
-                records, lines = (list(compress(each, keep)) for each in (item.records, item.lines))
-                item = replace(item, records=records, lines=lines)
+                records = list(compress(item.records, keep))
+                item = replace(item, records=records, lines=list(compress(item.lines, keep)))
             yield item
 
     return Snapshot(items())

@@ -8,6 +8,8 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
+from streams.service.progress import progress
+
 FILES = {
     "compare": ["compare"],
     "drafting": ["init", "check"],
@@ -65,6 +67,11 @@ GROUPS = {
     "scope": "See a feed's scopes, and remove one.",
     "epoch": "Move a feed to a new key or partition count.",
 }
+_ENDLESS = {
+    *("run", "poll", "diff", "sink", "relay", "ledger write", "ledger watch"),
+    *("status", "monitor", "console", "tail"),
+}
+"""The commands that may run until they are stopped. Each other one shows its progress."""
 _FILE_OF = {command: file for file, commands in FILES.items() for command in commands}
 _PLAIN: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False}
 
@@ -82,7 +89,10 @@ def _load(name: str) -> Any:
         group.prefix = f"{name} "
         return group
     single = typer.Typer(add_completion=False, **_PLAIN)
-    single.command(name.split()[-1])(_function(name))
+    function = _function(name)
+    single.command(name.split()[-1])(
+        function if name in _ENDLESS else progress.showing(name)(function)
+    )
     return get_command(single)
 
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 import typer
 
 from streams.core.errors import SettingsError, StreamsError
+from streams.service.progress import progress
 
 DONE, FAILED, WRONG_USAGE, LOOK = 0, 1, 2, 3
 _WORST_FIRST = (WRONG_USAGE, FAILED, LOOK, DONE)
@@ -20,7 +21,8 @@ def complain(error: StreamsError) -> int:
     from streams.service.log import log, printable
 
     if sys.stderr.isatty():
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with progress.hidden():
+            print(f"error: {printable(str(error))}", file=sys.stderr)
     else:
         log.error("command.failed", reason=str(error))
     return status_of(error)

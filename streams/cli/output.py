@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from streams.core.rows.canonical import fields_of
 from streams.service.log import printable
+from streams.service.progress import progress
 
 if TYPE_CHECKING:  # Rich is slow to import, and `--json` needs none of it
     from rich.console import Console, RenderableType
@@ -22,6 +24,7 @@ _encode = msgspec.json.Encoder(decimal_format="number").encode
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
 _UNSAFE_STARTS = b"\x7f", b"\xc2", b"\xe2"
 _WRITE_BYTES = 8 << 10
+T = TypeVar("T")
 _feed = ContextVar("feed", default="")
 
 
@@ -43,15 +46,25 @@ def print_heading() -> None:
 
 def print_json(objects: Iterable[Any]) -> None:
     feed, lines = _feed.get(), bytearray()
-    try:
-        for item in objects:
-            lines += _encode({"feed": feed} | fields_of(_encode(item)) if feed else item)
-            lines += b"\n"
-            if len(lines) > _WRITE_BYTES:
-                _write_lines(lines)
-    finally:
-        _write_lines(lines)
-    sys.stdout.buffer.flush()
+    with _printing(objects) as ready:
+        try:
+            for item in ready:
+                lines += _encode({"feed": feed} | fields_of(_encode(item)) if feed else item)
+                lines += b"\n"
+                if len(lines) > _WRITE_BYTES:
+                    _write_lines(lines)
+        finally:
+            _write_lines(lines)
+        sys.stdout.buffer.flush()
+
+
+@contextmanager
+def _printing(items: Iterable[T]) -> Iterator[Iterable[T]]:
+    """Hide the progress while items go to a terminal, but not while the first is worked out."""
+    rest = iter(items)
+    first = list(islice(rest, 1))
+    with progress.hidden(is_terminal=sys.stdout.isatty()):
+        yield chain(first, rest)
 
 
 def _write_lines(lines: bytearray) -> None:
@@ -79,15 +92,16 @@ def line(*parts: str | tuple[str, str]) -> "Text":
 
 
 def say(*parts: str | tuple[str, str]) -> None:
-    console().print(line(*parts))
+    show([line(*parts)])
 
 
 def show(parts: Iterable["RenderableType"]) -> None:
     """Lines are left for the terminal to wrap. Tables are fitted to it."""
     from rich.text import Text
 
-    for part in parts:
-        console().print(part, soft_wrap=isinstance(part, Text))
+    with _printing(parts) as ready:
+        for part in ready:
+            console().print(part, soft_wrap=isinstance(part, Text))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -99,13 +113,17 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*(line(str(cell)) for cell in row))
-    console().print(table, soft_wrap=False, width=None if sys.stdout.isatty() else 10_000)
+    with progress.hidden():
+        console().print(table, soft_wrap=False, width=None if sys.stdout.isatty() else 10_000)
 
 
 def print_csv(rows: Iterable[Sequence[str]]) -> None:
     shown = printable if sys.stdout.isatty() else str
-    with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as out:
-        csv.writer(out).writerows(map(shown, cells) for cells in rows)
+    with (
+        _printing(rows) as ready,
+        open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as out,
+    ):
+        csv.writer(out).writerows(map(shown, cells) for cells in ready)
 
 
 def key_label(scope: str, key: dict[str, str] | None) -> str:

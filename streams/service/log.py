@@ -16,6 +16,7 @@ from typing import Any
 import orjson
 
 from streams.core.errors import StreamsError
+from streams.service.progress import progress
 
 hushed: set[str] = set()
 """Events that a command shows in its own way."""
@@ -62,8 +63,9 @@ def _render(_logger: Any, _method: str, event: MutableMapping[str, Any]) -> str:
 
 class _StandardError:
     def info(self, line: str) -> None:
-        sys.stderr.write(line + "\n")
-        sys.stderr.flush()
+        with progress.hidden():
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
 
     warning = error = info
 

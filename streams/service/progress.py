@@ -19,7 +19,7 @@ class Progress:
         self._lock = threading.Lock()
         self._rows = 0
         self._writers = 0
-        self._is_drawn = False
+        self._is_showing = self._is_drawn = False
         self._quiet_until = 0.0
 
     def advance(self, rows: int) -> None:
@@ -28,9 +28,10 @@ class Progress:
     @contextmanager
     def showing(self, label: str) -> Iterator[None]:
         """Show the rows and the seconds so far on standard error, once nothing else is printed."""
-        if not sys.stderr.isatty():
+        if self._is_showing or not sys.stderr.isatty():
             yield
             return
+        self._is_showing = True
         self._rows, self._quiet_until = 0, time.monotonic() + QUIET_SECONDS
         done = threading.Event()
         drawer = threading.Thread(target=self._draw, args=(label, done), daemon=True)
@@ -41,6 +42,7 @@ class Progress:
             done.set()
             drawer.join()
             self._erase()
+            self._is_showing = False
 
     @contextmanager
     def hidden(self, *, is_terminal: bool = True) -> Iterator[None]:

@@ -132,7 +132,7 @@ def test_beside_a_format_that_has_only_text_values_compare_as_text(tmp_path):
     (tmp_path / "a.csv").write_text("id,n,note,at\n1,5,,\n2,1.50,,2026-01-01T01:00+01:00\n")
     rows = [{"id": 1, "n": 5, "note": None}, {"id": 2, "n": 1.5, "at": "2026-01-01T00:00:00Z"}]
     (tmp_path / "b.json").write_text(json.dumps(rows))
-    for files in (["a.csv", "b.json"], ["b.json", "a.csv"]):
+    for files in (["a.csv", "b.json", "--key=id"], ["b.json", "a.csv", "--key=id"]):
         changed, report = json_lines(run(tmp_path, *files, "--json").stdout)
         assert (changed["changed_fields"], report["unchanged"]) == (["at", "n"], 1)
         assert "2 unchanged" in run(tmp_path, *files, "--numbers", "n", "--timestamps", "at").stdout

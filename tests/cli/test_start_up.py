@@ -22,4 +22,4 @@ def test_one_embedded_poll_of_a_file_imports_nothing_heavy(embedded):
     lines = done.stderr.splitlines()
     imported = {line.split("'")[1] for line in lines if line.startswith("import '")}
     assert "msgspec" in imported
-    assert not imported & HEAVY, "import these inside the function that needs them"
+    assert imported & HEAVY == set(), "import these inside the function that needs them"

@@ -11,12 +11,12 @@ from streams.admin.drafting.draft import InitOptions, draft
 from streams.cli.exits import DONE, LOOK, exit_with_worst, status_of, stop_on_signal
 from streams.cli.options import FeedFiles, Json
 from streams.cli.output import print_json, say
-from streams.cli.progress import row_progress
 from streams.cli.views import print_delta, print_summary
 from streams.core.errors import SettingsError
 from streams.core.protocol.records import delta_object
 from streams.feed.folder import load_feeds
 from streams.modes import choose_mode
+from streams.service.progress import progress
 from streams.stages.poller.poll import PollOptions
 
 
@@ -120,8 +120,7 @@ def check_command(
     """
     mode, stop, statuses = choose_mode(), stop_on_signal(), []
     for feed in load_feeds(feeds):
-        with row_progress(feed.name) as progress:
-            found = check_feed(feed, mode, scope or [], PollOptions(progress=progress), stop)
+        found = check_feed(feed, mode, scope or [], PollOptions(progress=progress.advance), stop)
         (_print_json if json else _print_check)(feed.name, found)
         statuses += [status_of(check.error) for check in found.checks if check.error]
         statuses.append(LOOK if found.summary and found.summary.needs_attention else DONE)

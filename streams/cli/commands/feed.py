@@ -24,6 +24,7 @@ from streams.cli.options import DryRun, Json, LeaveCluster, OnlyScope, Why
 from streams.cli.output import brief, print_json, print_table, say
 from streams.core.errors import SettingsError, StreamsError
 from streams.service.log import printable
+from streams.service.progress import progress
 from streams.stages.poller.scope_list import ScopeList
 from streams.store.ledger import epochs, life
 from streams.store.tables import scopes
@@ -147,7 +148,8 @@ def feed_remove_command(
         say(text)
     if not dry_run:
         if not yes:
-            _ask(plan, shown=not json)
+            with progress.hidden():
+                _ask(plan, shown=not json)
         remove_feed(loaded, mode, context.database, stop_on_signal(), force=force, reason=reason)
     if json:
         print_json([msgspec.structs.asdict(plan) | {"removed": not dry_run}])

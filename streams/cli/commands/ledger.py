@@ -321,4 +321,4 @@ def ledger_migrate_command() -> None:
     Example: streams ledger migrate
     """
     choose_mode().open_database(create=True).close()
-    print("the ledger's tables are up to date")
+    say("the ledger's tables are up to date")

@@ -21,6 +21,7 @@ from streams.core.rows.instants import time_text
 from streams.feed.file import load_feed
 from streams.service.log import hushed
 from streams.service.poll_log import POLL_EVENTS
+from streams.service.progress import progress
 from streams.sources.scopes import declared_scopes, is_scope_name
 from streams.stages.poller.poll import PollOptions
 
@@ -61,7 +62,7 @@ def backfill_command(
         versions = dated_files(loaded, scope or "", files)
     else:
         versions = git_versions(loaded, [scope] if scope else declared_scopes(loaded))
-    options = PollOptions(allow_deletes=allow_deletes, reason=reason)
+    options = PollOptions(allow_deletes=allow_deletes, reason=reason, progress=progress.advance)
     statuses, skipped, now = [], 0, time_text(datetime.now(UTC))
     mode, stop = context.mode, stop_on_signal()
     for one in backfill(loaded, versions, mode, options, stop, skip_failed=skip_failed):

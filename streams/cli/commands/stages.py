@@ -25,7 +25,6 @@ from streams.cli.exits import (
 )
 from streams.cli.options import LOOPBACK, FeedFiles, Json, MetricsHost, MetricsPort, OnlyScope, Why
 from streams.cli.output import print_json, say
-from streams.cli.progress import row_progress
 from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
@@ -42,6 +41,7 @@ from streams.runtime.sinks import catch_up
 from streams.service.log import hushed, log
 from streams.service.poll_log import POLL_EVENTS, listening
 from streams.service.processes import spare_process
+from streams.service.progress import progress
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import poll_once, unpaused
 
@@ -122,8 +122,8 @@ def each_once(
     polled = {name: feed for name, feed in folder.feeds.items() if feed.source} or folder.feeds
     for feed in _leaders_first(polled):
         try:
-            with row_progress(feed.name) as progress:
-                statuses.append(work(feed, mode, replace(options, progress=progress), stop))
+            with progress.showing(feed.name):
+                statuses.append(work(feed, mode, replace(options, progress=progress.advance), stop))
         except StreamsError as error:
             statuses.append(complain(of_feed(feed.name, error) if len(polled) > 1 else error))
     if sinks:
@@ -135,7 +135,8 @@ def catch_up_sinks(
     feeds: Iterable[Feed], mode: Mode, stop: Event, now: str
 ) -> dict[tuple[str, str], int]:
     """Run the feeds' sinks to the end. Returns an exit status for each, by feed and name."""
-    outcomes = catch_up(((feed, sink) for feed in feeds for sink in feed.sink), mode, stop, now)
+    with progress.showing("sinks"):
+        outcomes = catch_up(((feed, sink) for feed in feeds for sink in feed.sink), mode, stop, now)
     for (feed, name), reason in outcomes.items():
         if reason:
             complain(StreamsError(f"{feed}: the sink {name} has not caught up: {reason}"))

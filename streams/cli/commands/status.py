@@ -37,6 +37,7 @@ from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.polls import Poll, polls
 from streams.queries.status import BAD_STATES, STALEST_SCOPES, feed_status, state_of
 from streams.service.log import log
+from streams.service.progress import progress
 
 _PARTITIONS_SHOWN = 12
 _PAUSES_SHOWN = 5
@@ -195,7 +196,8 @@ def status_command(
     if watch:
         statuses = _watch(rounds(folder, mode, interval, stop), json)
     else:
-        statuses = Watchers(folder, mode).look(stop)
+        with progress.showing("status"):
+            statuses = Watchers(folder, mode).look(stop)
         _watch(iter([statuses]), json, plotted=False)
     raise typer.Exit(DONE if all(one.healthy for one in statuses) else LOOK)
 

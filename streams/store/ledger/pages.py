@@ -14,6 +14,7 @@ import msgspec
 from streams.core.errors import StreamsError
 from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
+from streams.service.progress import progress
 from streams.store.db.database import Database, Row
 from streams.store.ledger.stored_entries import AT_PLACE, MARKS
 
@@ -50,6 +51,7 @@ def beyond(database: Database, place: PartitionId, seq: int, among: str = "") ->
             continue
         if not isinstance(last, int):  # SQLite takes any type in any column
             raise damaged(place, seq + 1)
+        progress.advance(count)
         yield f"seq > {seq:d} AND seq <= {last:d} {among}"
         if count < limit:
             return
