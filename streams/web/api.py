@@ -31,7 +31,7 @@ from streams.store.tables.reviews import Kind
 from streams.web import actions, answers
 from streams.web.actions import Consent, Dismissal, Done, Order, SinkOrder, SinkVerb, Verb
 from streams.web.answers import ProvenRow, Row
-from streams.web.events import Events, LimitedStream
+from streams.web.events import Event, Events, LimitedStream
 from streams.web.openapi import answering
 from streams.web.parameters import (
     Cursor,
@@ -160,7 +160,7 @@ def download_net_changes(feeds: Served, feed: FeedName, filters: Filtered) -> Re
     return _csv(answers.as_csv(feeds, feed, filters.epoch, only, net=True), name)
 
 
-@_get("/{feed}/events", str, "text/event-stream")
+@_get("/{feed}/events", Event, "text/event-stream")
 def stream_deltas(
     feeds: Served,
     feed: FeedName,

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import closing, suppress
 
+import msgspec
 from msgspec.structs import replace
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import HTTPConnection
@@ -30,6 +31,15 @@ _QUIET_SECONDS_MAX = 15
 _EVENTS = "text/event-stream"
 _RETRY, _OUTAGE = b"retry: 2000\n", b": the ledger does not answer\n\n"
 _SIGNED_OUT = "the session has ended, or its token was removed"
+
+
+class Event(msgspec.Struct, frozen=True):
+    """A server-sent event, as the API describes it."""
+
+    id: str = ""
+    data: str = ""
+    """A `DeltaRecord` as JSON; or a `Problem`, if `event` is `error`."""
+    event: str = ""
 
 
 class LimitedStream(StreamingResponse):

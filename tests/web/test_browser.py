@@ -9,7 +9,7 @@ from streams.web.access import Person
 
 CHROMIUM = Program("chromium", debian="chromium")
 MARKUP = "<img src=x onerror=\"document.title='run'\"></td>&amp;`<b>`{{7*7}}#?=/"
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=15_000)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def page(browser):
     errors = []
     with browser.new_context() as context:
         page = context.new_page()
-        page.set_default_timeout(30_000)
+        page.set_default_timeout(15_000)
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda line: "Security" in line.text and errors.append(line.text))
         yield page
