@@ -2,8 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -17,18 +16,19 @@ from streams.store.ledger import blocks, entries, lineage, polls, timeline
 from streams.store.ledger.epochs import Epoch
 
 BLOCKS_A_PAGE = 64
-"""The most blocks that one page searches, beyond one for each partition."""
+"""The most blocks that one page searches for the first time, beyond one for each partition."""
 RECENT_ENTRIES = 20_000
-_LATEST = "~"  # sorts after every time
 
 
 class _Mark(NamedTuple):
-    """A point in the search of one partition: an entry that passes, or a block about to be read."""
+    """Where an entry stands in the order of time."""
 
     at: str
     partition: int
     seq: int
-    is_entry: bool
+
+
+_LATEST = _Mark("~", 0, 0)  # it sorts after every time
 
 
 class FieldCount(msgspec.Struct, frozen=True):
@@ -44,26 +44,29 @@ def changes(
     cursor: str | None = None,
     limit: int = 50,
 ) -> Page[DeltaRecord]:
-    """A page of deltas. Those that arrive after the first page was read are on no later one."""
+    """A page of deltas, by their polls' times. Any that arrive meanwhile are on no later page."""
     check_limit(limit)
     _check(epoch, only)
     query = f"changes {epoch.number}"
     line = {one.number: one for one in lineage.of(database, epoch)}
-    given: list[int] | None = None  # each partition's last `seq` that is still to be searched
+    given, before = None, _LATEST  # each partition's head at the first page, and where to go on
     if cursor is not None:
-        number, given = read_cursor(query, cursor, tuple[int, list[int] | None])
+        number, given, before = read_cursor(query, cursor, tuple[int, list[int] | None, _Mark])
         epoch = line[max(min(line), min(number, epoch.number))]
     heads = [entries.head(database, place).seq for place in epoch.places]
     if given is not None:
         heads = [max(0, min(pair)) for pair in zip(heads, given + [0] * len(heads), strict=False)]
     scope = "" if only.scope is None and polls.is_unscoped(database, epoch) else only.scope
     if len(only.key) == len(epoch.key_fields) and scope is not None:
-        found, rest = _of_key(database, epoch, only, scope, heads, limit)
+        marks, rest = _of_key(database, epoch, only, scope, heads, limit)
+        onward: object = rest and (epoch.number, rest, before)
     else:
-        found, rest = _find(database, epoch, only, heads, limit)
-    place = (epoch.number, rest) if rest else (epoch.number - 1, None)
-    more = rest or epoch.continues
-    return Page(_load(database, epoch, found), write_cursor(query, place) if more else None)
+        marks, reached = _find(database, epoch, only, heads, before, limit)
+        onward = reached and (epoch.number, heads, reached)
+    following = onward or (epoch.continues and (epoch.number - 1, None, _LATEST))
+    return Page(
+        _load(database, epoch, marks), write_cursor(query, following) if following else None
+    )
 
 
 def busiest_fields(database: Database, epoch: Epoch, limit: int = 10) -> list[FieldCount]:
@@ -89,52 +92,52 @@ def _check(epoch: Epoch, only: DeltaFilter) -> None:
 
 
 def _find(
-    database: Database, epoch: Epoch, only: DeltaFilter, heads: list[int], limit: int
-) -> tuple[list[_Mark], list[int] | None]:
-    """The entries of a page, and each partition's last `seq` that is still to be searched."""
-    rest = list(heads)
+    database: Database, epoch: Epoch, only: DeltaFilter, heads: list[int], before: _Mark, limit: int
+) -> tuple[list[_Mark], _Mark | None]:
+    """Return the entries of a page, and the mark before which the next page begins.
 
-    def marks(place: PartitionId) -> Iterator[_Mark]:
-        for mark in _marks(database, place, heads[place.partition], only):
-            rest[place.partition] = mark.seq
-            yield mark
-        rest[place.partition] = 0
-
-    found: list[_Mark] = []
+    Blocks are read by their latest time, not in the ledger's order: one scope's past may have been
+    loaded after another's present.
+    """
+    unread = [
+        (_Mark(span.last_at, place.partition, span.last + 1), span)
+        for place in epoch.places
+        for span in blocks.spans(database, place, heads[place.partition], only)
+        if (span.first_at, place.partition, span.after + 1) < before
+    ]
+    best: list[_Mark] = []
     blocks_left = BLOCKS_A_PAGE + epoch.partitions
-    for mark in heapq.merge(*map(marks, epoch.places), key=itemgetter(0), reverse=True):
-        if len(found) == limit or not (mark.is_entry or blocks_left):
-            return found, rest
-        if mark.is_entry:
-            found.append(mark)
-        else:
-            blocks_left -= 1
-    return found, None
+    for bound, span in sorted(unread, reverse=True):
+        if len(best) > limit and best[limit - 1] >= bound:
+            break
+        if bound < before and (blocks_left := blocks_left - 1) < 0:
+            certain = [mark for mark in best if mark >= bound][:limit]
+            return certain, certain[-1] if len(certain) == limit else bound
+        passing = _marks(database, epoch.place(bound.partition), span, only)
+        best = heapq.nlargest(limit + 1, [*best, *(mark for mark in passing if mark < before)])
+    return best[:limit], best[limit - 1] if len(best) > limit else None
 
 
-def _marks(database: Database, place: PartitionId, last: int, only: DeltaFilter) -> Iterator[_Mark]:
-    """A block is announced first, so that it is read only when the merge has come to its time."""
-    for span in blocks.spans(database, place, last, only):
-        yield _Mark(span.last_at or _LATEST, place.partition, span.last, False)
-        matches = blocks.search(database, place, span, only)
-        if only.when is None:
-            yield from (_Mark(one.polled_at, place.partition, one.seq, True) for one in matches)
-        else:
-            read = timeline.at_seqs(database, place, sorted(one.seq for one in matches))
-            for delta in reversed(only.passing([entry.delta for entry in read])):
-                yield _Mark(delta.polled_at, place.partition, delta.seq, True)
+def _marks(
+    database: Database, place: PartitionId, span: blocks.Span, only: DeltaFilter
+) -> list[_Mark]:
+    matches: Iterable[blocks.Match | DeltaRecord] = blocks.search(database, place, span, only)
+    if only.when is not None:
+        read = timeline.at_seqs(database, place, sorted(one.seq for one in matches))
+        matches = only.passing([entry.delta for entry in read])
+    return [_Mark(one.polled_at, place.partition, one.seq) for one in matches]
 
 
-def _load(database: Database, epoch: Epoch, found: list[_Mark]) -> list[DeltaRecord]:
+def _load(database: Database, epoch: Epoch, marks: list[_Mark]) -> list[DeltaRecord]:
     seqs = defaultdict(list)
-    for mark in found:
+    for mark in marks:
         seqs[mark.partition].append(mark.seq)
     deltas = {
         (partition, entry.delta.seq): entry.delta
         for partition, listed in seqs.items()
         for entry in timeline.at_seqs(database, epoch.place(partition), listed)
     }
-    return [deltas[mark.partition, mark.seq] for mark in found]
+    return [deltas[mark.partition, mark.seq] for mark in marks]
 
 
 def _of_key(
@@ -145,12 +148,12 @@ def _of_key(
     partition, seqs = timeline.seqs_of_key(database, epoch, scope, key)
     seqs = [seq for seq in seqs if seq <= heads[partition]]
     batch, older = seqs[-ITEMS_MAX:], seqs[:-ITEMS_MAX]
-    found: list[_Mark] = []
-    while batch and len(found) < limit:
-        wanted = limit - len(found)
-        found += reversed(
+    marks: list[_Mark] = []
+    while batch and len(marks) < limit:
+        wanted = limit - len(marks)
+        marks += reversed(
             [
-                _Mark(entry.delta.polled_at, partition, entry.delta.seq, True)
+                _Mark(entry.delta.polled_at, partition, entry.delta.seq)
                 for entry in timeline.at_seqs(database, epoch.place(partition), batch[-wanted:])
                 if only.passes(entry.delta)
             ]
@@ -158,4 +161,4 @@ def _of_key(
         del batch[-wanted:]
     rest = [0] * epoch.partitions
     rest[partition] = max(batch or older, default=0)
-    return found, rest if any(rest) else None
+    return marks, rest if any(rest) else None

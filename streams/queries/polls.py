@@ -38,7 +38,7 @@ def polls(
     cursor: str | None = None,
     limit: int = 50,
 ) -> Page[Poll]:
-    """A page of polls. Each stands where its latest report does, and so is on one page only."""
+    """A page of polls, by when they began, which for a backfilled one is the time given."""
     check_limit(limit)
     query = f"polls {epoch.number}"
     before = None if cursor is None else read_cursor(query, cursor, tuple[str, str])
@@ -49,8 +49,7 @@ def polls(
     for report in stored.of_polls(database, poll_ids[:limit]):
         if (report.feed, report.epoch) == (epoch.feed, epoch.number):
             reports[report.poll_id].append(report)
-    found = [_poll(reports[poll_id]) for poll_id in poll_ids[:limit]]
-    items = [poll for poll in found if not before or (poll.finished_at, poll.poll_id) < before]
+    items = [_poll(reports[poll_id]) for poll_id in poll_ids[:limit]]
     if len(poll_ids) <= limit:
         return Page(items)
     last = next(place for place in latest if place[1] == poll_ids[limit - 1])

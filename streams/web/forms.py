@@ -75,7 +75,7 @@ def _answer(request: Request, name: str, form: Form, act: Callable[[], Done]) ->
 
 def _back(request: Request, page: str, notice: Notice) -> Response:
     done = request.app.state.notices.add(notice)
-    return redirect(request, f"{page}{'&' if '?' in page else '?'}done={done}#{notice.about}")
+    return redirect(request, f"{page}{'&' if '?' in page else '?'}done={done}#done")
 
 
 @router.post("/feeds/{name}/actions/{verb}")

@@ -14,6 +14,8 @@ from sources.rig import Reply
 
 from streams.admin.feed_life import begin_epoch
 from streams.queries import net_view
+from streams.runtime.pipeline import run_once
+from streams.stages.poller.poll import PollOptions
 from streams.store.ledger import decisions
 
 MARCH = "2026-03-0{}T{:02}:00:00.000000Z".format
@@ -115,6 +117,26 @@ def test_several_fields_filter_and_lead_and_a_mistyped_one_is_named(embedded, co
     wrong = client.get(client.pages + "/changes?since=yesterdy&part=7&field=rate").text
     form = wrong.partition('role="search"')[2].partition("</form>")[0]
     assert all(text in form for text in ('"yesterdy"', '"7"', '"rate" checked', "is not a time"))
+
+
+def test_scopes_that_were_backfilled_in_turn_are_listed_by_time(project, console, monkeypatch):
+    monkeypatch.setattr("streams.store.ledger.blocks.BLOCK_ENTRIES", 4)
+    monkeypatch.setattr("streams.queries.changes.BLOCKS_A_PAGE", 0)
+    project.configure("[topics]\npartitions = 1", source=SCOPED)
+    for scope, days in (("a", (1, 3, 6)), ("b", (2, 4, 5))):
+        for day in days:
+            project.write(rows(3, rate=day), f"{scope}.jsonl")
+            options = PollOptions(at=MARCH(day, 0))
+            run_once(project.feed, project.mode, options, threading.Event(), only_scope=scope)
+    client = console(project)
+    for path, each in (("/changes", 3), ("/polls", 1)):
+        for limit in (1, 4, 50):
+            times, cursor = [], ""
+            while cursor is not None:
+                page = client.get(client.api + path, params={"limit": limit, "cursor": cursor})
+                times += [one["polled_at"] for one in page.json()["items"]]
+                cursor = page.json()["next"]
+            assert times == [MARCH(day, 0) for day in range(6, 0, -1) for _ in range(each)]
 
 
 def test_a_key_as_shown_or_typed_finds_its_row_or_near_ones(project, console):

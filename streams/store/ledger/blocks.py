@@ -18,8 +18,7 @@ from streams.store.db.database import Database, marks
 BLOCK_ENTRIES = 1024
 _SUMMARIES_AT_ONCE = 256
 """Bounds the work of one append, while the entries of an earlier release are summarised."""
-_BLOCKS_A_QUERY = 64
-_FIRST_MATCHES = 64
+_BLOCKS_A_QUERY = 4096
 _KEYS_READ_MAX = 10_000
 _TAGS_MAX = 4096
 _ANYTHING = "*"
@@ -33,8 +32,9 @@ class Span(NamedTuple):
 
     after: int
     last: int
-    last_at: str | None
-    """No entry in it was polled later. None if it has no summary yet."""
+    first_at: str
+    last_at: str
+    """No entry in it was polled before the first of these, or after the second."""
 
 
 class Match(NamedTuple):
@@ -77,14 +77,17 @@ def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
 def spans(database: Database, place: PartitionId, last: int, only: DeltaFilter) -> Iterator[Span]:
     """The blocks up to seq `last` that may hold an entry which passes the filter, newest first."""
     summarised = _summarised(database, place)
+    of_runs = f"""SELECT coalesce(min(polled_at), ''), coalesce(max(polled_at), '') FROM entry_runs
+        WHERE {_AT_PLACE} AND run IN (SELECT run FROM stored_entries WHERE {_IN_SPAN})"""
     for block in range((last - 1) // BLOCK_ENTRIES, summarised - 1, -1):
-        yield _span(block, last, None)
+        seqs = _seqs_of(block, last)
+        yield Span(*seqs, *database.query(of_runs, *place.columns, *place.columns, *seqs)[0])
     condition, parameters = _block_condition(only)
-    sql = f"""SELECT block, last_at FROM entry_blocks WHERE {_AT_PLACE} AND block < ? {condition}
-        ORDER BY block DESC LIMIT {_BLOCKS_A_QUERY}"""
+    sql = f"""SELECT block, first_at, last_at FROM entry_blocks
+        WHERE {_AT_PLACE} AND block < ? {condition} ORDER BY block DESC LIMIT {_BLOCKS_A_QUERY}"""
     below = min(summarised, (last - 1) // BLOCK_ENTRIES + 1)
     while below and (rows := database.query(sql, *place.columns, below, *parameters)):
-        yield from (_span(block, last, last_at) for block, last_at in rows)
+        yield from (Span(*_seqs_of(block, last), *times) for block, *times in rows)
         below = rows[-1][0] if len(rows) == _BLOCKS_A_QUERY else 0
 
 
@@ -109,12 +112,11 @@ def search(
     parameters = (value for values in stored.values() for value in values)
     seqs = [seq for (seq,) in database.query(sql, *parameters)]
     key = "key" if with_keys or only.key else "''"
-    # A page seldom needs more than the first few, and the view's columns are slow to read.
-    for some in filter(None, (seqs[:_FIRST_MATCHES], seqs[_FIRST_MATCHES:])):
-        listed = ",".join(f"{seq:d}" for seq in some)
+    if seqs:
+        listed = ",".join(f"{seq:d}" for seq in seqs)
         sql = f"""SELECT polled_at, seq, changed_fields, scope, {key}, op FROM entries
             WHERE {_IN_SPAN} AND seq + 0 IN ({listed}) ORDER BY seq DESC"""
-        rows = database.query(sql, *place.columns, some[-1] - 1, some[0])
+        rows = database.query(sql, *place.columns, seqs[-1] - 1, seqs[0])
         yield from (
             match
             for match in map(Match._make, rows)
@@ -150,8 +152,8 @@ def _summarised(database: Database, place: PartitionId) -> int:
     return next((block + 1 for (block,) in database.query(sql, *place.columns)), 0)
 
 
-def _span(block: int, last: int, last_at: str | None) -> Span:
-    return Span(block * BLOCK_ENTRIES, min((block + 1) * BLOCK_ENTRIES, last), last_at)
+def _seqs_of(block: int, last: int) -> tuple[int, int]:
+    return block * BLOCK_ENTRIES, min((block + 1) * BLOCK_ENTRIES, last)
 
 
 def _block_condition(only: DeltaFilter) -> tuple[str, list[str]]:

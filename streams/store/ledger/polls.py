@@ -56,17 +56,19 @@ def of_polls(database: Database, poll_ids: Sequence[str]) -> list[Report]:
 def latest_ids(
     database: Database, epoch: Epoch, scope: str | None, before: tuple[str, str] | None, limit: int
 ) -> list[tuple[Any, ...]]:
-    """The `finished_at` and `poll_id` of the reports that come before such a pair, newest first."""
-    sql = "SELECT finished_at, poll_id FROM polls WHERE feed = ? AND epoch = ?"
+    """The `polled_at` and `poll_id` of the reports that come before such a pair, newest first."""
+    # As the index `polls_by_beginning` spells it.
+    find = "strpos" if database.dialect == "postgres" else "instr"
+    at = f"""substr(record, {find}(record, '"polled_at":"') + 13, 27)"""
+    sql = f"SELECT {at}, poll_id FROM polls WHERE feed = ? AND epoch = ?"
     parameters: list[Any] = [epoch.feed, epoch.number]
     if scope is not None:
         sql += " AND scope = ?"
         parameters.append(scope)
     if before:
-        sql += " AND finished_at <= ? AND (finished_at, poll_id) < (?, ?)"
+        sql += f" AND {at} <= ? AND ({at}, poll_id) < (?, ?)"
         parameters += [before[0], *before]
-    order = "ORDER BY finished_at DESC, poll_id DESC"
-    return database.query(f"{sql} {order} LIMIT ?", *parameters, limit)
+    return database.query(f"{sql} ORDER BY 1 DESC, poll_id DESC LIMIT ?", *parameters, limit)
 
 
 def newest(database: Database, epoch: Epoch, scope: str, limit: int) -> list[Report]:
