@@ -143,7 +143,7 @@ def test_scopes_are_listed_filtered_and_paused(embedded, console):
 
 
 def test_the_csv_has_every_change_that_passes_and_no_formula(embedded, console):
-    embedded.poll(rows(450))
+    embedded.poll(rows(450, rate="1"))
     embedded.poll(rows(450, rate="=1+1"))
     client = console(embedded)
     text = client.get(client.api + "/changes.csv?op=changed").content.decode("utf-8-sig")
