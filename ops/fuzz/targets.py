@@ -109,14 +109,14 @@ def check_wire(data: bytes) -> None:
         Message("topic", 0, offset, b'["","1"]', value, timestamp=(TIMESTAMP_LOG_APPEND_TIME, 0))
         for offset, value in enumerate(data.split(_BETWEEN))
     ]
-    count = 0
+    offsets = set()
     for item in snapshot_wire.decode_snapshots(_PLACE, messages):
-        count += len(item.keys) if isinstance(item, Rows) else 1
+        offsets.add(item.offset)
         if isinstance(item, Rows):
             assert all(isinstance(item.contents[at], bytes) for at in range(len(item.keys)))
         elif isinstance(item, Marker):
             snapshot_wire.encode_marker(item.message)
-    assert count == len(messages)
+    assert offsets == set(range(len(messages)))
     for kind in (Report, Quarantined, DeltaRecord):
         records, strays = wire.decode_all(kind, _PLACE, messages)
         assert len(records) + len(strays) == len(messages)
@@ -140,7 +140,7 @@ def _wire_seeds() -> list[bytes]:
     [(rows, _)] = batcher.from_storage([b'{"id":1}', b'{"id":2}', b"{"])
     rows.stamps[1] = Stamp(order="5")
     seeds = [*map(snapshot_wire.encode_marker, [begin, End(poll_id=begin.poll_id, rows=3)])]
-    seeds += snapshot_wire.encode_rows(rows)
+    seeds += snapshot_wire.encode_rows(rows, cursor=False)
     seeds.append(_BETWEEN.join(seeds))
     steps: list[Any] = []
     with DryRun([], steps.append).open(begin) as poll:

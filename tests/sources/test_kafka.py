@@ -103,6 +103,7 @@ def test_a_gap_in_a_compacted_topic_that_was_long_unread(tmp_path, topic, server
     feed = make_feed(tmp_path, topic.source.replace(topic.name, name))
     producer = Producer({"bootstrap.servers": servers["STREAMS_KAFKA"], "transactional.id": name})
     producer.init_transactions()
+    eventually(lambda: topic.admin.topic(name))  # the brokers learn of a new topic a moment later
     cursor = read(feed).of(PageEnd)[-1].cursor
     for number in range(2):  # each commit leaves a gap, as the broker's cleaner would
         producer.begin_transaction()

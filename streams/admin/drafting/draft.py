@@ -209,6 +209,8 @@ def _relative(path: str, output: Path) -> str:
 def _name(place: str) -> str:
     """Return the last step of the address that has a word in it."""
     for step in reversed(re.split(r"[/\\]", re.sub(r"\$\{[^}]*\}", "", place))):
+        if re.fullmatch(r"part[-_]?\*.*", step):  # the folder names an export in parts
+            continue
         letters = unicodedata.normalize("NFKD", step.partition(".")[0]).encode("ascii", "ignore")
         name = re.sub(r"[^a-z0-9_]+", "-", letters.decode().lower()).strip("-_")[:60]
         if re.search("[a-z]{2}", name) and name not in ("http", "https", "query", "export", "api"):
