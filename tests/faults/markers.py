@@ -117,7 +117,8 @@ class Scene:
         self.project.poll()
 
     def deliver(self):
-        assert run(self.project) == {}
+        failures = run(self.project)
+        assert not failures, failures
 
     def erase(self):
         self.erase_key(self.some_key())
@@ -213,7 +214,7 @@ class Scene:
                 self.backup.backup(live)
         else:
             self.on_postgres("DROP DATABASE streams", "CREATE DATABASE streams TEMPLATE backup")
-        self.deliver()
+        run(self.project)  # before any stage has started; a SQL sink waits for a poll to reload
         self.poll()
 
     def replay(self):

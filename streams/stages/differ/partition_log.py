@@ -15,7 +15,7 @@ from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import OpenDatabase
-from streams.store.ledger import entries, lineage, polls
+from streams.store.ledger import lineage, pages, polls
 from streams.store.topology import Topology
 
 INHERITED_AT_ONCE = 500
@@ -51,10 +51,11 @@ class PartitionLog:
             yield deltas, (messages[-1].offset() or 0) + 1
 
     def ledger_after(self, seq: int) -> Iterator[list[DeltaRecord]]:
+        """Not through the gate, or an erasure under way could change a later delta's `before`."""
         with self._open_database() as database:
-            for deltas in entries.deltas_after(database, self._place, seq):
+            for page in pages.beyond(database, self._place, seq):
                 self._check_stop()
-                yield deltas
+                yield pages.deltas_in(database, self._place, page)
 
     def inherited_after(self, count: int) -> Iterator[list[DeltaRecord]]:
         epoch, number = self._topology.epoch, self._place.partition
