@@ -20,6 +20,7 @@ from streams.store.db.postgres import PostgresServer
 from streams.store.db.sqlite import Sqlite
 from streams.store.ledger import entries, epochs, polls
 from streams.store.ledger.epochs import Epoch
+from streams.store.migrations import migrated
 from streams.store.tables import retention
 
 _VERSIONS, _DAY_POLLS = 5, 1440
@@ -97,10 +98,10 @@ def _idle_day(database: Database, partitions: int) -> str:
 
 def race(settings: dict[str, str], count: int, repeats: int) -> str:
     home, among = scratch(), 50 * count
-    with Sqlite(home, create=True) as database:
+    with migrated(Sqlite(home, create=True), create=True) as database:
         embedded = [_idle_day(database, 1), *_proof(database, among)]
     shutil.rmtree(home)
-    with PostgresServer(settings["STREAMS_DATABASE_URL"]).open(create=True) as database:
+    with migrated(PostgresServer(settings["STREAMS_DATABASE_URL"]).open(), create=True) as database:
         postgres = [_idle_day(database, 4), *_proof(database, among)]
     labels = [
         "An idle feed's growth in a day, at one poll a minute",

@@ -27,6 +27,7 @@ from streams.store.audit.verify import verify
 from streams.store.db.database import Database
 from streams.store.db.sqlite import Sqlite
 from streams.store.ledger import holds
+from streams.store.migrations import migrated
 
 _TURNS_MAX = 8000
 _REWIND_AFTER = ("snapshots lost", "row damaged", "block damaged", "policy changed", "key erased")
@@ -107,7 +108,7 @@ def _rig(without: str | None) -> Iterator[Database]:
         if without:
             stack.enter_context(SAFEGUARDS[without]())
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        yield stack.enter_context(Sqlite(Path(folder), create=True))
+        yield stack.enter_context(migrated(Sqlite(Path(folder), create=True), create=True))
 
 
 def _run(world: World, totals: Counter[str]) -> None:

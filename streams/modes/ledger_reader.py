@@ -32,7 +32,7 @@ class LedgerReader(Reader):
     def commit(self) -> None:
         group, position = self.request.group, self.finished.get(0)
         if self._database and group and position and position != self._stored:
-            positions.save(self._database, self.request.feed, group, position)
+            positions.save(self._database, self.request.feed, group, {0: position})
             self._stored = position
 
     def _outward(self, run: list[DeltaRecord]) -> list[DeltaRecord]:
@@ -48,7 +48,7 @@ class LedgerReader(Reader):
                     raise StreamsError(
                         f"the group {group} is running already, and embedded it has one member"
                     )
-                self._stored = positions.load(database, feed, group)
+                self._stored = positions.load(database, feed, group).get(0)
             epoch = epochs.required(database, feed, self.epoch)
             if not (self.epoch or self._stored) and epoch.number > 1:
                 raise new_epoch(feed, 1, epoch.number)

@@ -9,7 +9,7 @@ from streams.core.protocol.position import Earlier, ReaderPosition
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, epochs, life, lineage, timeline
 from streams.store.ledger.epochs import Epoch
-from streams.store.tables import group_positions, scopes
+from streams.store.tables import positions, scopes
 
 SEALED, MOVED = "feed.sealed", "feed.moved"
 """The subject of each is the number of the epoch that the feed leaves."""
@@ -91,9 +91,9 @@ def finish(database: Database, old: Epoch, new: Epoch, it: Seal, *, cursor: bool
             sql = "UPDATE quarantine SET epoch = ? WHERE feed = ? AND epoch = ?"
             database.execute(sql, new.number, feed, old.number)
         for group, position in positions_after(database, old, it).items():
-            group_positions.remove(database, feed, group)
+            positions.remove(database, feed, group)
             everywhere = dict.fromkeys(range(new.partitions), position)
-            group_positions.save(database, feed, group, everywhere)
+            positions.save(database, feed, group, everywhere)
         detail = {"epoch": new.number, "partitions": new.partitions, "cluster": new.cluster}
         sealed = decisions.latest(database, feed, SEALED, str(old.number))
         reason = sealed.statement.reason if sealed else ""

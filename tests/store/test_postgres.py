@@ -17,6 +17,7 @@ from streams.stages.poller.poller import PollOptions
 from streams.store.db import postgres, postgres_connection
 from streams.store.db.postgres import PostgresServer
 from streams.store.db.postgres_connection import CONNECTIONS_MAX, READ_ONLY
+from streams.store.migrations import migrated
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def name():
 
 
 def opened(url):
-    return PostgresServer(url).open(create=True)
+    return migrated(PostgresServer(url).open(), create=True)
 
 
 def is_free(database, name):
@@ -49,7 +50,7 @@ def test_a_hundred_feeds_and_their_leases_share_a_few_connections(url, name):
     count = "SELECT count(*) FROM pg_stat_activity WHERE application_name = ?"
     with opened(url) as onlooker:
         with ExitStack() as stack, ThreadPoolExecutor(50) as threads:
-            feeds = [stack.enter_context(server.open(create=True)) for _ in range(100)]
+            feeds = [stack.enter_context(migrated(server.open(), create=True)) for _ in range(100)]
             for number, feed in enumerate(feeds):
                 assert stack.enter_context(feed.lease(f"{name} {number}", 60))
             assert onlooker.query(count, name) == [(1,)]

@@ -26,6 +26,7 @@ from streams.store.db.database import Database
 from streams.store.db.sqlite import FILE_NAME, Sqlite
 from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
+from streams.store.migrations import migrated
 from streams.store.state.sqlite_state import SqliteState
 from streams.store.tables import positions
 
@@ -37,7 +38,7 @@ class LedgerLag:
 
 def _subscribers(database: Database, epoch: Epoch, now: float, window: float) -> list[Group]:
     """Embedded mode's groups. Whether one is running is asked only if it has lag."""
-    sql = "SELECT subscriber, record FROM positions WHERE feed = ? ORDER BY subscriber"
+    sql = "SELECT subscriber, record FROM group_positions WHERE feed = ? ORDER BY subscriber"
     positions, place, groups = database.query(sql, epoch.feed), epoch.place(0), []
     if not positions:
         return []
@@ -78,7 +79,9 @@ class EmbeddedMode(Mode):
 
     def open_database(self, *, create: bool = False) -> Database:
         with ExitStack() as stack:
-            database = stack.enter_context(Sqlite(self.connections.home, create=create))
+            database = stack.enter_context(
+                migrated(Sqlite(self.connections.home, create=create), create=create)
+            )
             erasing.recall_every_filed(database, self.connections.home)
             stack.pop_all()
         return database
@@ -144,7 +147,7 @@ class EmbeddedMode(Mode):
         with positions.running(database, epoch.feed, group) as free:
             if not free:
                 raise group_running(group)
-            stored = positions.load(database, epoch.feed, group)
+            stored = positions.load(database, epoch.feed, group).get(0)
             epoch = epochs.required(database, epoch.feed, stored.epoch if stored else None)
             if moved := plan(epoch, {0: stored} if stored else {}):
-                positions.save(database, epoch.feed, group, moved[0])
+                positions.save(database, epoch.feed, group, moved)

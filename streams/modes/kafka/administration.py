@@ -20,7 +20,7 @@ from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
 from streams.store.state.redis_state import RedisServer
-from streams.store.tables import group_positions
+from streams.store.tables import positions
 from streams.store.topology import Topology, epoch_of, refuse_other_cluster
 
 _LOOK_SECONDS = 0.25
@@ -95,7 +95,7 @@ def move_group(
     if admin.members(group):
         raise group_running(group)
     slots = [Slot(topology.topic("deltas"), number) for number in range(epoch.partitions)]
-    copies = group_positions.load(database, epoch.feed, group)
+    copies = positions.load(database, epoch.feed, group)
     stored = {number: at for number, at in copies.items() if at.epoch == epoch.number}
     for (_, number), at in groups.committed(admin, {group: slots}, strict=True)[group].items():
         if at.note:
@@ -108,11 +108,11 @@ def move_group(
             slots[n]: CommittedOffset(safe_offset(at.seq), at.text) for n, at in moved.items()
         }
         groups.commit(admin, group, offsets)
-        group_positions.save(database, epoch.feed, group, moved)
+        positions.save(database, epoch.feed, group, moved)
 
 
 def remove_group(admin: Admin, database: Database, epoch: Epoch, group: str) -> bool:
     if admin.members(group):
         raise group_running(group)
     had_offsets = groups.forget(admin, group, topic_name(epoch.feed, "deltas"))
-    return group_positions.remove(database, epoch.feed, group) or had_offsets
+    return positions.remove(database, epoch.feed, group) or had_offsets

@@ -32,6 +32,7 @@ from streams.store.db.database import Database
 from streams.store.db.postgres import PostgresServer
 from streams.store.ledger import life
 from streams.store.ledger.epochs import Epoch
+from streams.store.migrations import migrated
 from streams.store.state.redis_state import RedisServer
 from streams.store.topology import Topology
 
@@ -64,7 +65,7 @@ class KafkaMode(Mode):
             return self._postgres
 
     def open_database(self, *, create: bool = False) -> Database:
-        return self._postgres_server.open(create=create)
+        return migrated(self._postgres_server.open(), create=create)
 
     def check_writable(self) -> None:
         self._postgres_server.check_writable()

@@ -30,8 +30,9 @@ from streams.store.db.database import Database
 from streams.store.db.sqlite import FILE_NAME, Sqlite
 from streams.store.ledger import entries, epochs, life, lineage
 from streams.store.ledger.epochs import Epoch
+from streams.store.migrations import migrated
 from streams.store.state.redis_state import RedisServer
-from streams.store.tables import group_positions
+from streams.store.tables import positions
 from streams.store.topology import Topology, epoch_of, refuse_other_cluster
 
 WAIT_SECONDS = 300
@@ -78,7 +79,7 @@ def embedded_ledger(home: Path, feed: str) -> Database | None:
     if not (home / FILE_NAME).exists():
         return None
     with ExitStack() as stack:
-        source = stack.enter_context(Sqlite(home, create=True))
+        source = stack.enter_context(migrated(Sqlite(home, create=True), create=True))
         if not epochs.latest(source, feed):
             return None
         erasing.recall_filed(source, home, feed)
@@ -151,7 +152,7 @@ class KafkaBrokers:
             if topic in topics:
                 raise group_running(name)
         slots = [Slot(topic, partition) for partition in range(old.partitions)]
-        found = group_positions.of_feed(self._database, old.feed)
+        found = positions.of_feed(self._database, old.feed)
         for name, offsets in groups.committed(admin, dict.fromkeys(names, slots)).items():
             for slot, committed in offsets.items():
                 if position := position_in(committed.note):

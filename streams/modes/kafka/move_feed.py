@@ -90,7 +90,7 @@ def _is_polled(database: Database, feed: Feed, epoch: Epoch) -> bool:
 
 
 def _embedded_positions(database: Database, feed: str) -> dict[str, Earlier]:
-    found = positions.of_feed(database, feed)
+    found = {group: at[0] for group, at in positions.of_feed(database, feed).items()}
     for group in found:
         if database.is_leased(subscriber_lease(feed, group)):
             raise group_running(group)

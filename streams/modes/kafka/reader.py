@@ -16,7 +16,7 @@ from streams.modes.reader import Reader, Request, Runs
 from streams.service.deadline import Deadline
 from streams.service.log import log
 from streams.store.ledger import lineage
-from streams.store.tables import group_positions
+from streams.store.tables import positions
 
 _SAVE_SECONDS = 30
 _FORGOTTEN = "Kafka has no offset for this group, which goes on from the ledger's copy"
@@ -46,7 +46,7 @@ class PositionCopy:
         if self._mode.has_ledger:
             try:
                 with self._mode.open_database() as database:
-                    found = group_positions.load(database, *self._names).get(partition)
+                    found = positions.load(database, *self._names).get(partition)
             except StreamsError as error:
                 trouble = str(error)
             else:
@@ -60,17 +60,17 @@ class PositionCopy:
     def make_due(self) -> None:
         self._due_at = 0
 
-    def save(self, positions: dict[int, ReaderPosition]) -> None:
+    def save(self, finished: dict[int, ReaderPosition]) -> None:
         """Store what has changed, unless that was done a moment ago."""
         if not self._mode.has_ledger or time.monotonic() < self._due_at:
             return
-        changed = {n: at for n, at in positions.items() if at != self._saved.get(n)}
+        changed = {n: at for n, at in finished.items() if at != self._saved.get(n)}
         if not changed:
             return
         self._due_at = time.monotonic() + _SAVE_SECONDS
         try:
             with self._mode.open_database() as database:
-                group_positions.save(database, *self._names, changed)
+                positions.save(database, *self._names, changed)
             self._saved |= changed
         except StreamsError as error:
             self._warn("subscriber.position_not_copied", str(error))

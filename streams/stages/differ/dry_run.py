@@ -118,10 +118,10 @@ class ReadOnlyDatabase(Database):
         if self._database:
             self._database.close()
 
-    def _version(self) -> int:
+    def version(self) -> int:
         raise StreamsError("a dry run migrates nothing")
 
-    def _apply(self, script: str, version: int) -> None:
+    def apply_migration(self, script: str, version: int) -> None:
         raise StreamsError("a dry run migrates nothing")
 
 

@@ -1,13 +1,11 @@
-"""What the ledger needs of a database, and its migrations."""
+"""What the ledger needs of a database."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from importlib.resources import files
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from streams.core.errors import StreamsError
-from streams.service.log import log
 
 Row = tuple[Any, ...]
 
@@ -59,10 +57,11 @@ class Database(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _version(self) -> int: ...
+    def version(self) -> int:
+        """How many migrations it has had."""
 
     @abstractmethod
-    def _apply(self, script: str, version: int) -> None: ...
+    def apply_migration(self, script: str, version: int) -> None: ...
 
     def may_erase(self) -> bool:
         """Whether our role may blank entries."""
@@ -70,31 +69,6 @@ class Database(ABC):
 
     def compact(self) -> None:  # noqa: B027
         """Make what was deleted leave the files, where the database lets us."""
-
-    def _migrate(self, *, allowed: bool) -> None:
-        folder = files("streams.schemas") / self.dialect
-        scripts = sorted(folder.iterdir(), key=lambda script: script.name)
-        found = self._version()
-        if found > len(scripts):
-            raise StreamsError(
-                f"the ledger has format {found}, and this release knows {len(scripts)}: upgrade it"
-            )
-        if found == len(scripts):
-            return
-        if not (allowed or found):
-            raise NoLedger(
-                "the ledger is not there yet: `streams run` or `ledger migrate` sets it up"
-            )
-        with self.transaction("migrate"):
-            found = self._version()
-            for version in range(found, len(scripts)):
-                self._apply(scripts[version].read_text(encoding="utf-8"), version + 1)
-            if found == 1:
-                from streams.store.ledger.chained_tables import adopt
-
-                adopt(self)
-        if 0 < found < len(scripts):
-            log.warning("ledger.migrated", reason="an earlier release can no longer open it")
 
     def __enter__(self) -> Self:
         return self

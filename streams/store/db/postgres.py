@@ -126,8 +126,8 @@ class PostgresServer:
     def __init__(self, url: str | None) -> None:
         self._leases = Leases(Pool(url))
 
-    def open(self, *, create: bool) -> "Postgres":
-        return Postgres(self._leases, create=create)
+    def open(self) -> "Postgres":
+        return Postgres(self._leases)
 
     def check_writable(self) -> None:
         """Refuse a database in which the stages could not write, or not set the ledger up."""
@@ -151,17 +151,12 @@ class Postgres(Database):
 
     dialect = "postgres"
 
-    def __init__(self, leases: Leases, *, create: bool) -> None:
+    def __init__(self, leases: Leases) -> None:
         self._leases = leases
         self._pool = leases.pool
         self._transaction = _OpenTransaction()
         self._pool.join()
         self._closed = False
-        try:
-            self._migrate(allowed=create)
-        except StreamsError:
-            self.close()
-            raise
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:
@@ -231,13 +226,13 @@ class Postgres(Database):
         sql = "SELECT has_column_privilege('streams.stored_entries', 'after', 'UPDATE')"
         return bool(self.query(sql)[0][0])
 
-    def _version(self) -> int:
+    def version(self) -> int:
         sql = "SELECT 1 FROM pg_tables WHERE schemaname = 'streams' AND tablename = 'migrations'"
         if not self.query(sql):
             return 0
         return int(self.query("SELECT max(version) FROM streams.migrations")[0][0])
 
-    def _apply(self, script: str, version: int) -> None:
+    def apply_migration(self, script: str, version: int) -> None:
         with self._connected() as connection:
             if version == 1:
                 if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = 'streams'"):

@@ -50,11 +50,6 @@ class Sqlite(Database):
                     self._connection.execute("PRAGMA journal_mode = WAL")
             # Last, since SQLite turns it into a number of pages and keeps that if they grow.
             self._connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
-        try:
-            self._migrate(allowed=create)
-        except BaseException:
-            self.close()
-            raise
 
     def _make_home(self) -> None:
         """A new home is its owner's alone. So is a new file, in a folder that has other uses."""
@@ -156,10 +151,10 @@ class Sqlite(Database):
                 "Close that program, and run this again"
             )
 
-    def _version(self) -> int:
+    def version(self) -> int:
         return int(self.query("PRAGMA user_version")[0][0])
 
-    def _apply(self, script: str, version: int) -> None:
+    def apply_migration(self, script: str, version: int) -> None:
         self._connection.create_function("hash_bytes", 1, _hash_bytes, deterministic=True)
         # One statement at a time, because `executescript` would end the transaction.
         statement = ""

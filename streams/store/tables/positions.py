@@ -1,6 +1,9 @@
-"""Subscribers' groups: their names, and in embedded mode their positions."""
+"""Subscribers' groups: their names, their leases, and their position on each partition.
 
-from collections.abc import Iterator
+In Kafka mode the brokers have the position, and this is a copy that never expires.
+"""
+
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from streams.core.errors import SettingsError
@@ -9,6 +12,7 @@ from streams.feed.file import NAME
 from streams.service.deadline import Deadline
 from streams.store.db.database import Database
 
+_AT_GROUP = "feed = ? AND subscriber = ?"
 _LEASE_SECONDS = 86_400
 _LEASE_WAIT_SECONDS = 0.5
 
@@ -31,22 +35,23 @@ def running(database: Database, feed: str, group: str) -> Iterator[bool]:
     yield False
 
 
-def load(database: Database, feed: str, group: str) -> ReaderPosition | None:
-    sql = "SELECT record FROM positions WHERE feed = ? AND subscriber = ?"
-    rows = database.query(sql, feed, group)
-    return ReaderPosition.parse(rows[0][0], group) if rows else None
+def load(database: Database, feed: str, group: str) -> dict[int, ReaderPosition]:
+    sql = f"SELECT partition, record FROM group_positions WHERE {_AT_GROUP}"
+    return {n: ReaderPosition.parse(text, group) for n, text in database.query(sql, feed, group)}
 
 
-def of_feed(database: Database, feed: str) -> dict[str, ReaderPosition]:
-    rows = database.query("SELECT subscriber, record FROM positions WHERE feed = ?", feed)
-    return {group: ReaderPosition.parse(text, group) for group, text in rows}
+def of_feed(database: Database, feed: str) -> dict[str, dict[int, ReaderPosition]]:
+    names = database.query("SELECT DISTINCT subscriber FROM group_positions WHERE feed = ?", feed)
+    return {group: load(database, feed, group) for (group,) in names}
 
 
-def save(database: Database, feed: str, group: str, position: ReaderPosition) -> None:
-    sql = "INSERT OR REPLACE INTO positions VALUES (?, ?, ?)"
-    database.execute(sql, feed, group, position.text)
+def save(database: Database, feed: str, group: str, at: Mapping[int, ReaderPosition]) -> None:
+    database.execute_many(
+        """INSERT INTO group_positions VALUES (?, ?, ?, ?)
+        ON CONFLICT (feed, subscriber, partition) DO UPDATE SET record = excluded.record""",
+        [(feed, group, partition, position.text) for partition, position in sorted(at.items())],
+    )
 
 
 def remove(database: Database, feed: str, group: str) -> bool:
-    sql = "DELETE FROM positions WHERE feed = ? AND subscriber = ?"
-    return bool(database.execute(sql, feed, group))
+    return bool(database.execute(f"DELETE FROM group_positions WHERE {_AT_GROUP}", feed, group))

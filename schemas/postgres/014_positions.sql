@@ -1,0 +1,1 @@
+-- Only an embedded ledger had a second table of positions, so this number changes nothing here.
