@@ -129,6 +129,7 @@ class Inventory(BenchFeed):
         link = self.folder / f"rows.{self._extension}"
         link.unlink(missing_ok=True)
         link.symlink_to(workload.written(FOLDER, self.count, snapshot, self._extension))
+        link.touch()  # or the guard may take it for an older export
 
     def run_once(self, snapshot: int, expected: dict[str, int] | None = None) -> Usage:
         self.serve(snapshot)

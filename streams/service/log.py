@@ -71,7 +71,7 @@ class _StandardError:
 
 
 @cache
-def _structured() -> Any:
+def structured() -> Any:
     """Import structlog at the first event, since that is slow and many commands have none."""
     import structlog
 
@@ -87,7 +87,7 @@ def _structured() -> Any:
 
 
 def _to_standard_error(level: int, event: str, /, **fields: Any) -> None:
-    _structured().log(level, event, **fields)
+    structured().log(level, event, **fields)
 
 
 class Log:
