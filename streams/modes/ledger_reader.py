@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from streams.core.errors import StreamsError
-from streams.core.protocol.follower import Follower
 from streams.core.protocol.position import Gap, ReaderPosition, new_epoch
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.modes.reader import Reader, Request, Runs
@@ -75,13 +74,11 @@ class LedgerReader(Reader):
 
     def _read(self, database: Database) -> Iterator[list[DeltaRecord]]:
         feed = self.request.feed
-        followers = {
-            PartitionId(feed, at.epoch, n): Follower(at.seq) for n, at in self.finished.items()
-        }
-        for place, follower in followers.items():
-            if follower.seq > (last := entries.head(database, place).seq):
+        seqs = {PartitionId(feed, at.epoch, n): at.seq for n, at in self.finished.items()}
+        for place, seq in seqs.items():
+            if seq > (last := entries.head(database, place).seq):
                 raise Gap(
-                    f"{feed}: this reader is at seq {follower.seq}, and the ledger ends at {last}."
+                    f"{feed}: this reader is at seq {seq}, and the ledger ends at {last}."
                     " Was it restored, or made anew? Start again from an export"
                 )
         for partition in range(self.partitions):
@@ -89,14 +86,10 @@ class LedgerReader(Reader):
         while True:
             latest = epochs.required(database, feed).number
             yield []
-            for place, follower in followers.items():
-                for deltas in entries.deltas_after(database, place, follower.seq):
-                    yield follower.take(deltas)
-                    if follower.has_gap:
-                        raise Gap(
-                            f"{feed}: the ledger lacks seq {follower.seq + 1} of partition "
-                            f"{place.partition}: run `streams ledger verify`"
-                        )
+            for place, seq in seqs.items():
+                for deltas in entries.unbroken_after(database, place, seq):
+                    seqs[place] = deltas[-1].seq
+                    yield deltas
             yield []
             if self._closed:
                 return

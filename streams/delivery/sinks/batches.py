@@ -5,8 +5,6 @@ from itertools import chain
 from typing import NamedTuple
 
 from streams.core.protocol.condition import ConditionFailed
-from streams.core.protocol.follower import Follower
-from streams.core.protocol.position import Gap
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.delivery.sinks.sink import Refused, Sink
 from streams.store.db.database import Database
@@ -48,15 +46,9 @@ def batches(
 def _pages(
     database: Database, partition: PartitionId, seq: int, head: int
 ) -> Iterator[list[DeltaRecord]]:
-    follower = Follower(seq)
-    for page in entries.deltas_after(database, partition, seq):
-        yield follower.take(page)
-        if follower.has_gap:
-            raise Gap(
-                f"the ledger lacks seq {follower.seq + 1} of partition {partition.partition}: "
-                "run `streams ledger verify`"
-            )
-        if follower.seq >= head:  # or a busy partition could starve the others
+    for page in entries.unbroken_after(database, partition, seq):
+        yield page
+        if page[-1].seq >= head:  # or a busy partition could starve the others
             return
 
 

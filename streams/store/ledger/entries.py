@@ -13,6 +13,7 @@ from streams.core.health import moment
 from streams.core.protocol.chain import Head, LedgerEntry, links
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Document
+from streams.core.protocol.position import Gap
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database, Row
@@ -90,6 +91,21 @@ def deltas_after(database: Database, place: PartitionId, seq: int) -> Iterator[l
         yield gates.outward(database, pages.deltas_in(database, place, page))
 
 
+def unbroken_after(database: Database, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
+    """The same for a reader that may skip nothing: it gets what precedes a gap, and then `Gap`."""
+    for page in deltas_after(database, place, seq):
+        if page[-1].seq == seq + len(page):
+            seq += len(page)
+            yield page
+            continue
+        if sound := [delta for number, delta in enumerate(page, seq + 1) if delta.seq == number]:
+            yield sound
+        raise Gap(
+            f"{place.feed}: the ledger lacks seq {seq + len(sound) + 1} of partition "
+            f"{place.partition}, epoch {place.epoch}: run `streams ledger verify`"
+        )
+
+
 def deltas_at(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iterator[DeltaRecord]:
     """The deltas with these `seqs`, which are given in order."""
     for page in pages.holding(database, place, seqs):
@@ -121,7 +137,7 @@ def key_text(key: dict[str, str]) -> str:
 
 def deltas_of(rows: Sequence[Row]) -> list[DeltaRecord]:
     """The deltas in rows of `COLUMNS`, which begin with a delta's fields in their order."""
-    columns: list[Iterable[Any]] = list(zip(*rows, strict=True))[:20]
+    columns: list[Any] = list(zip(*rows, strict=True))[:20]
     columns[3], columns[11] = map(_decode_key, columns[3]), map(_decode_fields, columns[11])
     columns[19] = [None if text is None else _decode_document(text) for text in columns[19]]
     return list(map(DeltaRecord, *columns))

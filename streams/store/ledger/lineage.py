@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 
 from msgspec.structs import replace
 
-from streams.core.protocol.position import Earlier, EntryId, Gap
+from streams.core.protocol.position import Earlier, EntryId
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import Database
@@ -106,13 +106,7 @@ def deltas_since(
     for epoch in (epoch for epoch in line[:-1] if epoch.number >= earlier.epoch):
         for place in epoch.places:
             seq = earlier.seq_at(place.partition) if epoch.number == earlier.epoch else 0
-            for page in entries.deltas_after(database, place, seq):
-                if page[-1].seq != (seq := seq + len(page)):
-                    raise Gap(
-                        f"{place.feed}: the ledger lacks an entry of epoch {place.epoch}, "
-                        f"partition {place.partition}: run `streams ledger verify`"
-                    )
-                yield page
+            yield from entries.unbroken_after(database, place, seq)
 
 
 def id_at(database: Database, place: PartitionId, seq: int) -> str | None:
