@@ -13,7 +13,7 @@ from streams.clients.kafka.snapshot_wire import partition_of
 from streams.core.protocol.chain import Head, flaw
 from streams.core.protocol.checkpoint import Entry
 from streams.core.protocol.digests import live_keys
-from streams.core.protocol.records import DeltaRecord, ErasedDelta, Report
+from streams.core.protocol.records import DeltaRecord, ErasedDelta, Report, key_row
 from streams.core.rows.keys import encode_key
 from streams.store.ledger import entries, polls
 
@@ -83,7 +83,11 @@ class Checks:
             ours = Change(
                 delta.scope, delta.key["id"], *(getattr(delta, name) for name in Change._fields[2:])
             )
-            require(ours == changes[seq - 1], f"delta {seq} is wrong", ours, changes[seq - 1])
+            right = changes[seq - 1]
+            if (ours.scope, ours.id) in self._world.erasing and ours.before == key_row(delta.key):
+                # The state was rebuilt from a ledger that had blanked the row already.
+                right = right._replace(before=ours.before, changed_fields=ours.changed_fields)
+            require(ours == right, f"delta {seq} is wrong", ours, right)
             if delta.op == "deleted" and not self._world.pollers[delta.poll_id].begin.cursor:
                 self._check_evidence(ours)
 

@@ -50,6 +50,11 @@ def _empty(world: World) -> object:
     return True
 
 
+def _compact(world: World) -> object:
+    world.redis.compacts_amid_read = True
+    return True
+
+
 def _delete_hash(world: World) -> object:
     data = world.redis.data
     names = [name for name in data if data[name] and name.split(":")[3] in ("digests", "entries")]
@@ -195,6 +200,7 @@ FAULTS: dict[str, tuple[Fault, float]] = {
     "Redis rolled back": (_roll_back, 3),
     "Redis emptied": (_empty, 2),
     "Redis hash deleted": (_delete_hash, 1.5),
+    "digests compacted by another differ": (_compact, 2),
     "ledger backed up": (back_up, 0.5),
     "ledger restored": (_restore, 2.5),
     "policy changed": (_change_policy, 2),

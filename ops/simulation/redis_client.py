@@ -3,8 +3,10 @@
 from typing import Any
 
 import redis
+from msgspec import msgpack
 
 from ops.simulation.scheduler import Scheduler
+from streams.core.protocol.digests import compacted
 
 Data = dict[str, Any]
 
@@ -15,6 +17,7 @@ class Client:
         self.data: Data = {}
         self.writes: dict[str, int] = {}
         self.restarts = 0
+        self.compacts_amid_read = False
         self._dumps: list[Data] = [{}]
 
     def dump(self) -> None:
@@ -28,6 +31,23 @@ class Client:
     def empty(self) -> None:
         self.data = {}
         self.restarts += 1
+
+    def compact_amid(self, command: str, name: str, *arguments: Any) -> None:
+        """Before a later page of digests is read, pack them anew, as an evicted differ may."""
+        prefix, is_digests, scope = name.partition(":digests:")
+        stored, sizes = self.data.get(name), self.data.get(f"{prefix}:sizes", {})
+        is_later_page = is_digests and command == "HMGET" and arguments[0]
+        if self.compacts_amid_read and is_later_page and stored:
+            self.compacts_amid_read = False
+            segments = [stored[number] for number in sorted(stored)]
+            seq, policy_id = segments[-1][:8], segments[-1][8:16]
+            packed = compacted((segment[8:] for segment in segments), policy_id)
+            self.data[name] = {number: seq + segment for number, segment in enumerate(packed)}
+            size = msgpack.decode(sizes[f"of:{scope}"])
+            size[1] += len(self.data[name]) - len(stored)
+            sizes[f"of:{scope}"] = msgpack.encode(size)
+            self.writes[f"{prefix}:checkpoint"] += 1
+            self.scheduler.fault("digests compacted amid a read")
 
     def scan_iter(self, match: str, count: int) -> list[str]:
         names = [name for name in self.data if name.startswith(match.removesuffix("*"))]
@@ -56,8 +76,6 @@ class Client:
             return True
         if command == "UNLINK":
             return self.data.pop(name, None)
-        if command in ("RPUSH", "LLEN", "LRANGE"):
-            return _on_list(self.data.setdefault(name, []), command, *arguments)
         fields = self.data.setdefault(name, {})
         if command == "HMGET":
             return list(map(fields.get, arguments))
@@ -65,16 +83,7 @@ class Client:
             return len(fields)
         if command == "HSET":
             return fields.update(zip(arguments[::2], arguments[1::2], strict=True))
-        if command == "HINCRBY":
-            return fields.update({arguments[0]: fields.get(arguments[0], 0) + arguments[1]})
         raise NotImplementedError(f"the simulation's Redis does not know {command}")
-
-
-def _on_list(items: list[bytes], command: str, *arguments: Any) -> Any:
-    if command == "LRANGE":
-        return items[arguments[0] : arguments[1] + 1]
-    items += arguments
-    return len(items)
 
 
 class Pipeline:
@@ -102,6 +111,10 @@ class Pipeline:
     def get(self, name: str) -> Any:
         return self._client.get(name) if self._immediate else self.execute_command("GET", name)
 
+    def hmget(self, name: str, fields: list[str]) -> Any:
+        self._client.scheduler.pause()
+        return self._client.run("HMGET", name, *fields)
+
     def set(self, name: str, value: bytes) -> "Pipeline":
         return self.execute_command("SET", name, value)
 
@@ -114,6 +127,7 @@ class Pipeline:
         scheduler.pause()
         if self.is_spoiled():
             raise redis.WatchError
+        client.compact_amid(*self._commands[-1])
         writes = self._commands[-1][0] == "SET"
         before = _copy(client.data) if writes else {}
         replies = [client.run(*command) for command in self._commands]
@@ -136,6 +150,4 @@ class Pipeline:
 
 
 def _copy(data: Data) -> Data:
-    return {
-        name: value.copy() if type(value) in (dict, list) else value for name, value in data.items()
-    }
+    return {name: value.copy() if type(value) is dict else value for name, value in data.items()}

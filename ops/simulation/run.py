@@ -182,7 +182,7 @@ def _calm(world: World) -> None:
     scheduler.note("healing")
     scheduler.error_rate = 0
     vars(world.broker).pop("land", None)
-    world.broker.cuts_next_block = False
+    world.broker.cuts_next_block = world.redis.compacts_amid_read = False
     _drain(world)
     for process in scheduler.processes[:]:
         if process.evicted:

@@ -40,6 +40,7 @@ class Table(Source):
         """A cursor feed's keys that were given twice, with one `at` and other content."""
         self._scheduler = scheduler
         self._cursor = cursor
+        self._page_rate = scheduler.random.choice([0.7, 0.7, 0.1]) if cursor else 0.2
         self._history: dict[str, list[Row]] = {scope: [] for scope in scopes}
         self._uncommitted: list[tuple[str, Row]] = []
         self._numbers = count(1)
@@ -69,6 +70,10 @@ class Table(Source):
                 self._uncommitted.append((scope, row | {"at": now, "gone": gone}))
             else:
                 self._store(scope, row | {"at": now, "gone": gone})
+
+    def remove(self, scope: str, name: str) -> None:
+        self.rows[scope].pop(name, None)
+        self._versions[scope] = next(self._numbers)
 
     def commit(self, before: float, name: str = "") -> None:
         """Commit the rows that are stamped before a time, or have this id."""
@@ -100,6 +105,8 @@ class Table(Source):
             kind = (self._spoil if scheduler.chance(0.55) else self._lie)(scope, items)
             if kind:
                 scheduler.fault(kind)
+        elif self._cursor and items and scheduler.error_rate and scheduler.chance(0.5):
+            self._edit_after_touch(scope, items)
         fails_at = (
             scheduler.between(0, len(items)) if scheduler.goes_wrong("source fails") else None
         )
@@ -108,7 +115,7 @@ class Table(Source):
             fails_at = -1
         for item in items[:fails_at]:
             yield RowBlock([self._written(item)]) if isinstance(item, dict | bytes) else item
-            if scheduler.chance(0.7 if self._cursor else 0.2):
+            if scheduler.chance(self._page_rate):
                 yield PageEnd()
         if fails_at is not None:
             raise PollFailed("the source went away")
@@ -154,6 +161,14 @@ class Table(Source):
         else:
             del rows[at:]
         return kind
+
+    def _edit_after_touch(self, scope: str, rows: list[Any]) -> None:
+        """A row comes again with only a later `at`, and then edited, with an `at` in between."""
+        self._scheduler.fault("edit after a later touch")
+        touched = rows[-1] | {"at": rows[-1]["at"] + 2}
+        edited = touched | {"at": touched["at"] - 1, "value": 9, "noise": 9}
+        rows.append(RowBlock([self._written(touched), self._written(edited)]))
+        self.drifted.add((scope, touched["id"]))
 
     def _lie(self, _scope: str, rows: list[Any]) -> str | None:
         """Make the answer wrong, in a way that a careful reader can notice."""

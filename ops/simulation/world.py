@@ -14,7 +14,7 @@ from ops.simulation.model import Model
 from ops.simulation.redis_client import Client
 from ops.simulation.scheduler import Process, Scheduler
 from ops.simulation.source import LATE_SECONDS, ROW_BYTES, Table
-from streams.clients.kafka.snapshot_wire import decode_snapshots
+from streams.clients.kafka.snapshot_wire import BLOCK, decode_snapshots
 from streams.clients.kafka.wire import decode_all
 from streams.core.errors import Unavailable
 from streams.core.guard.deletes import Thresholds
@@ -24,6 +24,7 @@ from streams.core.protocol.digests import live_keys
 from streams.core.protocol.follower import Follower
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import DeltaRecord, Quarantined, Report
+from streams.core.rows.keys import decode_key
 from streams.core.rows.policy import Policy
 from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import Cursor, PythonSource
@@ -157,7 +158,29 @@ class World:
         snapshot_log: Any = self
         sender: Any = Sender(self.broker)
         with closing(sender):
-            yield _PollWriter(snapshot_log, sender, begin)
+            writer = _PollWriter(snapshot_log, sender, begin)
+            if (
+                begin.erase
+                and not self.cursor
+                and self.scheduler.error_rate
+                and self.scheduler.chance(0.5)
+            ):
+                self._stall_erasure(begin)
+            yield writer
+
+    def _stall_erasure(self, begin: Begin) -> None:
+        """It loses its lease between its markers, and goes on amid a snapshot without its key."""
+        scheduler, partitions = self.scheduler, self.broker.partitions
+
+        def count_blocks() -> int:
+            values = (m.value() or b"" for each in partitions.values() for m in each.messages)
+            return sum(value.startswith(BLOCK.header) for value in values)
+
+        scheduler.fault("erasure overlapped")
+        self.table.remove(begin.scope, decode_key(begin.erase[0])[1][0])
+        scheduler.current.evicted, blocks = True, count_blocks()
+        self.start_poll(begin.scope, PollOptions())
+        scheduler.wait_for(lambda: count_blocks() > blocks or not scheduler.error_rate)
 
     def live_keys(self, scope: str, offsets: dict[int, int]) -> Iterator[list[bytes]]:
         for number, offset in offsets.items():

@@ -59,7 +59,7 @@ def test_a_state_that_strays_from_the_ledger(project, monkeypatch):
     epoch = project.epoch()
     with closing(Redis.from_url(project.connections.redis_url)) as redis:
         [name] = redis.scan_iter(f"*{project.name}*digests*", 10_000)
-        redis.lset(name, 0, redis.lindex(name, 0).replace(lost, ghost))
+        redis.hset(name, 0, redis.hget(name, 0).replace(lost, ghost))
         assert in_process(project) == [("state", "1"), ("state", "9")]
     with project.database() as database, project.mode.open_states(database, epoch) as states:
         states[0].erase()

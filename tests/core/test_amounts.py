@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from streams.core.errors import BadRow
 from streams.core.rows.amounts import read_amount
@@ -59,3 +61,10 @@ def test_an_ambiguous_number_names_its_setting() -> None:
 @pytest.mark.parametrize("text", ["", ".", "n/a", "NaN", "1.2.3", "1 2", "--5", "$5€", "1" * 5000])
 def test_other_text_is_no_number(text: str) -> None:
     assert read_amount(text, None) is None
+
+
+@given(
+    st.from_regex(r"-?[01]{1,23}(\.[01]{1,23})?", fullmatch=True), st.sampled_from([None, *".,"])
+)
+def test_an_ordinary_amount_is_read_as_the_general_pattern_reads_it(text, decimal):
+    assert read_amount(text, decimal) == read_amount(f" {text}", decimal)

@@ -1,6 +1,8 @@
 from datetime import datetime
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from streams.core.errors import BadRow
 from streams.core.rows.instants import read_instant, time_text
@@ -56,3 +58,14 @@ def test_our_own_times_are_in_utc() -> None:
     assert (
         time_text(datetime.fromisoformat("2026-03-01T13:00+01:00")) == "2026-03-01T12:00:00.000000Z"
     )
+
+
+@given(
+    st.from_regex(
+        r"(0000|0001|2026|9999)-(00|01|02|12|13)-(00|01|29|31)[T ](00|23|24):(00|60):(59|60)"
+        r"(\.[05]{1,9})?(Z|[+-](00|05|23|24):(00|30|60))?",
+        fullmatch=True,
+    )
+)
+def test_an_ordinary_time_is_read_as_the_general_patterns_read_it(text):
+    assert read_instant(text) == read_instant(f" {text}")

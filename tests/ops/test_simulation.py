@@ -13,9 +13,11 @@ ROOT = Path(__file__).parents[2]
 # Where the search begins, for safeguards that few seeds need. From 0 it only takes longer.
 FIRST_SEEDS = {
     "erasure-on-topic": 135,
+    "cursor-keys-once": 80,
     "forecast": 100,
     "inherited-in-fence": 27,
     "lookback": 50,
+    "overlapping-deltas": 200,
     "shifted-pages": 66,
     "unsorted-pages": 175,
 }

@@ -12,6 +12,8 @@ _SHAPE = re.compile(
     r"(?P<digits>[0-9.,](?:[0-9.,'’ ]*[0-9.,])?)(?P<exponent>[eE][+-]?[0-9]{1,8})?"
     rf"\s*(?P<after>%|{_CURRENCY})?(?P<late_sign>-?)"
 )
+_ORDINARY = re.compile(r"-?(?:0|[1-9][0-9]{0,19})(?:\.[0-9]{1,20})?")
+"""Most amounts are spelled so, and need no more than their last zeros taken off."""
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’ ])(?:\d{2,3}\1)*\d{3}")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _PLAIN = {**_FULL_WIDTH, ord("\u2212"): ord("-")}
@@ -22,6 +24,9 @@ def read_amount(text: str, decimal: str | None) -> tuple[str, str] | None:
 
     `decimal` settles `1,234`, which is refused without it, and `1.234`.
     """
+    if decimal != "," and _ORDINARY.fullmatch(text):
+        short = text.rstrip("0").rstrip(".") if "." in text else text
+        return "0" if short == "-0" else short, ""
     if len(text) > LENGTH_MAX:
         return None
     plain = " ".join(text.translate(_PLAIN).split())

@@ -25,10 +25,13 @@ from streams.core.rows.policy import CHANGED_FIELDS_CHARS_MAX, CompiledPolicy, c
 
 _NAMES_MAX = 512
 _WIDENINGS_MAX = 32
+_CACHED_ROWS = 500
+"""The columns of this many rows stay in the processor's cache."""
 _FEW_ROWS = 32
 """A block with an unusual row is tried again in parts of this size."""
 # It sorts the names in nested objects, and leaves a struct's own in the order that we gave them.
 _encode = msgspec.json.Encoder(order="deterministic").encode
+_decode_dicts = canonical.block_decoder(dict[str, Any])
 
 
 class Hashed(NamedTuple):
@@ -126,17 +129,23 @@ class BulkHasher:
         hashed = self._together(rows)
         if hashed is None and self._widen(rows):
             hashed = self._together(rows)
+        if hashed is None and not self._widenings_left:
+            hashed = self._as_dicts(rows)
         if hashed is None:
             hashed = Hashed([], [])
             for start in range(0, len(rows), _FEW_ROWS):
                 few = rows[start : start + _FEW_ROWS]
-                keys, fingerprints = self._together(few) or self._one_by_one(few)
+                keys, fingerprints = self._as_dicts(few) or self._one_by_one(few)
                 hashed.keys.extend(keys)
                 hashed.fingerprints.extend(fingerprints)
         return hashed
 
     def changed_fields(self, befores: list[bytes], afters: list[bytes]) -> list[list[str]]:
         """The paths at which each pair of rows differs. Every row must be one that parses."""
+        parts = (slice(at, at + _CACHED_ROWS) for at in range(0, len(afters), _CACHED_ROWS))
+        return [paths for part in parts for paths in self._changed(befores[part], afters[part])]
+
+    def _changed(self, befores: list[bytes], afters: list[bytes]) -> list[list[str]]:
         if self._shape is None:
             self._widen(afters[:1])
         changed = self._compared(befores, afters)
@@ -157,6 +166,16 @@ class BulkHasher:
             else:
                 keys = self._key_reader.join([shape.column(views, n) for n in self._key_fields])
             texts = canonical.encode_all(shape.apply_policy(views), _encode, shape.as_dict)
+        except BadRow:
+            return None
+        return Hashed(keys, [sha256(text).digest() for text in texts])
+
+    def _as_dicts(self, rows: list[bytes]) -> Hashed | None:
+        """For rows with more names than a struct should have, or with stranger ones."""
+        try:
+            fields = _decode_dicts(rows)
+            keys = self._key_reader.of_fields(fields)
+            texts = canonical.encode_all(list(map(self._comparer.view, fields)))
         except BadRow:
             return None
         return Hashed(keys, [sha256(text).digest() for text in texts])

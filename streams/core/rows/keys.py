@@ -79,14 +79,17 @@ class KeyReader:
         try:
             if not (text := b"".join(rows)).isascii():
                 text.decode()  # msgspec does not check the strings that it skips
-            fields = self._decode(rows)
-            finders = ((lookup if "." in name else dict.get, name) for name in self._names)
-            return self.join([list(map(find, fields, repeat(name))) for find, name in finders])
+            return self.of_fields(self._decode(rows))
         except (BadRow, UnicodeDecodeError):
             if len(rows) == 1:
                 return [KEYLESS]
         size = max(len(rows) // _PARTS, 1)
         return [key for at in range(0, len(rows), size) for key in self.keys(rows[at : at + size])]
+
+    def of_fields(self, rows: list[dict[str, Any]]) -> list[bytes]:
+        """The keys of parsed rows, or `BadRow` if any has none."""
+        finders = ((lookup if "." in name else dict.get, name) for name in self._names)
+        return self.join([list(map(find, rows, repeat(name))) for find, name in finders])
 
     def join(self, columns: list[list[Any]]) -> list[bytes]:
         """The keys from a column for each part, or `BadRow` if any row has none."""

@@ -18,6 +18,7 @@ from streams.core.protocol.records import (
     PartitionId,
     Report,
     identity,
+    key_row,
 )
 from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.canonical import parse
@@ -249,6 +250,10 @@ class Block:
             return str(error)
         return None
 
+    def _is_blank(self, index: int, entry: Entry) -> bool:
+        """Whether the entry was rebuilt from an erased delta, so that its fingerprint must tell."""
+        return entry.row == key_row(self.poll.named(self.keys[index])).encode()
+
     def differences(self, indexes: list[int], entries: list[Entry]) -> list[list[str] | None]:
         """The fields in which each of these rows differs from its entry, or None if it does not.
 
@@ -257,7 +262,9 @@ class Block:
         changes: list[list[str] | None] = [[]] * len(indexes)
         compared, befores, afters = [], [], []
         for number, (index, entry) in enumerate(zip(indexes, entries, strict=True)):
-            if entry.row is not None and self.fingerprints[index]:
+            if entry.fingerprint == self.fingerprints[index] and self._is_blank(index, entry):
+                changes[number] = None
+            elif entry.row is not None and self.fingerprints[index]:
                 compared.append(number)
                 befores.append(entry.row)
                 afters.append(self.rows.contents[index])

@@ -35,9 +35,9 @@ from streams.stages.poller.transform import Transform
 from streams.stages.poller.validator import SchemaValidator
 
 BATCH_ROWS = 5000
-_BATCH_BYTES = 4 << 20
-_LARGE_POLL_ROWS = 250_000
-"""Beyond this, batches double: each commit rewrites much of the ledger's index of keys."""
+_BATCH_BYTES = 2 << 20
+_GROWTH_MAX = 8
+"""A long poll's batches grow, since each embedded commit rewrites much of the index of keys."""
 _BATCH_SECONDS = 0.25
 """A slow source's batch is sent once it is this old, full or not."""
 _EXCERPT_BYTES = 1024
@@ -137,8 +137,8 @@ class RowBatcher:
         yield self._take()
 
     def _take_if_due(self) -> Iterator[Batch]:
-        rows_max = BATCH_ROWS * (2 if self._taken > _LARGE_POLL_ROWS else 1)
-        is_full = self._bytes > _BATCH_BYTES or len(self._rows.keys) >= rows_max
+        growth = min(1 + self._taken // (10 * BATCH_ROWS), _GROWTH_MAX) if self._hasher else 1
+        is_full = self._bytes > _BATCH_BYTES * growth or len(self._rows.keys) >= BATCH_ROWS * growth
         if is_full or time.monotonic() > self._due:
             yield self._take()
             self._due = time.monotonic() + _BATCH_SECONDS  # the sending took none of its time

@@ -16,6 +16,7 @@ MARKS = b"\x01", b"\x02", b"\x03", b"\x04"
 """Stand for the first key fields' names. JSON text never holds them unescaped."""
 _LOOKUPS_MAX = 2000
 _encode = msgspec.json.Encoder().encode
+_decode_keys = msgspec.json.Decoder(dict[str, str]).decode_lines
 _Holder = tuple[int, bytes | None, bytes | None]
 """What finds the entry that holds a row: its key's CRC, its hash and its fingerprint."""
 
@@ -88,6 +89,14 @@ def _marked_keys(batch: DeltaBatch) -> list[bytes]:
     for name, parts in zip(names, batch.key_json, strict=False):
         pieces += b"," if pieces else b"{", name, parts
     return list(joined(len(batch), *pieces, b"}"))
+
+
+def keys_of(scope: str, stored: Sequence[bytes]) -> list[bytes]:
+    """The keys that some values of the `key` column stand for."""
+    text = b"\n".join(stored)
+    for mark in MARKS:
+        text = text.replace(mark, _encode(mark.decode()) + b":")
+    return [_encode([scope, *key.values()]) for key in _decode_keys(text)]
 
 
 def _texts(values: list[Any], spell: Any) -> list[bytes | None]:

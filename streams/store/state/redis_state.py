@@ -1,11 +1,12 @@
-"""A differ's state in Redis: a checkpoint for each partition, a hash and a list for each scope.
+"""A differ's state in Redis: a checkpoint for each partition, and two hashes for each scope.
 
-The list `digests` holds the packed digests, which are all that an unchanged row needs. The hash
-`entries` holds each key's last row, or its tombstone. `sizes` says how long each must be, so that
+`digests` holds the numbered segments of packed digests, which are all that an unchanged row needs.
+`entries` holds each key's last row, or its tombstone. `sizes` says how large each must be, so that
 one which was deleted is noticed. A partition's names share a hash tag.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ _PREFIX = "streams:2:"
 _RELEASED_PREFIX = "streams:1:"
 _SCAN_KEYS = 10_000
 _GATHER_SECONDS = 86_400
+_SIZED = "recorded"
+"""A field that `sizes` has from the first delta on, so that the loss of that hash shows."""
 _SEQ_BYTES = 8
 """Each segment is stored behind the `seq` that it brings the scope up to."""
 _pack = msgspec.msgpack.Encoder().encode
@@ -42,6 +45,19 @@ class _Mark(NamedTuple):
     offset: int
     seq: int
     inherited: int
+
+
+class _Sizes(msgspec.Struct, array_like=True):
+    """One scope's. The first two are the lengths of its hashes."""
+
+    entries: int = 0
+    segments: int = 0
+    live: int = 0
+    waste: int = 0
+
+
+def _unpack_sizes(packed: bytes | None) -> _Sizes:
+    return msgspec.msgpack.decode(packed, type=_Sizes) if packed else _Sizes()
 
 
 class RedisServer:
@@ -108,21 +124,20 @@ class RedisState:
             yield from page
 
     def write(self, step: Step) -> None:
-        commands: list[tuple[Any, ...]] = [("HLEN", self._sizes)]
-        for batch in step.inherited or step.batches:
-            pairs = chain.from_iterable(packed_entries(batch))
-            commands.append(("HSET", self._name("entries", batch.origin.scope), *pairs))
-        for scope, growth in digests.growth_of(step).items():
-            commands += self._pushes(scope, growth.segments, step.checkpoint)
-            sizes = vars(growth) | {"segments": len(growth.segments)}
-            commands += [("HINCRBY", self._sizes, f"{n}:{scope}", by) for n, by in sizes.items()]
-        scope = step.report.scope if step.report else ""
-        commands.append(("HMGET", self._sizes, f"live:{scope}", f"waste:{scope}"))
-        before = self._seen
-        sized, *_, totals = self._commit(commands, step.checkpoint)
-        self._check_sizes([], [], lost=_has_keys(before) and not sized)
-        if step.report and digests.is_wasteful(*(int(total or 0) for total in totals)):
-            self._compact(step.report, step.checkpoint)
+        growths, report = digests.growth_of(step), step.report
+        scopes = [*growths, *([report.scope] if report else [])]
+        with self._transaction(step.checkpoint, scopes) as (pipe, sizes):
+            for batch in step.inherited or step.batches:
+                pairs = chain.from_iterable(packed_entries(batch))
+                pipe.execute_command("HSET", self._name("entries", batch.origin.scope), *pairs)
+            for scope, growth in growths.items():
+                size = sizes[scope]
+                size.entries += growth.entries
+                size.live += growth.live
+                size.waste += growth.waste
+                self._append(pipe, scope, size, growth.segments, step.checkpoint.seq)
+        if report and digests.is_wasteful(sizes[report.scope].live, sizes[report.scope].waste):
+            self._compact(report, step.checkpoint)
 
     def erase(self) -> None:
         """Drop the state in one step, so that no checkpoint is left without its keys."""
@@ -145,46 +160,53 @@ class RedisState:
     def _name(self, kind: str, scope: str) -> str:
         return f"{self._prefix}:{kind}:{scope}"
 
-    def _pushes(
-        self, scope: str, segments: Iterable[bytes], checkpoint: Checkpoint
-    ) -> list[tuple[Any, ...]]:
-        seq = checkpoint.seq.to_bytes(_SEQ_BYTES)
-        return [("RPUSH", self._name("digests", scope), seq + segment) for segment in segments]
+    def _append(
+        self, pipe: Any, scope: str, size: _Sizes, segments: Iterable[bytes], seq: int
+    ) -> None:
+        for segment in segments:
+            stored = seq.to_bytes(_SEQ_BYTES) + segment
+            pipe.execute_command("HSET", self._name("digests", scope), size.segments, stored)
+            size.segments += 1
+        pipe.execute_command("HSET", self._sizes, f"of:{scope}", _pack(size), _SIZED, 1)
 
     def _compact(self, report: Report, checkpoint: Checkpoint) -> None:
         scope = report.scope
         segments = digests.compacted(self.segments(scope), policy_id(report.policy))
-        pushes = self._pushes(scope, segments, checkpoint)
-        sizes = "HSET", self._sizes, f"segments:{scope}", len(pushes), f"waste:{scope}", 0
-        self._commit([("UNLINK", self._name("digests", scope)), *pushes, sizes], checkpoint)
+        with self._transaction(checkpoint, [scope]) as (pipe, sizes):
+            sizes[scope].segments = sizes[scope].waste = 0
+            pipe.execute_command("UNLINK", self._name("digests", scope))
+            self._append(pipe, scope, sizes[scope], segments, checkpoint.seq)
 
-    def _commit(self, commands: list[tuple[Any, ...]], checkpoint: Checkpoint) -> list[Any]:
-        """Run the commands and store the checkpoint, if the stored one is still ours."""
-        encoded = msgspec.json.encode(checkpoint)
+    @contextmanager
+    def _transaction(
+        self, checkpoint: Checkpoint, scopes: list[str]
+    ) -> Iterator[tuple[Any, dict[str, _Sizes]]]:
+        """Give a pipeline and the scopes' sizes. Its commands run if the checkpoint is ours."""
+        encoded, fields = msgspec.json.encode(checkpoint), [f"of:{scope}" for scope in scopes]
         with translated(), self._client.pipeline() as pipe:
             pipe.watch(self._checkpoint)
+            sized, *sizes = pipe.hmget(self._sizes, [_SIZED, *fields]) if scopes else [b"1"]
             self._require_ours(pipe.get(self._checkpoint))
+            self._check_sizes([0, 0], _Sizes(), lost=_has_keys(self._seen) and not sized)
             pipe.multi()
-            for command in commands:
-                pipe.execute_command(*command)
-            *replies, _ = pipe.set(self._checkpoint, encoded).execute()
+            yield pipe, dict(zip(scopes, map(_unpack_sizes, sizes), strict=True))
+            pipe.set(self._checkpoint, encoded).execute()
         self._seen = _mark(encoded)
-        return list(replies)
 
     def _read(self, scope: str, *command: Any) -> tuple[bytes | None, Any]:
         """Run a command, and read the checkpoint and the scope's sizes at the same moment."""
         with translated(), self._client.pipeline() as pipe:
-            pipe.get(self._checkpoint).execute_command("HLEN", self._sizes)
-            pipe.execute_command("HMGET", self._sizes, f"entries:{scope}", f"segments:{scope}")
-            pipe.execute_command("HLEN", self._name("entries", scope))
-            pipe.execute_command("LLEN", self._name("digests", scope))
-            stored, sized, expected, *sizes, reply = pipe.execute_command(*command).execute()
-        self._check_sizes(sizes, expected, lost=_has_keys(_mark(stored)) and not sized)
+            pipe.get(self._checkpoint).execute_command("HMGET", self._sizes, _SIZED, f"of:{scope}")
+            for kind in ("entries", "digests"):
+                pipe.execute_command("HLEN", self._name(kind, scope))
+            stored, (sized, expected), *lengths, reply = pipe.execute_command(*command).execute()
+        lost = _has_keys(_mark(stored)) and not sized
+        self._check_sizes(lengths, _unpack_sizes(expected), lost=lost)
         return stored, reply
 
-    def _check_sizes(self, sizes: list[int], expected: list[bytes | None], *, lost: bool) -> None:
-        """Refuse a hash or list that has shrunk or grown, or whose recorded size is `lost`."""
-        if lost or sizes != [int(size or 0) for size in expected]:
+    def _check_sizes(self, lengths: list[int], expected: _Sizes, *, lost: bool) -> None:
+        """Refuse hashes that have lost or gained fields, or whose recorded sizes are `lost`."""
+        if lost or lengths != [expected.entries, expected.segments]:
             raise StateDamaged(f"keys under {self._prefix} were deleted or edited in Redis")
 
     def _pages(self, scope: str) -> Iterator[tuple[bytes | None, list[bytes]]]:
@@ -192,7 +214,8 @@ class RedisState:
         name, start, size = self._name("digests", scope), 0, digests.SEGMENTS_AT_ONCE
         overlap: list[bytes] = []
         while True:
-            stored, page = self._read(scope, "LRANGE", name, start, start + size)
+            stored, reply = self._read(scope, "HMGET", name, *range(start, start + size + 1))
+            page = list(filter(None, reply))
             self._require_overlap(overlap, page)
             yield stored, [segment[_SEQ_BYTES:] for segment in page[len(overlap) :]]
             if len(page) <= size:

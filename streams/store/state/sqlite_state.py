@@ -1,6 +1,7 @@
 """The embedded differ's state: packed digests beside the ledger, whose entries hold the rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from zlib import crc32
 
 import msgspec
@@ -9,20 +10,19 @@ from streams.core.errors import Fenced
 from streams.core.protocol import digests
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Step
 from streams.core.protocol.records import PartitionId
-from streams.core.rows.keys import encode_key
 from streams.core.rows.policy import policy_id
 from streams.store.db.database import Database, Row
+from streams.store.ledger.stored_entries import keys_of
 
 _ERASED_AT_ONCE = 100
 _OF_SCOPE = "digest_segments WHERE checkpoint = ? AND scope = ?"
 _WITH_CRC = """stored_entries INDEXED BY entries_by_key
     WHERE key_crc = crc.value AND feed = ?2 AND epoch = ?3 AND scope = ?4"""
-_ENTRIES = """SELECT entries.key, version, fingerprint, CAST(after AS BLOB), order_value, seq
-    FROM json_each(?1) AS crc CROSS JOIN entries
-    WHERE feed = ?2 AND epoch = ?3 AND partition = 0 AND seq {}"""
-_NEWEST = _ENTRIES.format(f"= (SELECT seq FROM {_WITH_CRC} ORDER BY version DESC LIMIT 1)")
-_EVERY = _ENTRIES.format(f"IN (SELECT seq FROM {_WITH_CRC}) ORDER BY seq")
-_decode_key = msgspec.json.Decoder(dict[str, str]).decode
+_ENTRIES = """SELECT CAST(entry.key AS BLOB), version, fingerprint, CAST(after AS BLOB),
+        order_value, seq
+    FROM json_each(?1) AS crc CROSS JOIN stored_entries AS entry WHERE entry.rowid {}"""
+_NEWEST = _ENTRIES.format(f"= (SELECT rowid FROM {_WITH_CRC} ORDER BY version DESC LIMIT 1)")
+_EVERY = _ENTRIES.format(f"IN (SELECT rowid FROM {_WITH_CRC}) ORDER BY seq")
 
 
 class SqliteState:
@@ -49,14 +49,11 @@ class SqliteState:
 
     def _last_entries(self, sql: str, scope: str, keys: Sequence[bytes]) -> dict[bytes, Entry]:
         crcs = msgspec.json.encode(sorted(map(crc32, keys))).decode()
-        return {
-            encode_key(scope, _decode_key(key).values()): Entry(
-                version, fingerprint and bytes.fromhex(fingerprint), row, order, seq
-            )
-            for key, version, fingerprint, row, order, seq in self._database.query(
-                sql, crcs, *self._epoch, scope
-            )
-        }
+        rows = self._database.query(sql, crcs, *self._epoch, scope)
+        if not rows:
+            return {}
+        stored_keys, *columns = zip(*rows, strict=True)
+        return dict(zip(keys_of(scope, stored_keys), map(Entry, *columns), strict=True))
 
     def segments(self, scope: str) -> Iterator[bytes]:
         """Each page begins with the last one's end, so that a compaction between them shows."""
@@ -91,13 +88,15 @@ class SqliteState:
         )
         for scope, growth in digests.growth_of(step).items():
             _, live, waste = self._totals(scope)
-            self._append(scope, iter(growth.segments), live + growth.live, waste + growth.waste)
+            self._append(scope, growth.segments, live + growth.live, waste + growth.waste)
         if report := step.report:
             last, live, waste = self._totals(report.scope)
             if digests.is_wasteful(live, waste):
                 segments = digests.compacted(self.segments(report.scope), policy_id(report.policy))
-                self._append(report.scope, segments, live, 0)
-                sql = f"DELETE FROM {_OF_SCOPE} AND number <= ?"
+                first, sql = next(segments), f"DELETE FROM {_OF_SCOPE} AND number <= ?"
+                # The new ones reuse the pages, and the last old one keeps them off its number.
+                self._database.execute(sql, self._number, report.scope, last - 1)
+                self._append(report.scope, chain([first], segments), live, 0)
                 self._database.execute(sql, self._number, report.scope, last)
 
     def _totals(self, scope: str) -> Row:
@@ -105,7 +104,7 @@ class SqliteState:
         sql = f"SELECT number, live, waste FROM {_OF_SCOPE} ORDER BY number DESC LIMIT 1"
         return next(iter(self._database.query(sql, self._number, scope)), (0, 0, 0))
 
-    def _append(self, scope: str, segments: Iterator[bytes], live: int, waste: int) -> None:
+    def _append(self, scope: str, segments: Iterable[bytes], live: int, waste: int) -> None:
         sql = """INSERT INTO digest_segments (checkpoint, scope, live, waste, packed)
             VALUES (?, ?, ?, ?, ?)"""
         for segment in segments:

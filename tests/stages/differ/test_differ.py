@@ -1,5 +1,7 @@
+import dataclasses
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -108,7 +110,7 @@ def test_a_poll_that_may_not_delete_deletes_the_approved_keys_that_it_lacks(part
     partition.send(poll_id, [{"id": "a"}])
     partition.approve(poll_id, [b'["","a"]', b'["","b"]', b'["","d"]', b'["","unknown"]'])
     recovered = partition.run()
-    partition.end(poll_id, deletes_allowed=False)
+    partition.end(poll_id, deletes_allowed=False, reason="too many are missing")
     for output in (partition.run(), recovered.take([partition.inputs[3:]])):
         assert output.history[4:] == ["deleted b"]
         assert output.counts == {"unchanged": 1, "deleted": 1, "missing": 1, "deletes_held": 1}
@@ -125,6 +127,19 @@ def test_a_held_key_is_neither_changed_nor_deleted(partition):
     partition.poll([A, B])
     partition.poll([A2], held=[b'["","a"]', b'["","b"]'])
     assert partition.run().counts == {"held": 1, "deletes_held": 1}
+
+
+def test_a_key_that_is_erased_while_a_snapshot_is_open_is_deleted_once(partition):
+    partition.poll([A, B])
+    erasure = partition.begin()
+    marker = partition.inputs.pop()
+    begin = msgspec.structs.replace(marker.message, cursor=True, erase=[b'["","b"]'])
+    partition.inputs.append(dataclasses.replace(marker, message=begin))
+    snapshot = partition.begin()
+    partition.send(snapshot, [A])
+    partition.end(erasure)
+    partition.end(snapshot)
+    assert partition.run().history == ["new a", "new b", "deleted b"]
 
 
 def test_deletes_come_in_key_order_and_in_bounded_steps(partition):
