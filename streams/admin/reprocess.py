@@ -207,7 +207,8 @@ class _Repeater(Poller):
             allowed = poll.deletes_allowed and sure and (self._same_key or not poll.held)
             if poll.outcome == "finished":
                 forecast = poll.forecast if self._same_key else None
-                writer.end("finished", allowed, None if allowed else _UNSURE, forecast=forecast)
+                doubt = None if allowed or poll.is_partial else _UNSURE
+                writer.end("finished", allowed, doubt, forecast=forecast)
             else:
                 writer.end("failed", False, "the original poll did not finish")
         return count if keyless is None or allowed else keyless

@@ -45,6 +45,12 @@ class RetainedPoll:
         return next((part.end.forecast for part in self.parts.values() if part.end), None)
 
     @property
+    def is_partial(self) -> bool:
+        """Whether it said nothing of the keys that it lacked."""
+        ends = [part.end for part in self.parts.values()]
+        return all(end and not (end.deletes_allowed or end.reason) for end in ends)
+
+    @property
     def deletes_allowed(self) -> bool:
         return all(part.end and part.end.deletes_allowed for part in self.parts.values())
 

@@ -112,6 +112,14 @@ class Census:
         bound = min(known.bound, self.sample.bound)
         return len(_below(bound, self.sample.hashes - known.hashes)) * (EVERY_KEY // bound)
 
+    @property
+    def has_new_key(self) -> bool:
+        """Whether the snapshot has an unknown key, where every known key is in the sample."""
+        if not (self.known and self.known.is_exact):
+            return False
+        met = len(self.known.hashes) - len(self.missing)
+        return not self.sample.is_exact or len(self.sample.hashes) > met
+
     def admit(self, keys: list[bytes]) -> None:
         self.is_empty = self.is_empty and not keys
         bound = self.known.bound if self.known and self.missing else 0

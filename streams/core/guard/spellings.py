@@ -42,7 +42,10 @@ class KeyShapes:
         text = lines.translate(_CLASSES)
         shapes: set[str] = set()
         if _IRREGULAR not in self.seen:
-            shapes = {shape[self._prefix_bytes :].decode() for shape in set(text.split(b"\n"))}
+            first = text.partition(b"\n")[0]
+            are_alike = text + b"\n" == (first + b"\n") * len(keys)
+            distinct = {first} if are_alike else set(text.split(b"\n"))
+            shapes = {shape[self._prefix_bytes :].decode() for shape in distinct}
             if len(self.seen | shapes) > _SHAPES_MAX:
                 self.seen = {_IRREGULAR}
         if _IRREGULAR in self.seen:

@@ -168,7 +168,7 @@ class StepBuilder:
             ours, last = _rank(poll, stamps[index].order), _rank(poll, entry.order)
             if ours < last and _is_absurd(poll, last) and not _is_absurd(poll, ours):
                 last = rank(None)
-            if ours == last and fields is not None:
+            if ours == last and fields is not None and not _predates_hiding(poll, entry):
                 poll.counts.quarantined += 1
                 self._quarantine(block, index, _DRIFT)
             elif ours <= last:
@@ -297,6 +297,12 @@ class Rereader(StepBuilder):
 
 def _pick(column: Sequence[bytes], indexes: list[int]) -> list[bytes]:
     return list(column if len(indexes) == len(column) else map(column.__getitem__, indexes))
+
+
+def _predates_hiding(poll: OpenPoll, entry: Entry) -> bool:
+    """Whether a stored row has a value that is now hidden, so that it differs without drift."""
+    row = entry.row
+    return row is not None and without_private(row, poll.begin.dropped, poll.begin.masked) != row
 
 
 def _is_absurd(poll: OpenPoll, order: Rank) -> bool:

@@ -23,7 +23,7 @@ from streams.service.deadline import Deadline
 from streams.service.log import log
 from streams.sources.formats.items import CacheValidators, Contradiction, NoLineEnd, NotModified
 from streams.stages.poller.batcher import Batch
-from streams.stages.poller.guard.breaker import DIFFER_SECONDS, WHOLE_BYTES, Breaker, Event
+from streams.stages.poller.guard.breaker import DIFFER_SECONDS, Breaker, Event
 from streams.stages.poller.guard.delete_guard import CUT_RULE, DeleteGuard
 from streams.stages.poller.guard.origin import has_changed
 from streams.stages.poller.guard.seen_keys import known_keys
@@ -54,14 +54,13 @@ class SnapshotPoll(Poll):
         guard.is_partial = is_partial(feed.source)
         judges = not options.allow_deletes and options.breaker != "off"
         columns = self._column_watch(writer, expects=judges and not options.at)
-        is_one_piece = judges and source.conditional and not (source.paged or self._is_first)
         breaker = Breaker(
             feed,
             self._begin,
             self._reading,
             columns,
             guard if judges else None,
-            keeps_bytes=WHOLE_BYTES * is_one_piece,
+            is_one_piece=source.conditional and not source.paged,
         )
         with closing(guard), closing(breaker):
             try:

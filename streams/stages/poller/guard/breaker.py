@@ -38,7 +38,7 @@ DIFFER_SECONDS = 60
 _DRAW_SECONDS = 15
 _DRAWN_PAGES = 5
 WHOLE_BYTES = 4 << 20
-"""A snapshot that comes in one piece, and is no larger, is judged before any of it is sent."""
+"""So much of a snapshot may wait with no sign of a fault, in case its keys prove respelled."""
 Event = Batch | Notice
 
 
@@ -72,7 +72,7 @@ class Breaker:
         watch: ColumnWatch,
         guard: DeleteGuard | None = None,
         *,
-        keeps_bytes: int = 0,
+        is_one_piece: bool = False,
     ) -> None:
         """Without a `guard` of its keys, only the rules that nothing overrules are applied."""
         self.has_passed_rows = False
@@ -82,7 +82,8 @@ class Breaker:
         self._reading = reading
         self._watch = watch
         self._guard = guard
-        self._room = keeps_bytes
+        self._is_one_piece = is_one_piece
+        self._room = WHOLE_BYTES if guard else 0
         self._kept = DiskQueue[Event]()
         self._is_keeping = False
         self._holds_added = guard is not None and feed.columns.added == "hold"
@@ -106,7 +107,7 @@ class Breaker:
             if unmatched:
                 self._watch.profile.add(parsed(event.deferred.values()))  # they may be parked
                 _conceal_excerpts(event.rows)
-        if self.has_doubt or self._room > 0:
+        if self.has_doubt or (self._room > 0 and self._may_be_respelled()):
             if isinstance(event, Batch):
                 size = sum(map(len, event.rows.contents))
             self._kept.add(event, size)
@@ -159,6 +160,13 @@ class Breaker:
 
     def close(self) -> None:
         self._kept.close()
+
+    def _may_be_respelled(self) -> bool:
+        """A file loses no time by waiting. A slower source waits from its first unknown key."""
+        guard = self._guard
+        if guard is None or guard.census.known is None or guard.is_partial:
+            return False
+        return self._is_one_piece or (guard.census.has_new_key and not guard.shapes.are_uniform)
 
     def _judge_rows(
         self, writer: PollWriter, keys: DeleteGuard, facts: ChangeFacts, approved: Approved

@@ -18,7 +18,8 @@ _EXACT_ROWS = 1024
 _EXACT_ROWS_OF_A_SCOPE = 128
 _EXACT_BYTES = 1 << 20
 _RUN_ROWS = 128
-_STRIDE = 127
+_STRIDE_MIN = 127
+"""One row in so many is sampled, and fewer as the poll grows."""
 
 
 def parsed(texts: Iterable[bytes]) -> list[dict[str, Any]]:
@@ -77,8 +78,9 @@ class ColumnWatch:
                 if not (profile.has(path, kind) if kind else profile.filled(path))
             }
         if start < size:
-            first = start + self._random.randrange(_STRIDE)
-            profile.add(parsed(rows.contents[first::_STRIDE]), _STRIDE)
+            stride = max(_STRIDE_MIN, int(profile.rows) // _STRIDE_MIN) | 1
+            first = start + self._random.randrange(stride)
+            profile.add(parsed(rows.contents[first::stride]), stride)
 
     def admit(self, fields: Iterable[str], at: str) -> None:
         """Take it that the scope has had these fields, since a person has approved them."""

@@ -180,11 +180,20 @@ def test_respelled_keys_late_in_a_large_snapshot_are_not_published(embedded, mon
     def keyed(respelled):
         return [{"id": f"K{n:05}" if n < 12_000 - respelled else f"k{n:05}"} for n in range(12_000)]
 
-    monkeypatch.setattr("streams.stages.poller.snapshot_poll.WHOLE_BYTES", 0)
+    monkeypatch.setattr("streams.stages.poller.guard.breaker.WHOLE_BYTES", 0)
     embedded.poll(keyed(0))
     assert embedded.poll(keyed(11))["outcome"] == "held_back"
     assert len(embedded.ledger()) == 12_000
     assert counts(embedded.poll(keyed(0))) == {"unchanged": 12_000}
+
+
+def test_respelled_keys_of_a_known_shape_on_a_late_page_publish_nothing(embedded, server):
+    table = Paged(embedded, server, 100)
+    table.rows = [{"id": f"{'kK'[n % 2]}{n:02}"} for n in range(100)]
+    embedded.poll()
+    table.rows[70:] = [{"id": row["id"].upper()} for row in table.rows[70:]]
+    assert embedded.poll()["outcome"] == "held_back"
+    assert len(embedded.ledger()) == 100
 
 
 def test_keys_that_merely_turn_over_pass(embedded):
@@ -207,3 +216,17 @@ def test_a_part_that_has_gone_withholds_deletes(embedded):
     embedded.poll()
     (embedded.folder / "part-0.jsonl").unlink()
     assert counts(embedded.poll()) == {"unchanged": 97, "missing": 3}
+
+
+def test_an_approval_does_not_outlive_a_sound_poll_and_its_304s(project, server):
+    def reply(request):
+        status = 304 if request.headers["If-None-Match"] == '"whole"' else 200
+        return Reply(rows(100), status, {"ETag": '"whole"'})
+
+    from_server(project, server)
+    server.on("/rows", rows(100), rows(3), reply, reply, reply, rows(3))
+    project.poll()
+    assert project.poll()["missing"] == 97
+    project.poll(progress=lambda _: project.call("deletes approve"))
+    assert [project.poll()["outcome"] for _ in range(2)] == ["not_modified"] * 2
+    assert counts(project.poll()) == {"unchanged": 3, "missing": 97}

@@ -86,6 +86,16 @@ def test_no_delta_carries_the_old_values_once_a_field_is_hidden(project, setting
     project.call("ledger verify")
 
 
+def test_hiding_a_field_of_a_cursor_feed_is_no_drift(embedded):
+    embedded.configure('[cursor]\norder = "at"')
+    embedded.poll(people(at=1))
+    hiding(embedded, "drop", "ssn", more='[cursor]\norder = "at"')
+    assert counts(embedded.poll()) == {"duplicates": 3}
+    embedded.poll(people(at=2))
+    assert SECRET not in repr(embedded.ledger()[3:])
+    assert len(embedded.ledger()) == 6
+
+
 def test_a_masked_value_stays_in_before(embedded):
     hiding(embedded, "mask", "ssn")
     embedded.poll(people(1))
