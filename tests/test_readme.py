@@ -81,6 +81,9 @@ def test_getting_started_leads_from_a_csv_to_kafka(embedded, servers):
     assert receiver.stdout.splitlines() == [
         "row.changed {'room': '102'}",
         "row.deleted {'room': '201'}",
+        "finding.opened the last poll failed",
+        *["row.changed {'room': '101'}"] * 2,
+        "finding.closed the last poll failed",
         "row.changed {'room': '301'}",
     ]
 

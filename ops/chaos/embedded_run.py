@@ -27,6 +27,7 @@ class EmbeddedRun(Run):
     def faults(self) -> list[Fault]:
         return [
             Fault("kill `streams run`", 6, partial(restarting, self.poller)),
+            Fault("reload the sinks, and kill", 1, partial(self.reloading, self.poller)),
             Fault("kill the subscriber", 1, partial(restarting, self.subscriber)),
             Fault("fill the disk", 2, partial(self._fill_disk, kill=False)),
             Fault("fill the disk, then kill", 1, partial(self._fill_disk, kill=True)),
@@ -57,6 +58,9 @@ class EmbeddedRun(Run):
             webhook=self.targets.received,
             table=self.targets.table(),
             history=self.targets.history(),
+            bad_looks=self.targets.bad_looks,
+            announced=self.targets.announced,
+            filed=self.targets.filed(),
         )
 
     @contextmanager

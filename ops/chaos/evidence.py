@@ -26,6 +26,16 @@ def raw_messages(
     bootstrap: str, topic: str, isolation: str = "read_committed"
 ) -> Iterator[tuple[int, bytes]]:
     """Each message's partition and value, to the end of the topic."""
+    return ((one.partition(), one.value()) for one in _messages(bootstrap, topic, isolation))
+
+
+def compacted(bootstrap: str, topic: str) -> dict[str, int]:
+    """Each key's value on a topic of rows, as compaction would leave it."""
+    last = {one.key(): one.value() for one in _messages(bootstrap, topic, "read_committed")}
+    return {row["id"]: row["value"] for row in map(json.loads, filter(None, last.values()))}
+
+
+def _messages(bootstrap: str, topic: str, isolation: str) -> Iterator[Any]:
     consumer = Consumer(
         {
             "bootstrap.servers": bootstrap,
@@ -47,7 +57,7 @@ def raw_messages(
             message: Any
             for message in consumer.consume(10_000, 0.05):
                 if message.error() is None:
-                    yield message.partition(), message.value()
+                    yield message
                 elif message.error().code() == KafkaError._PARTITION_EOF:
                     unread.discard(message.partition())
     finally:
@@ -84,7 +94,7 @@ def published(bootstrap: str, feed: str) -> list[Delta]:
 
 def marked_polls(bootstrap: str, feed: str, partitions: int) -> list[Poll]:
     """Those that were ended on every partition before the next began."""
-    begin_of, end_of = _decoder("begin", "begin_v2"), _decoder("end", "end_v2")
+    begin_of, end_of = _decoder("begin", "begin_v2", "begin_v3"), _decoder("end", "end_v2")
     latest: dict[int, Any] = {}
     ends: Counter[Poll] = Counter()
     for partition, raw in raw_messages(bootstrap, f"{feed}.snapshots"):

@@ -1,5 +1,6 @@
 """Kafka mode under faults: three brokers, each stage, two differs, the sinks, a subscriber."""
 
+import json
 import random
 import signal
 import time
@@ -16,8 +17,10 @@ from confluent_kafka.admin import AdminClient
 
 from ops.chaos import evidence
 from ops.chaos.campaign import Fault, overlapping, restarting
+from ops.chaos.evidence import raw_messages
 from ops.chaos.network import Network
 from ops.chaos.oracle import Evidence
+from ops.chaos.sink_targets import CHANGES_TOPIC, ON_KAFKA, ROWS_TOPIC
 from ops.chaos.stages import FEED, Run, Stage
 from ops.servers import Kafka, Postgres, Redis
 
@@ -30,6 +33,7 @@ _MOMENTS = ("produce", "commit", "write")
 
 class KafkaRun(Run):
     partitions = 4
+    more_sinks = ON_KAFKA
 
     def __init__(self, folder: Path, seed: int, delivery: str) -> None:
         self._kafka = Kafka(folder / "kafka", 3, proxied=True, settings=_BROKER_SETTINGS)
@@ -84,6 +88,7 @@ class KafkaRun(Run):
             *network,
             # Alone, since a subscriber that starts during an outage rightly exits.
             Fault("kill the subscriber", 2, partial(restarting, self.subscriber)),
+            Fault("reload the sinks, and kill", 2, partial(self.reloading, self._sinks)),
             Fault("two faults at once", 3, partial(overlapping, [of_groups, restarts])),
             Fault(
                 "three faults at once, one of the network",
@@ -130,6 +135,11 @@ class KafkaRun(Run):
             webhook=self.targets.received,
             table=self.targets.table(),
             history=self.targets.history(),
+            bad_looks=self.targets.bad_looks,
+            announced=self.targets.announced,
+            filed=self.targets.filed(),
+            relayed=[json.loads(raw)["id"] for _, raw in raw_messages(bootstrap, CHANGES_TOPIC)],
+            compacted=evidence.compacted(bootstrap, ROWS_TOPIC),
             exactly_once=self._exactly_once,
         )
 

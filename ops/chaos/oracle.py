@@ -18,8 +18,13 @@ FLAWS = (
     "copies under exactly-once",
     "deltas that the webhook missed or had out of order",
     "wrong rows in the SQL sink's tables",
+    "looks at those tables that showed too little",
+    "deltas that the files or the Kafka sink lack or have twice",
+    "wrong rows on the topic of rows",
+    "findings that were told twice, or ended untold",
 )
-LOST, FALSE, EXTRA, MISSING, DIFFERS, MISREAD, MISREPORTED, COPIED, UNHOOKED, UNMIRRORED = FLAWS
+LOST, FALSE, EXTRA, MISSING, DIFFERS, MISREAD, MISREPORTED, COPIED = FLAWS[:8]
+UNHOOKED, UNMIRRORED, SHOWN_LESS, NOT_ONCE, UNCOMPACTED, MISTOLD = FLAWS[8:]
 
 
 @dataclass
@@ -68,6 +73,15 @@ class Evidence:
     """The SQL sink's value for each key."""
     history: list[tuple[str, int, int, bool]]
     """Its versions: key, version, value, and whether that is still open."""
+    bad_looks: list[str]
+    """What a steady reader of those tables saw, if they shrank or disagreed."""
+    announced: list[tuple[str, str, str]]
+    """The id, type and finding of each event that the receiver accepted, copies included."""
+    filed: list[str]
+    """The ids in the files sink's files."""
+    relayed: list[str] | None = None
+    compacted: dict[str, int] | None = None
+    """In Kafka mode: the ids on the Kafka sink's topic, and each key's value on that of rows."""
     exactly_once: bool = False
 
 
@@ -104,6 +118,7 @@ def judge(evidence: Evidence) -> Verdict:
         "deltas": len(deltas),
         "copies on the topic": len(evidence.published) - len(deltas),
         "copies at the webhook": len(evidence.webhook) - len(set(evidence.webhook)),
+        "events about findings": len(set(evidence.announced)),
         "ledger entries": len(evidence.ledger),
     }
     return verdict
@@ -190,3 +205,16 @@ def _judge_sinks(evidence: Evidence, deltas: list[Delta], flaws: dict[str, list[
     )
     found = Counter(evidence.history)
     flaws[UNMIRRORED] += map(str, (wanted - found) + (found - wanted))
+    flaws[SHOWN_LESS] += evidence.bad_looks
+    for ids in (evidence.filed, evidence.relayed):
+        counts = Counter(by_id.keys() if ids is None else ids)
+        flaws[NOT_ONCE] += (one for one in by_id.keys() | counts if counts[one] != (one in by_id))
+    if evidence.compacted is not None:
+        flaws[UNCOMPACTED] += map(str, rows.items() ^ evidence.compacted.items())
+    told: defaultdict[str, list[str]] = defaultdict(list)
+    for _, kind, finding in dict.fromkeys(evidence.announced):
+        told[finding] += [kind] if kind.startswith("finding.") else []
+    course = ["finding.opened", "finding.closed"]
+    flaws[MISTOLD] += (
+        f"{one}: {kinds}" for one, kinds in told.items() if kinds != course[: len(kinds)]
+    )

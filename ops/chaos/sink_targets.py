@@ -1,4 +1,4 @@
-"""Where the chaos run's sinks deliver: a SQLite file, and a webhook receiver that often fails."""
+"""Where the chaos run's sinks deliver: a SQLite file, files, topics, and a receiver that fails."""
 
 import json
 import random
@@ -25,13 +25,50 @@ name = "hook"
 type = "webhook"
 url = "http://{host}:{port}/"
 batch = 100
+concurrency = 4
+
+[[sink]]
+name = "on-call"
+type = "webhook"
+url = "http://{host}:{port}/"
+send = "findings"
+
+[[sink]]
+name = "files"
+type = "files"
+path = "files"
 """
+CHANGES_TOPIC, ROWS_TOPIC = "chaos-changes", "chaos-rows"
+ON_KAFKA = f"""
+[[sink]]
+name = "changes"
+type = "kafka"
+topic = "{CHANGES_TOPIC}"
+
+[[sink]]
+name = "rows"
+type = "kafka"
+topic = "{ROWS_TOPIC}"
+format = "rows"
+"""
+# One statement, so that it sees the two tables at one moment.
+_LOOK = """SELECT (SELECT count(*) FROM history), (SELECT count(*) FROM mirror),
+    (SELECT count(*) FROM history WHERE valid_to IS NULL),
+    (SELECT count(*) FROM history JOIN mirror USING (id, value) WHERE valid_to IS NULL)"""
+
+_LOOK_SECONDS = 0.25
 
 
 class SinkTargets:
     def __init__(self, folder: Path) -> None:
         self.received: list[str] = []
+        self.announced: list[tuple[str, str, str]] = []
+        """The id and type of each event about a finding, and which finding that is."""
+        self.bad_looks: list[str] = []
+        """What a reader of the tables saw that it never should."""
         self.failure_rate = 0.05
+        self._folder = folder
+        self._closed = threading.Event()
         self._file = folder / "mirror.db"
         self._latest = 0.0
         accept = self._accept
@@ -40,7 +77,7 @@ class SinkTargets:
             def do_POST(self) -> None:
                 with suppress(ConnectionError, ValueError):  # the sender was killed
                     body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                    self.send_response(accept(body))
+                    self.send_response(accept(self.headers["webhook-id"], body))
                     self.end_headers()
 
             def log_message(self, *_: Any) -> None:
@@ -48,6 +85,7 @@ class SinkTargets:
 
         self._server = ThreadingHTTPServer((HOST, 0), Handler)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        threading.Thread(target=self._read_steadily, daemon=True).start()
         self.tables = _TABLES.format(host=HOST, port=self._server.server_port)
 
     def are_past(self, moment: float) -> bool:
@@ -61,16 +99,39 @@ class SinkTargets:
     def history(self) -> list[tuple[str, int, int, bool]]:
         return self._query("SELECT id, _version, value, valid_to IS NULL FROM history")
 
+    def filed(self) -> list[str]:
+        """The id of each delta in the files."""
+        paths = self._folder.glob("files/date=*/*.jsonl")
+        return [json.loads(line)["id"] for path in paths for line in path.read_text().splitlines()]
+
+    def moves(self) -> int:
+        """How many replays the tables themselves have been through, rather than their drafts."""
+        records = self._query("SELECT record FROM streams_sinks WHERE name = 'mirror'")
+        return int(json.loads(records[0][0])["position"]["moves"]) if records else -1
+
     def close(self) -> None:
+        self._closed.set()
         self._server.shutdown()
         self._server.server_close()
 
-    def _accept(self, body: Any) -> int:
+    def _read_steadily(self) -> None:
+        """The history never shrinks, and its open versions are always the table's rows."""
+        most = 0
+        while not self._closed.wait(_LOOK_SECONDS):
+            for versions, *rows in self._query(_LOOK):
+                if versions < most or len(set(rows)) > 1:
+                    self.bad_looks.append(f"{versions} versions after {most}, and rows {rows}")
+                most = versions
+
+    def _accept(self, message_id: str, body: Any) -> int:
         """Return the status. Half of the failures come after the batch was taken."""
         luck = random.random()
-        if luck >= self.failure_rate / 2:
+        if luck >= self.failure_rate / 2 and body["type"] != "row.batch":
+            about = str([body["data"].get(name) for name in ("code", "group", "since")])
+            self.announced.append((message_id, body["type"], about))
+        elif luck >= self.failure_rate / 2:
             self.received += [event["data"]["id"] for event in body["data"]]
-            self._latest = seconds(body["timestamp"])
+            self._latest = max(self._latest, seconds(body["timestamp"]))
         return 204 if luck >= self.failure_rate else 503
 
     def _query(self, sql: str) -> list[Any]:

@@ -4,6 +4,7 @@ import json
 import random
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
@@ -40,9 +41,15 @@ ignore = ["read"]
 
 
 class Source:
-    """Values come from a small range, so rows often return to what they were."""
+    """Values come from a small range, so rows often return to what they were.
 
-    def __init__(self, seed: int) -> None:
+    Rows change only between polls, so that a poll's second read equals its first. `current_poll`
+    names the poll that is under way, or gives [] if that cannot be known.
+    """
+
+    def __init__(self, seed: int, current_poll: Callable[[], object]) -> None:
+        self._current_poll = current_poll
+        self._last_poll: object = None
         self.reads: list[Read] = []
         self._random = random.Random(seed)
         self._values = {f"k{number}": 0 for number in range(_KEYS)}
@@ -87,7 +94,8 @@ class Source:
 
     def _begin_read(self) -> int:
         with self._lock:
-            if self._random.random() < 0.85:
+            last, self._last_poll = self._last_poll, self._current_poll()
+            if last and self._last_poll not in (last, []) and self._random.random() < 0.85:
                 self._change()
             number = len(self.reads)
             rows = {

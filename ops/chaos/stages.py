@@ -1,12 +1,13 @@
 """The processes of one run, and waiting for what they should bring about."""
 
 import os
+import random
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -81,9 +82,10 @@ def _copy(pipe: IO[str], sink: Callable[[str], None]) -> None:
 
 
 class Run:
-    """One feed under steady polls, with a subscriber, a SQL sink and a webhook."""
+    """One feed under steady polls, with a subscriber and every type of sink."""
 
     partitions = 1
+    more_sinks = ""
     poller: Stage
     query: Query
 
@@ -91,10 +93,11 @@ class Run:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.settings = settings
-        self.source = Source(seed)
+        self.source = Source(seed, lambda: self.query("SELECT poll_id FROM scopes"))
         self.feed_file = folder / "feed.toml"
         self.targets = SinkTargets(folder)
-        self.feed_file.write_text(self.source.feed_file(FEED, delivery) + self.targets.tables)
+        sinks = self.targets.tables + self.more_sinks
+        self.feed_file.write_text(self.source.feed_file(FEED, delivery) + sinks)
         self.stages: list[Stage] = []
         self.subscriber = self.stage("subscriber", "ops.chaos.subscriber", FEED)
 
@@ -127,6 +130,24 @@ class Run:
         self.wait("a new poll to reach the ledger", lambda: self._ledger_is_past(now))
         self.wait("a new poll to reach the subscriber", lambda: self._subscriber_is_past(now))
         self.wait("a new poll to reach the sinks", lambda: self.targets.are_past(now))
+
+    @contextmanager
+    def reloading(self, sinks: Stage, chance: random.Random) -> Iterator[float]:
+        """Have the targets that must be whole loaded again, and kill the sinks meanwhile."""
+        moves = self.targets.moves()
+        for name in ["files", *(["rows"] if self.more_sinks else []), "table"]:
+            flags = "--sink", name, "--from", "start"
+            replay = Stage(
+                sinks.log, ["streams", "replay", str(self.feed_file), *flags], self.settings
+            )
+            replay.start()
+            self.wait("the replay", lambda replay=replay: replay.has_exited)
+        time.sleep(chance.uniform(0, 0.5))
+        struck_at = time.monotonic()
+        sinks.kill()
+        sinks.start()
+        self.wait("the tables to be loaded again", lambda: self.targets.moves() > moves)
+        yield struck_at
 
     def given(self) -> list[list[tuple[int, int, str]]]:
         return [

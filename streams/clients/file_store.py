@@ -97,7 +97,7 @@ class _Disk:
         _sync(Path(old))
         os.replace(old, new)
         for folder in Path(new).parents[:2]:  # the file's own folder may be new too
-            with suppress(PermissionError):
+            with suppress(PermissionError):  # a folder may let us through, and not list
                 _sync(folder)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -35,8 +34,6 @@ class Request:
     """If so, `start` is in whichever epoch is the latest, and is no consent to that epoch."""
     epoch: int | None = None
     follow: bool = True
-    commits: bool = True
-    """Without it, the group moves only through `Reader.commit_in`."""
     pauses: bool = False
     """Yield an empty run whenever there is nothing to read, so that the caller is never held."""
     hasty: bool = False
@@ -46,7 +43,10 @@ class Request:
 
 
 class Reader(ABC):
-    """Each delta once, in order. A run counts as finished when the next is asked for."""
+    """Each delta once, in order. A run counts as finished when the next is asked for.
+
+    The caller may cut a run short, in place. The rest then comes in the next one.
+    """
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -109,10 +109,6 @@ class Reader(ABC):
             yield run
         self.finished[partition] = replace(position, snapshot=None)
 
-    def commit_in(self, transaction: Any, last: DeltaRecord) -> None:
-        """Make the group's move past `last` part of a Kafka producer's transaction."""
-        raise SettingsError("this needs a broker: set STREAMS_KAFKA")
-
     def _hand_out(
         self, session: Iterator[list[DeltaRecord]], size: int
     ) -> Generator[list[DeltaRecord], None, bool]:
@@ -120,8 +116,10 @@ class Reader(ABC):
         committed_at = time.monotonic()
         for deltas in session:
             self._backoff.end()
-            for at in range(0, len(deltas), size):
+            at = 0
+            while at < len(deltas):
                 yield (run := self._outward(deltas[at : at + size]))
+                at += len(run)
                 self.finish(run[-1])
                 if self.request.stop.is_set():
                     return True

@@ -49,6 +49,10 @@ def test_embedded_faults_and_an_oracle_that_can_fail(tmp_path):
         (oracle.UNHOOKED, {"webhook": [found for found in sound.webhook if found != edit.id]}),
         (oracle.UNMIRRORED, {"table": sound.table | {edit.key: 99}}),
         (oracle.UNMIRRORED, {"history": [*sound.history, sound.history[0]]}),
+        (oracle.NOT_ONCE, {"filed": sound.filed[1:]}),
+        (oracle.NOT_ONCE, {"relayed": [*sound.filed, edit.id]}),
+        (oracle.UNCOMPACTED, {"compacted": sound.table | {edit.key: 99}}),
+        (oracle.MISTOLD, {"announced": [(name, "finding.opened", "x") for name in "ab"]}),
     ]
     for flaw, changes in forgeries:
         assert oracle.judge(replace(sound, **changes)).flaws[flaw], (flaw, list(changes))

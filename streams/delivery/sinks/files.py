@@ -21,6 +21,8 @@ from streams.store.ledger import lineage, timeline
 from streams.store.ledger.epochs import Epoch
 
 _ID_CHARS = 12
+_DISTINCT = ("key", "seq", "id", "before", "after", "fingerprint", "previous_fingerprint")
+_encode = msgspec.json.Encoder().encode
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -61,7 +63,8 @@ class FilesSink(Sink):
         if folder not in self._listings:
             self._listings = {folder: self._files.names(folder)}
         spans = list(self._spans(folder, prefix, first, deltas[-1].seq))
-        for written, run in groupby(deltas, lambda delta: any(delta.seq in span for span in spans)):
+        runs = groupby(deltas, lambda delta: any(delta.seq in span for span in spans))
+        for written, run in runs if spans else [(False, iter(deltas))]:
             if not written:
                 missing = list(run)
                 seqs = f"{missing[0].seq:012}-{missing[-1].seq:012}"
@@ -109,12 +112,11 @@ def _parquet(deltas: list[DeltaRecord]) -> bytes:
     import pyarrow as arrow
     import pyarrow.parquet
 
-    columns = {}
-    for name in DeltaRecord.__struct_fields__:
-        values = [getattr(delta, name) for delta in deltas]
+    columns, fields = {}, zip(*map(msgspec.structs.astuple, deltas), strict=True)
+    for name, values in zip(DeltaRecord.__struct_fields__, fields, strict=True):
         kind = arrow.string()
         if name in ("key", "document"):
-            values = [value and msgspec.json.encode(value).decode() for value in values]
+            values = tuple([value and _encode(value) for value in values])
         elif name in ("epoch", "version", "partition", "seq", "source_offset"):
             kind = arrow.int64()
         elif name == "changed_fields":
@@ -123,5 +125,8 @@ def _parquet(deltas: list[DeltaRecord]) -> bytes:
     columns["erased"] = arrow.array([delta.erased for delta in deltas], arrow.bool_())
     columns["polled_at"] = columns["polled_at"].cast(arrow.timestamp("us", "UTC"))
     buffer = io.BytesIO()
-    pyarrow.parquet.write_table(arrow.table(columns), buffer, compression="zstd")
+    repeating = [name for name in columns if name not in _DISTINCT]
+    pyarrow.parquet.write_table(
+        arrow.table(columns), buffer, compression="zstd", use_dictionary=repeating
+    )
     return buffer.getvalue()

@@ -25,6 +25,8 @@ from streams.store.tables.positions import check_group
 
 Item = TypeVar("Item")
 _TURN_SECONDS = 1
+_MOMENT_SECONDS = 0.01
+_SINGLY_RUN_DELTAS = 128
 
 
 def in_turns(readers: Sequence[Reader], size: int) -> Runs:
@@ -70,13 +72,17 @@ class Subscription:
         self._readers = {reader.request.feed: reader for reader in readers}
         self._only = only
         self._last: DeltaRecord | None = None
+        self._committed: DeltaRecord | None = None
         # Weak, so that leaving a plain `for` loop ends the reading at once.
-        self._loop: weakref.ref[Generator[list[Delta], None, None]] | None = None
+        self._loop: weakref.ref[Generator[Any, None, None]] | None = None
         self._closing_async: list[AsyncGenerator[Any, None]] | None = None
         """Within `async with`, the loops to close. Left to asyncio, that is done a moment later."""
 
     def __iter__(self) -> Iterator[Delta]:
-        return (delta for (delta,) in self.batches(1))
+        self.close()
+        loop = self._singly()
+        self._loop = weakref.ref(loop)
+        return loop
 
     def __aiter__(self) -> AsyncIterator[Delta]:
         return self._begin_async(1, singly=True)
@@ -116,6 +122,7 @@ class Subscription:
 
     def commit(self) -> None:
         """Count all that you were given as finished, without asking for more."""
+        self._committed = self._last
         for feed, reader in self._readers.items():
             if self._last and self._last.feed == feed:
                 reader.finish(self._last)
@@ -151,6 +158,31 @@ class Subscription:
             for run in runs:
                 if deltas := self._hand_out(run):
                     yield deltas
+
+    def _singly(self) -> Generator[Delta, None, None]:
+        """Take runs, and cut one short after a moment, so that the reader does its checks."""
+        passes, now = self._only.passes if self._only.is_set else None, time.monotonic
+        with closing(in_turns(list(self._readers.values()), _SINGLY_RUN_DELTAS)) as runs:
+            for run in runs:
+                if not run:
+                    self._last = None
+                    continue
+                reader, stale_at, done = self._readers[run[0].feed], now() + _MOMENT_SECONDS, 0
+                is_stopped = reader.request.stop.is_set
+                try:
+                    for delta in run:
+                        if passes is None or passes(delta):
+                            self._last = delta
+                            yield public(delta)
+                        done += 1
+                        if now() > stale_at or is_stopped():
+                            break
+                finally:
+                    done += done < len(run) and run[done] is self._committed
+                    del run[done:]
+                    if run:
+                        reader.finish(run[-1])
+                self._last = run[-1]
 
     def _begin_async(self, size: int, *, singly: bool) -> AsyncGenerator[Any, None]:
         self.close()

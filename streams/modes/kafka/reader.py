@@ -3,7 +3,6 @@
 import time
 from contextlib import closing, suppress
 from itertools import pairwise, takewhile
-from typing import Any
 
 from streams.clients.kafka.consumer import CommittedOffset, Member, Receiver, Slot
 from streams.clients.kafka.topics import NO_ID, Topic, may_be_same, topic_name
@@ -102,19 +101,11 @@ class TopicReader(Reader):
         self._copy.save(
             {slot.partition: self.finished[slot.partition] for slot in self._partitions}
         )
-        if not self.request.commits:
-            return
         now = {
             slot: self._position(slot, self.finished[slot.partition]) for slot in self._partitions
         }
         self._member.commit({s: at for s, at in now.items() if at != self._committed.get(s)})
         self._committed = now
-
-    def commit_in(self, transaction: Any, last: DeltaRecord) -> None:
-        assert self._member is not None
-        partition, position = self.position_after(last)
-        slot = Slot(self._name, partition)
-        self._member.commit_in(transaction, slot, self._position(slot, position))
 
     def _partition_now(self, delta: DeltaRecord) -> int:
         return lineage.partition_in(self._backfill.line[-1], delta)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 from streams.core.errors import SettingsError
@@ -85,8 +86,8 @@ class RowMaker:
             if field in layout.key:
                 kind, cells = self._key_cells(layout, field, kind, hints.get(field), deltas, parsed)
             else:
-                cells = [row.get(field) for row in parsed]
-                kind, cells = self._cells(field, kind, hints.get(field), cells)
+                given = list(map(dict.get, parsed, repeat(field)))
+                kind, cells = self._cells(field, kind, hints.get(field), given)
             values.append(cells)
             if column is None or column.type != kind:
                 is_guess = field not in (*self._declared, *hints, *layout.key)

@@ -38,7 +38,7 @@ _DIALECTS = {
 
 
 class SqlSink(Sink):
-    batch_deltas = 10_000
+    batch_deltas = 25_000
     _epochs: list[int]
     """Those in which a key names the same row as in the one that is being delivered."""
     _reload: Reload

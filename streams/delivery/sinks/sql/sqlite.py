@@ -11,6 +11,7 @@ from streams.delivery.sinks.sql.dialect import Dialect
 from streams.feed.sink_settings import ColumnType
 
 _BUSY_SECONDS = 5
+_CACHE_KIB = 32_768
 
 
 class Target(Dialect):
@@ -28,6 +29,7 @@ class Target(Dialect):
 
     def __init__(self, path: Path) -> None:
         self.connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
+        self.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
 
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, sqlite3.DataError | sqlite3.IntegrityError)

@@ -15,6 +15,8 @@ from streams.core.rows.policy import Policy
 from streams.delivery.sinks.sql.dialect import Dialect
 from streams.feed.sink_settings import ColumnType
 
+_SHORT_CHARS = 18
+"""A decimal that is no longer than this fits every database."""
 _NULL = type(None)
 _BY_VALUES: list[tuple[set[type], tuple[ColumnType, ...]]] = [
     ({int, Decimal}, ("integer", "decimal", "float")),
@@ -66,6 +68,10 @@ class Converter:
             return values
         if kind == "integer" and kinds == {int} and -(2**63) <= min(values) <= max(values) < 2**63:
             return values
+        if kind == "decimal" and kinds <= {int, Decimal}:
+            numbers = list(map(str, values))
+            if max(map(len, numbers), default=0) <= _SHORT_CHARS and "E" not in "".join(numbers):
+                return list(map(self._dialect.decimal, numbers))
         if kind == "boolean" and kinds <= {bool, _NULL}:
             return values
         read = self._rounded if rounding and kind == "float" else self._readers[kind]
@@ -121,7 +127,7 @@ class Converter:
     def _decimal(self, value: Any) -> Any:
         number = self._number(value)
         text = str(number)
-        if len(text) > 18 or "E" in text:
+        if len(text) > _SHORT_CHARS or "E" in text:
             whole, fraction = self._dialect.decimal_digits
             _, digits, exponent = number.as_tuple()
             zeros = len(digits) - len("".join(map(str, digits)).rstrip("0"))
@@ -162,6 +168,8 @@ class Converter:
 
 def is_plainly(kind: ColumnType, values: Sequence[Any]) -> bool:
     """Whether values fit a type that was only guessed. "007" may not become 7, nor 1 true."""
+    if kind not in ("integer", "decimal", "float", "boolean"):
+        return True
     kinds = set(map(type, values)) - {_NULL}
     if kind in ("integer", "decimal", "float") and str in kinds:
         return all(_PLAIN_NUMBER.fullmatch(value) for value in values if type(value) is str)
