@@ -24,12 +24,9 @@ _STOP_SECONDS = 3
 
 
 @contextmanager
-def serving(
-    folder: FeedFolder, mode: Mode, host: str, port: int, access: Access | None = None
-) -> Iterator[str]:
+def serving(folder: FeedFolder, mode: Mode, host: str, port: int, access: Access) -> Iterator[str]:
     """Serve until the block ends, and give the address to open. Port 0 is any free one."""
     feeds = Feeds(folder, mode)
-    access = access or Access.from_environment(host)
     config = uvicorn.Config(
         build(feeds, access),
         http="h11",

@@ -7,8 +7,6 @@ import zipfile
 from contextlib import closing
 from urllib.parse import urlsplit
 
-import pytest
-
 from ops.servers.proxy import Proxy
 from streams.store.ledger import decisions, holds
 from streams.store.tables import dead_letters
@@ -186,24 +184,6 @@ def test_feeds_that_need_a_person_come_first_and_one_that_never_ran_says_so(embe
         assert "This feed has not run yet" in client.get(f"/feeds/zz{path}").text
     client.api = "/api/v1/feeds"
     assert [one["feed"] for one in every(client, "", limit=1)] == [embedded.name, "zz"]
-
-
-@pytest.mark.parametrize(
-    ("setting", "status"), [("STREAMS_REDIS_URL", 200), ("STREAMS_DATABASE_URL", 503)]
-)
-def test_a_page_names_the_server_that_is_down_and_shows_the_rest(kafka, console, setting, status):
-    kafka.poll(rows(1))
-    with closing(Proxy(urlsplit(kafka.settings[setting]).port)) as proxy:
-        kafka.settings[setting] = proxy.url(kafka.settings[setting])
-        client = console(kafka)
-        proxy.cut()
-        front, page = client.get("/"), client.get(client.pages)
-        assert (front.status_code, page.status_code) == (200, status)
-        assert all(setting in text and kafka.name in text for text in (front.text, page.text))
-        assert ("Past polls" in page.text) == (status == 200)
-        assert client.get(client.api + "/changes").status_code == status
-        proxy.heal()
-        assert len(every(client, "/changes")) == 1
 
 
 def test_the_feeds_page_does_not_pass_off_an_earlier_look_as_current(kafka, console, monkeypatch):

@@ -187,7 +187,13 @@ def test_a_paused_feed_whose_source_fails_says_both_and_each_pause_ends_alone(em
     page = submit(client, page, "Pause polling", scope="z", reason="a slip")
     assert all(text in page.text for text in ("has no scope", 'value="a slip"', 'value="z"'))
     page = submit(client, page, "Pause polling", reason="migration")
-    for text in ("Paused, and failing", "Source 1 failing", "1 failed", "no file", "migration"):
+    for text in (
+        "Paused, and failing",
+        "Source 1 failing",
+        "Failed: 1 poll",
+        "no file",
+        "migration",
+    ):
         assert text in words(page)
     assert all(text in words(client.get("/")) for text in ("and failing", "Scope b was paused"))
     after = submit(client, page, "Resume")

@@ -16,6 +16,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from streams.cli.commands.stages import open_console
 from streams.cli.context import FeedOrName, FeedsOrNames, for_each_feed, open_folder
 from streams.cli.exits import DONE, LOOK, reload_on_signal, stop_on_signal
 from streams.cli.options import (
@@ -336,13 +337,12 @@ def console_command(
 ) -> None:
     """Serve the console: pages that show what changed, and an HTTP API.
 
+    Without STREAMS_CONSOLE_TOKENS, it makes a token and prints an address that signs in.
+
     Example: streams console feed.toml --port 8470
     """
-    from streams.web.server import serving
-
     mode, stop = choose_mode(), stop_on_signal()
     folder = open_folder(feeds, mode)
     require_a_feed(folder, mode)
-    with serving(folder, mode, host, port) as address:
-        say("The console is at ", (address, "bold"))
+    with open_console(folder, mode, host, port):
         stop.wait()
