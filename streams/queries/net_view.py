@@ -12,7 +12,7 @@ from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.rows.policy import CompiledPolicy
 from streams.queries.changes import FieldCount, ranked
 from streams.queries.net_changes import KeySpan, NetChange, key_spans, net_of
-from streams.queries.page import check_limit, read_cursor, write_cursor
+from streams.queries.page import check_limit, read_cursor, typed_time, write_cursor
 from streams.store.db.database import Database
 from streams.store.ledger import poll_times
 from streams.store.ledger.epochs import Epoch
@@ -102,6 +102,7 @@ class NetViews:
         since, until, first, stamp = only.since or "", only.until or "", 0, None
         if cursor is not None:
             since, until, first, stamp = read_cursor("net", cursor, tuple[str, str, int, int])
+            since, until = typed_time(since), typed_time(until)
         only, first = msgspec.structs.replace(only, since=since, until=until), max(first, 0)
         runs = poll_times.runs_between(database, epoch, since, until)
         if stamp not in (None, runs):

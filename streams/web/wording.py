@@ -22,6 +22,8 @@ _REVIEWED = (
 )
 _STALE_SECONDS = 30
 _OUTLIER_TIMES = 20
+_NEED_CHOICES = ("replay", "subscriber remove", "quarantine dismiss")
+"""Commands that messages name, and that a feed's file alone does not make whole."""
 _BARE_COMMAND = re.compile(r"streams ([a-z][a-z-]*(?: [a-z][a-z-]*)?)(?: FEED)?( --.*)?")
 
 
@@ -114,7 +116,11 @@ def source_type(feed: Feed) -> str:
 def runnable(code: str, feed: Feed | None) -> str:
     """Add the feed's file to a command that a message names without it."""
     match = _BARE_COMMAND.fullmatch(code)
-    return command(match[1], feed) + (match[2] or "") if match and feed else code
+    if not (match and feed) or match[2] == " --help":
+        return code
+    if match[1] in _NEED_CHOICES:
+        return f"streams {match[1]} --help"
+    return command(match[1], feed) + (match[2] or "")
 
 
 def clock(at: str | float) -> str:
