@@ -46,6 +46,7 @@ class Poll:
     counts: Counter[str] = field(default_factory=Counter)
     first_rows: dict[Key, tuple[bool, bytes]] = field(default_factory=dict)
     """Whether each key's first row was admitted, and its content."""
+    erased: set[Key] = field(default_factory=set)
     rows: int = 0
     damaged: bool = False
     outcome: str | None = None
@@ -112,6 +113,7 @@ class Model:
     def _begin(self, begin: dict[str, Any], offset: int, time: int) -> None:
         for poll in self.polls.values():
             if poll.outcome is None:
+                poll.erased.update(tuple(json.loads(key)) for key in begin.get("erase", ()))
                 if poll.begin["scope"] == begin["scope"] and not poll.begin["cursor"]:
                     poll.outcome = "superseded"
                 elif time > poll.deadline:
@@ -170,7 +172,7 @@ class Model:
         else:
             if not poll.begin["cursor"]:
                 poll.first_rows[key] = admitted, row["content"]
-            if row["kind"] == "held":
+            if row["kind"] == "held" or key in poll.erased:
                 poll.counts["held"] += 1
             elif row["kind"] == "invalid":
                 self._set_aside(poll, "quarantined", at)

@@ -2,6 +2,7 @@
 
 import shutil
 import stat
+from unittest.mock import patch
 
 import pytest
 from admin.test_erase import MIRROR, NEVER, SECRET, erase, on_disk, people, read
@@ -11,6 +12,9 @@ from harness import counts
 import streams
 from streams.admin.erase import lift
 from streams.core.protocol.erasure import Exclusion
+from streams.runtime.pipeline import open_poller
+from streams.stages.poller.kept_out import KeptOut
+from streams.stages.poller.poll import PollOptions
 from streams.store.tables import quarantine
 
 
@@ -129,3 +133,26 @@ def test_reprocessing_leaves_out_a_keyless_row_from_before_a_key_was_let_in(kafk
     kafka.poll([{"id": 1}, people()[1]])
     [done] = kafka.results("reprocess", "--dry-run")
     assert (done["new"], done["quarantined"]) == (2, 0)
+
+
+@pytest.mark.parametrize("stalls", ["before its begin marker", "after it"])
+@pytest.mark.parametrize("tables", ["", '[cursor]\norder = "at"'], ids=["snapshot", "cursor"])
+def test_a_poll_that_stalls_over_an_erasure_gives_no_delta_for_the_key(kafka, tables, stalls):
+    def read_then_stall(kept_out):
+        read_erased(kept_out)
+        if turns and turns.pop(0):
+            erase(kafka)
+
+    read_erased, turns = KeptOut.read_erased, [stalls != "after it", stalls == "after it"]
+    kafka.configure(f"{tables}\n[topics]\npartitions = 1")
+    kafka.poll(people())
+    kafka.write(people(2))
+    with (
+        open_poller(kafka.feed, kafka.mode, NEVER) as poller,
+        patch.object(KeptOut, "read_erased", read_then_stall),
+    ):
+        poller.poll("", PollOptions())  # as one that has lost its lease
+    kafka.poll()
+    assert [delta.op for delta in kafka.ledger() if delta.key == {"id": "1"}] == ["new", "deleted"]
+    with kafka.database() as database:
+        assert not list(quarantine.subjects(database, kafka.epoch()))

@@ -1,5 +1,7 @@
 """Redis, topics or the ledger lose what they held."""
 
+from functools import partial
+
 import psycopg
 import pytest
 from faults.scenes import (
@@ -14,6 +16,7 @@ from faults.scenes import (
     publish,
     rows,
 )
+from faults.test_secured import grant_on_postgres, log_in_as
 from harness import counts, eventually, json_lines
 
 from streams.store.ledger import findings
@@ -105,10 +108,7 @@ def test_a_full_redis_is_waited_for(kafka, own_redis):
 
 
 def test_a_ledger_restored_from_before_an_erasure_keeps_the_key_out(kafka, own_postgres):
-    def run(*statements):
-        with psycopg.connect(own_postgres.url, dbname="postgres", autocommit=True) as connection:
-            for statement in statements:
-                connection.execute(statement)
+    run = partial(on_server, own_postgres)
 
     def unfinished():
         with kafka.database() as database:
@@ -129,11 +129,46 @@ def test_a_ledger_restored_from_before_an_erasure_keeps_the_key_out(kafka, own_p
     assert kafka.results("ledger verify")[0]["erased"] == 2
 
 
+def on_server(postgres, *statements):
+    with psycopg.connect(postgres.url, dbname="postgres", autocommit=True) as connection:
+        for statement in statements:
+            connection.execute(statement)
+
+
+@pytest.mark.parametrize("backup_is_before", [True, False])
+def test_after_a_restore_a_writer_with_least_privileges_keeps_an_erasure(
+    kafka, own_postgres, backup_is_before
+):
+    back_up = partial(on_server, own_postgres, "CREATE DATABASE backup TEMPLATE streams")
+    twice, cut = {"id": 1, "name": "zebra too"}, '{"id": 1, "name": "zebra'
+    kafka.poll([{"id": 1, "name": "zebra"}, {"id": 2}, twice, cut])
+    grant_on_postgres(own_postgres)
+    if backup_is_before:
+        back_up()
+    kafka.poll([{"id": 1, "name": "zebra two"}, {"id": 2}, twice, cut])
+    kafka.call("ledger erase", 1)
+    if not backup_is_before:
+        back_up()
+    kafka.poll([{"id": 2}, {"id": 3}, "unreadable"])
+    on_server(
+        own_postgres,
+        "DROP DATABASE streams WITH (FORCE)",
+        "ALTER DATABASE backup RENAME TO streams",
+    )
+    log_in_as(kafka, own_postgres, "ledger_writer")
+    writer = kafka.start("ledger write")
+    log_in_as(kafka, own_postgres, "reader")
+    eventually(lambda: len(kafka.ledger()) == 5)
+    eventually(lambda: "unreadable" in kafka.call("quarantine list", status=None).stdout)
+    assert writer.stop() == 0
+    for words in ("quarantine list", "export", "ledger export"):
+        assert "zebra" not in kafka.call(words, status=None).stdout
+    assert "zebra" not in kafka.call("ledger history", 1, "--json").stdout
+    assert kafka.results("ledger verify")[0]["ok"]
+
+
 def test_a_ledger_restored_from_an_old_backup_is_filled_again(kafka, own_postgres):
-    def run(*statements):
-        with psycopg.connect(own_postgres.url, dbname="postgres", autocommit=True) as connection:
-            for statement in statements:
-                connection.execute(statement)
+    run = partial(on_server, own_postgres)
 
     def restore():
         run(

@@ -38,6 +38,7 @@ MIGRATIONS = {  # PostgreSQL's and SQLite's. A ledger records only how many it h
     "012_blocks.sql": ["48e28e18aef0", "e6b63959a3f4"],
     "013_poll_times.sql": ["42282e87a99a", "f87258feb2c5"],
     "014_positions.sql": ["02ae4762f90f", "834e112b61a6"],
+    "015_blank_on_arrival.sql": ["8bdafb183889", "4753c0246889"],
 }
 # Those without a `format` are only in the ledger, whose version is its number of migrations.
 RECORDS = {

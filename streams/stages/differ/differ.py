@@ -131,6 +131,8 @@ class Differ:
 
     def _open_poll(self, marker: Marker) -> None:
         if begin := opened_by(marker, self._open):
+            for earlier in self._open.values():  # of that scope, only cursor polls are still open
+                earlier.erased.update(begin.erase)
             tally = self.checkpoint.tallies.get(begin.poll_id, Tally())
             self._open[begin.poll_id] = OpenPoll(
                 begin, marker, self._place, self._dict_keys_max, tally

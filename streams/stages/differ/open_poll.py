@@ -118,6 +118,8 @@ class OpenPoll(PollLife):
         self.is_first = False
         """Whether the scope had no entry but for those of the keys in `digests`."""
         self.approved: set[bytes] = set()
+        self.erased: set[bytes] = set()
+        """The keys that were erased since it began, which its poller may not know of."""
         self.set_aside: dict[bytes, bytes] = {}
         """The hash of each key's first row, where that row was not admitted."""
         self.counts = Counts(new=earlier.new, changed=earlier.changed, deleted=earlier.deleted)

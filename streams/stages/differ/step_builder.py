@@ -161,6 +161,9 @@ class StepBuilder:
         compared = dict(zip(sound, zip(entries, changes, strict=True), strict=True))
         admitted: dict[int, list[str]] = {}
         for index in indexes:
+            if block.keys[index] in poll.erased:
+                poll.counts.held += 1
+                continue
             if index not in compared:
                 self._set_aside(block, index)
                 continue

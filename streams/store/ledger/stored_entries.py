@@ -71,6 +71,8 @@ def insert(database: Database, batches: Sequence[DeltaBatch], links: Sequence[by
         seqs = column("before_seqs")
         if list(map(bool, seqs)) != list(map(bool, before["before_sha256"].values)):
             seqs = _before_seqs(database, batches)
+        # A blank entry points nowhere: after a restore, an earlier one may still have the row.
+        seqs = [row and seq for row, seq in zip(before["before"].values, seqs, strict=True)]
         columns["before_seq"] = Column("int8", seqs)
         for name, (kind, values) in before.items():
             own = [None if seq else value for seq, value in zip(seqs, values, strict=True)]

@@ -1,0 +1,2 @@
+-- Only PostgreSQL has roles.
+SELECT 1;
