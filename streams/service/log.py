@@ -9,13 +9,14 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, MutableMapping
-from functools import cache
+from datetime import UTC, datetime
 from pathlib import PurePath
 from typing import Any
 
 import orjson
 
 from streams.core.errors import StreamsError
+from streams.core.rows.instants import time_text
 from streams.service.progress import progress
 
 hushed: set[str] = set()
@@ -70,24 +71,12 @@ class _StandardError:
     warning = error = info
 
 
-@cache
-def structured() -> Any:
-    """Import structlog at the first event, since that is slow and many commands have none."""
-    import structlog
-
-    return structlog.wrap_logger(
-        _StandardError(),
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
-            _render,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger("info"),
-    )
-
-
 def _to_standard_error(level: int, event: str, /, **fields: Any) -> None:
-    structured().log(level, event, **fields)
+    stamp = {
+        "level": logging.getLevelName(level).lower(),
+        "timestamp": time_text(datetime.now(UTC)),
+    }
+    _StandardError().info(_render(None, "", fields | {"event": event} | stamp))
 
 
 class Log:
@@ -104,6 +93,14 @@ class Log:
         # Or its remarks on a lost connection, which we report ourselves, would be no JSON lines.
         logging.getLogger("psycopg").addHandler(logging.NullHandler())
         self._write = _to_standard_error
+
+    def hand_to_structlog(self) -> None:
+        """Log a service through structlog. Importing it takes a fifth of a small poll's time."""
+        import structlog
+
+        steps = structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), _render
+        bound = structlog.make_filtering_bound_logger("info")
+        self._write = structlog.wrap_logger(_StandardError(), steps, bound).log
 
     def info(self, event: str, /, **fields: Any) -> None:
         self._log(logging.INFO, event, fields)

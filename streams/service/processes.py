@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
 from streams.service.deadline import Deadline, in_thread
-from streams.service.log import hushed, log, structured
+from streams.service.log import hushed, log
 
 STOP_SECONDS = 20
 _START_SECONDS = 60
@@ -50,7 +50,6 @@ def spare_process() -> Iterator[None]:
         yield
         return
     ours, theirs = socket.socketpair()
-    structured()  # once, and not in each child
     sys.stdout.flush()
     gc.freeze()  # or a collection would copy every page that the processes share
     if not (spare := os.fork()):

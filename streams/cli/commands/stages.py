@@ -93,6 +93,7 @@ def serve_stages(
 ) -> None:
     from streams.admin.auditor import AUDIT_SERVICES
 
+    log.hand_to_structlog()
     chosen = {kind: (SERVICES | AUDIT_SERVICES)[kind] for kind in kinds}
     given = FeedFolder(paths), chosen, choose_mode(), options or PollOptions(), stop_on_signal()
     run = partial(serve, *given, reload=reload_on_signal(), rebuild=rebuild)
