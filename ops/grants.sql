@@ -40,7 +40,8 @@ GRANT SELECT (feed, epoch, partition, seq, scope, key, op) ON streams.entries TO
 GRANT DELETE ON streams.scopes TO streams_poller;
 
 -- To rebuild its state where retention has removed deltas or reports.
-GRANT SELECT ON streams.entries, streams.stored_entries, streams.polls TO streams_differ;
+GRANT SELECT ON streams.entries, streams.stored_entries, streams.entry_runs, streams.polls
+    TO streams_differ;
 
 GRANT SELECT ON streams.entries TO streams_ledger_writer;
 GRANT SELECT, INSERT ON streams.stored_entries, streams.entry_runs, streams.entry_blocks

@@ -27,6 +27,7 @@ stage_process.LARGE_ROWS = 10
 processes.os.sched_getaffinity = lambda _: {0, 1}
 main()
 """
+pytestmark = pytest.mark.slow
 ROWS = [{"id": number} for number in range(10)]
 
 
