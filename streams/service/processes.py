@@ -5,6 +5,7 @@ So a command that may need children forks a spare process first. The spare only 
 again for each child. Without one, a child is a new interpreter.
 """
 
+import atexit
 import gc
 import os
 import signal
@@ -41,6 +42,8 @@ def tune() -> None:
     gc.set_threshold(100_000)
     # A thread that writes to a database needs the GIL only briefly, and should get it at once.
     sys.setswitchinterval(0.0005)
+    # Or the interpreter would search every module for cycles as it ends, several times.
+    atexit.register(gc.freeze)
 
 
 @contextmanager
