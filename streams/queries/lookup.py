@@ -11,6 +11,7 @@ import msgspec
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter, with_parents
 from streams.core.rows.canonical import fields_of
+from streams.core.rows.paths import EACH
 from streams.queries.changes import changes
 from streams.queries.columns import columns
 from streams.store.db.database import Database
@@ -78,7 +79,8 @@ def _stable_runs(parts: Iterable[str]) -> list[str]:
 
 def field_names(database: Database, epoch: Epoch) -> list[str]:
     """List the feed's columns but for its key. The latest rows stand in until a poll notes them."""
-    names = [one.field for one in columns(database, epoch) if one.type != "object"]
+    known = (one.field for one in columns(database, epoch) if one.type != "object")
+    names = [name for name in known if not name.endswith(f".{EACH}")]
     if not names:
         deltas = changes(database, epoch, limit=_ROWS_SAMPLED).items
         names = [path for one in deltas for path, _ in leaves(one.after or one.before or "{}")]
@@ -98,11 +100,13 @@ def leaves(row: str | msgspec.Raw, parent: str = "") -> Iterator[tuple[str, str]
 def check_fields(database: Database, epoch: Epoch, names: Iterable[str]) -> None:
     """Refuse a field that the feed does not have and that never changed: it would match nothing."""
     known = field_names(database, epoch)
-    for name in set(names) - {*with_parents(known), *epoch.key_fields}:
+    every = [*known, *epoch.key_fields, *(one.field for one in columns(database, epoch))]
+    for name in set(names).difference(with_parents(every)):
         only = DeltaFilter(ops=("changed",), fields=(name,))
         page = changes(database, epoch, only, limit=1)
         if not (page.items or page.next):
-            by_case = {field.casefold(): field for field in known}
+            by_case = {field.rpartition(".")[2].casefold(): field for field in known}
+            by_case |= {field.casefold(): field for field in known}
             near = get_close_matches(name.casefold(), by_case, n=1)
             advice = f"did you mean {by_case[near[0]]!r}?" if near else "see its columns"
             raise SettingsError(f"{epoch.feed} has no field {name!r}: {advice}")

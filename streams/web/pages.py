@@ -12,6 +12,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
+from streams.core.guard.columns import is_compared
 from streams.queries.changes import busiest_fields, changes
 from streams.queries.columns import column_events, columns
 from streams.queries.history import history
@@ -73,7 +74,8 @@ def _feed_page(
             context["earlier"] = answers.before_fresh_start(database, epoch)
             context |= {"key_fields": epoch.key_fields, "typed": row.typed(epoch.key_fields)}
             if page in ("net", "changes"):
-                context["field_names"] = field_names(database, epoch)
+                names = field_names(database, epoch)
+                context["field_names"] = [one for one in names if is_compared(one, feed.policy)]
             context |= read(opened)
     except NeverRun:
         context["trouble"] = {"code": code, "never_run": True}

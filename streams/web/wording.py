@@ -116,7 +116,7 @@ def source_type(feed: Feed) -> str:
 def runnable(code: str, feed: Feed | None) -> str:
     """Add the feed's file to a command that a message names without it."""
     match = _BARE_COMMAND.fullmatch(code)
-    if not (match and feed) or match[2] == " --help":
+    if not (match and feed) or match[2] == " --help" or match[1] == "ledger migrate":
         return code
     if match[1] in _NEED_CHOICES:
         return f"streams {match[1]} --help"

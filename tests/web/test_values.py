@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from streams.queries.field_changes import field_changes
 from streams.web.values import cells, edits, summary
-from streams.web.wording import chart_top
+from streams.web.wording import chart_top, runnable
 
 
 def shown(old, new):
@@ -96,6 +97,20 @@ def test_a_summary_begins_beside_the_key_and_leaves_out_what_is_ignored():
     feed = SimpleNamespace(key=("it.id",), policy=SimpleNamespace(ignore=("meta",)))
     row = NESTED.replace("{ }", "[]")
     assert summary(row, feed, 2) == ([("rate", "1.10"), ("type", "Feature")], 2)
+
+
+@pytest.mark.parametrize(
+    ("named", "whole"),
+    [
+        ("streams ledger verify", "streams ledger verify 'my feed.toml'"),
+        ("streams diff FEED --rebuild", "streams diff 'my feed.toml' --rebuild"),
+        ("streams replay", "streams replay --help"),
+        ("streams ledger migrate", "streams ledger migrate"),
+        ("max_fraction", "max_fraction"),
+    ],
+)
+def test_a_command_in_a_message_is_made_whole(named, whole):
+    assert runnable(named, SimpleNamespace(path=Path("my feed.toml"))) == whole
 
 
 def test_a_first_load_does_not_flatten_the_chart():
