@@ -42,6 +42,7 @@ class Column(msgspec.Struct, array_like=True):
     """Of the rows that had a value when it was last seen."""
     first_seen: str
     last_seen: str
+    """Empty if a person has approved the field, and no published poll has had it yet."""
     gone: bool = False
 
 
@@ -215,7 +216,8 @@ def remember(
     for path, types in now.types.items():
         share, usual, last = now.filled(path) / now.rows, now.usual_type(path), known.get(path)
         is_back = last is not None and last.gone and last.share > 0.5
-        if is_back or (last is None and (was_exact or types.total() > _NOTICEABLE * now.rows)):
+        is_new = last is None or not last.last_seen
+        if is_back or (is_new and (was_exact or types.total() > _NOTICEABLE * now.rows)):
             added.append(path)
         if last and (usual == EMPTY or not is_whole):
             usual = usual if last.type == EMPTY else last.type

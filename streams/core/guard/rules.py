@@ -120,8 +120,6 @@ def mass_change(facts: ChangeFacts) -> str | None:
     return storm.explain_held_back(start, changed, facts.policy, facts.tally.sample, facts.renames)
 
 
-ALWAYS_HOLD = (unhidden_field, mass_change)
-"""The rules that --allow-deletes does not overrule."""
 HOLD_BACK = (
     *(unhidden_field, older_version, lost_column, retyped_column),
     *(added_column, respelled_keys, mass_change),

@@ -179,12 +179,14 @@ class ScopeReviews:
         self._database = database
         self._epoch = epoch
         self._where = (epoch.feed, epoch.number, scope)
+        self._judged_with: dict[tuple[Kind, State], Review] = {}
 
     def has_approval(self) -> bool:
         return any(state == "approved" for _, state in self._read())
 
     def approved(self, kind: Kind) -> Approved | None:
-        if (review := self._read().get((kind, "approved"))) is None:
+        self._judged_with = self._read()
+        if (review := self._judged_with.get((kind, "approved"))) is None:
             return None
         marks = set(self._lines(review, _MARK_CHUNKS))
         return Approved(self._lines(review, _KEY_CHUNKS), marks, review.added_fields)
@@ -205,16 +207,22 @@ class ScopeReviews:
                 self._database.execute(sql, *self._where, review.id, number, chunk)
 
     def settle(self, **waiting: Review | None) -> None:
-        """End every approval, and record what waits after this poll of each kind that is named."""
+        """End the approvals, and record what waits after this poll of each kind that is named.
+
+        One that came while the poll was judged is left for the next, if its kind still waits.
+        """
         database, where = self._database, self._where
         if not (any(waiting.values()) or self._read()):
             return
         with locked(database, self._epoch):
             # What was shown stays, or an approval would cover whatever is withheld next.
-            sql = f"DELETE FROM reviews WHERE {_AT_SCOPE} AND state = "
-            database.execute(sql + "'approved'", *where)
-            for kind in waiting:
-                database.execute(sql + "'waiting' AND kind = ?", *where, kind)
+            sql = f"DELETE FROM reviews WHERE {_AT_SCOPE} AND kind = ? AND state = ?"
+            for (kind, state), review in self._read().items():
+                is_late = waiting.get(kind) and self._judged_with.get((kind, state)) != review
+                if (state == "waiting" and kind in waiting) or (
+                    state == "approved" and not is_late
+                ):
+                    database.execute(sql, *where, kind, state)
             put(database, self._epoch, "waiting", filter(None, waiting.values()))
             in_use = f"SELECT id FROM reviews WHERE {_AT_SCOPE}"
             sql = f"DELETE FROM review_keys WHERE {_AT_SCOPE} AND id NOT IN ({in_use})"

@@ -174,6 +174,7 @@ class Breaker:
         if self._holds_added and self._watch.has_history:
             added = (path for path in facts.new_fields if columns.is_compared(path, facts.policy))
             facts.columns.added = columns.outermost(added)
+        facts.unmatched, facts.new_fields = (), [*facts.new_fields, *self._watch.returned_fields]
         is_grave = bool(facts.limits or facts.versions or facts.columns.added)
         if not (is_grave or self._watch.awaited or self._has_respelled_keys(writer)):
             return None
@@ -234,7 +235,9 @@ class Breaker:
             respelled=sum(key not in rehearsal.covered for key in respelled),
             tally=rehearsal.uncovered,
         )
-        verdict = rules.first_verdict(rules.HOLD_BACK if self._guard else rules.ALWAYS_HOLD, facts)
+        verdict = rules.first_verdict(
+            rules.HOLD_BACK if self._guard else [rules.mass_change], facts
+        )
         if verdict is None:
             self.used_approval = rehearsal.uncovered is not rehearsal.whole
             return None

@@ -61,6 +61,12 @@ class ColumnWatch:
         return [path for path in paths if path not in marks and not path.endswith(".*")]
 
     @property
+    def returned_fields(self) -> list[str]:
+        """The fields that have values again, after a snapshot that had none."""
+        known = self._known.items()
+        return [p for p, one in known if (one.gone or not one.share) and self.profile.filled(p)]
+
+    @property
     def awaits_a_usual_column(self) -> bool:
         return any(self._known[path].share > 0.5 for path in self.awaited)
 
@@ -85,7 +91,7 @@ class ColumnWatch:
     def admit(self, fields: Iterable[str], at: str) -> None:
         """Take it that the scope has had these fields, since a person has approved them."""
         for path in fields:
-            self._known.setdefault(path, Column(EMPTY, 0, at, at))
+            self._known.setdefault(path, Column(EMPTY, 0, at, ""))
 
     def accept(self, at: str, *, is_whole: bool) -> ColumnChanges:
         """Remember the columns of a poll that was published, and say how they changed."""

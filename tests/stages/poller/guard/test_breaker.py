@@ -6,6 +6,7 @@ from harness import counts
 from streams.admin.approvals import approve
 from streams.core.errors import SettingsError
 from streams.monitor.watcher import Watcher
+from streams.stages.poller.guard.breaker import Breaker
 
 BREAKER = "[changes]\nmax_fraction = 0.5\n"
 
@@ -86,6 +87,21 @@ def test_an_approved_loss_of_a_column_or_of_a_spelling_goes_through(embedded):
         assert embedded.poll([{"id": f"{key}{n}"} for n in range(20)])["outcome"] == "held_back"
         release(embedded)
         assert counts(embedded.poll()) == expected
+
+
+def test_an_approval_that_comes_while_a_poll_is_judged_is_left_for_the_next(embedded, monkeypatch):
+    def approving(self, *given):
+        release(embedded)
+        return judge(self, *given)
+
+    embedded.configure(BREAKER)
+    embedded.poll(rows())
+    embedded.poll(rows(rate=1))
+    judge = Breaker.judge
+    with monkeypatch.context() as patch:
+        patch.setattr(Breaker, "judge", approving)
+        assert embedded.poll()["outcome"] == "held_back"
+    assert counts(embedded.poll()) == {"changed": 20}
 
 
 def test_an_approval_can_be_withdrawn(embedded):

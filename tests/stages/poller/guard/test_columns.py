@@ -112,6 +112,13 @@ def test_a_new_column_can_be_held_back_too(embedded):
     assert "`note` is new" in held_back(embedded.poll([*rows(2999), {"id": 2999, "note": "x"}]))
     embedded.call("breaker approve")
     assert embedded.poll()["changed"] == 1
+    assert events(embedded) == ["`note` was added"]
+
+
+def test_a_rename_back_to_an_earlier_name_is_told_as_one(embedded):
+    embedded.poll(rows(rate=int))
+    embedded.poll(rows(price=int), allow_deletes=True)
+    assert 'rename = { rate = "price" }' in held_back(embedded.poll(rows(rate=int)))
 
 
 def test_accepted_changes_are_on_record_and_each_field_has_its_history(project):
@@ -147,6 +154,7 @@ def test_a_scope_that_an_earlier_release_polled_is_judged_by_its_rows(project):
         for name in ("columns", "source"):
             database.execute(sql, f'"{name}"', f'"no {name}"', project.name)
     held_back(project.poll(rows()))
+    assert (project.poll(rows(rate=int))["unchanged"], events(project)) == (30, [])
 
 
 def test_check_shows_the_changes_and_says_that_they_would_be_held_back(embedded):
