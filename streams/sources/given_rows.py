@@ -12,7 +12,7 @@ from streams.core.errors import PollFailed, SettingsError, StreamsError, needing
 from streams.feed.file import Feed
 from streams.feed.source_settings import FileSource
 from streams.sources.formats.content import Allowance
-from streams.sources.formats.items import Items, ReadRequest, Source
+from streams.sources.formats.items import FileVersion, Items, ReadRequest, Source
 from streams.sources.formats.values import as_items
 
 
@@ -92,7 +92,12 @@ def _table_items(feed: Feed, table: Any, allowance: Allowance, paged: bool) -> I
         path = os.path.abspath(table)
         own = feed.source if isinstance(feed.source, FileSource) else FileSource(path=path)
         reader = FileReader(feed, msgspec.structs.replace(own, path=path))
-        return reader.read(replace(allowance.reading, validators={}, keeps_validators=False))
+        items = reader.read(replace(allowance.reading, validators={}, keeps_validators=False))
+        # The caller has chosen this file, so its age does not say that time runs backward.
+        return (
+            replace(item, modified=None, name_order=()) if isinstance(item, FileVersion) else item
+            for item in items
+        )
     with needing_extra("frames", "a frame"):
         import pyarrow as pa
     from streams.sources.formats.arrow import arrow_items

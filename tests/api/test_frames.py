@@ -1,5 +1,6 @@
 """Frames in through `push` and a Python source, and out through `changes` and `export`."""
 
+import os
 import sqlite3
 from contextlib import closing
 from datetime import UTC, date, datetime, time, timedelta
@@ -148,6 +149,14 @@ def test_push_goes_through_the_guard_from_any_folder(embedded, monkeypatch):
     embedded.call("feed pause")
     with pytest.raises(streams.PollFailed, match="were not taken"):
         push(embedded, [{"id": 1}])
+
+
+def test_a_file_is_pushed_whatever_its_age(embedded):
+    for name, age in (("a.csv", 2000), ("b.csv", 1000)):
+        (path := embedded.folder / name).write_text(f"id,n\n1,{age}\n")
+        os.utime(path, (age, age))
+        report = push(embedded, path)
+    assert (report.outcome, report.changed) == ("finished", 1)
 
 
 def test_poll_and_push_run_the_sinks(project):

@@ -64,8 +64,9 @@ class Ends:
         first: list[bytes] = []
         last: list[bytes] = []
         for block in content.blocks():
-            first += block.split(b"\n", _LINES_KEPT)[: _LINES_KEPT - len(first)]
-            last = (last + block.rsplit(b"\n", _LINES_KEPT + 1))[-_LINES_KEPT:]
+            lines = block.splitlines()
+            first += lines[: _LINES_KEPT - len(first)]
+            last = (last + lines[-_LINES_KEPT:])[-_LINES_KEPT:]
         texts = (
             [line.decode(errors="replace") for line in part if line.strip()]
             for part in (first, last)

@@ -14,6 +14,7 @@ from streams.sources.formats.items import ReadRequest
 from streams.sources.formats.packing import unpacked
 
 CHUNK_BYTES = 1 << 18
+LINE_ENDS = (b"\n", b"\r")
 HELD_BYTES_MAX = 32 << 20
 """The longest row that is held in memory: twice the highest `row_bytes`."""
 TOO_LONG = f"a row is longer than {HELD_BYTES_MAX >> 20} MiB, or the format is not the one expected"
@@ -114,23 +115,19 @@ class Content:
             raise PollFailed(f"it is not {self.encoding} ({error}): {ENCODING_HINT}") from None
 
     def blocks(self) -> Iterator[bytes]:
-        """Give runs of whole lines in UTF-8, each ended by LF; only the last line may lack it."""
+        """Give runs of whole lines in UTF-8, with their own line ends. The last may lack one."""
         rest = bytearray()
         for chunk in self.utf8():
             # A CR at the very end may be half of a CRLF.
             end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
             if end or rest.endswith(b"\r"):
-                yield _with_lf(b"".join((rest, chunk[:end])))
+                yield b"".join((rest, chunk[:end]))
                 rest.clear()
             rest += chunk[end:]
             if len(rest) > HELD_BYTES_MAX:
                 raise PollFailed(TOO_LONG)
         if rest:
-            yield _with_lf(bytes(rest))
-
-
-def _with_lf(block: bytes) -> bytes:
-    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+            yield bytes(rest)
 
 
 class Lines:
@@ -157,7 +154,7 @@ class Lines:
             del self._lines[: self._at]
             self._at = 0
             self._lines += block.splitlines()
-            self._last_is_open = not block.endswith(b"\n")
+            self._last_is_open = not block.endswith(LINE_ENDS)
         return self._lines[self._at + count]
 
     def held(self) -> list[bytes]:

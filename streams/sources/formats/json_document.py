@@ -9,6 +9,7 @@ import msgspec
 
 from streams.sources.formats.blocks import RowBlock, Unreadable, in_blocks
 from streams.sources.formats.columns import skipper
+from streams.sources.formats.content import LINE_ENDS
 from streams.sources.formats.items import Contradiction, Item, Items, NoLineEnd
 from streams.sources.formats.json_scanner import Scanner
 from streams.sources.formats.json_shapes import Shape
@@ -108,7 +109,7 @@ def read_json_lines(file: SourceFile) -> Items:
         if file.settings.skip_lines or has_fence or not all(map(bytes.strip, records)):
             kept = [bool(r.strip()) and not skips(r.decode(errors="replace")) for r in records]
             lines, records = list(compress(lines, kept)), list(compress(records, kept))
-        if records and not text.endswith(b"\n"):  # such a block is the last line alone
+        if records and not text.endswith(LINE_ENDS):  # such a block is the last line alone
             yield NoLineEnd()
         if records:
             yield RowBlock(records, lines, encoding=file.content.encoding)
