@@ -18,7 +18,6 @@ from streams.admin.drafting.layout import Layout
 from streams.admin.drafting.profile import propose
 from streams.admin.pairing import Pairing, Snapshot
 from streams.core.errors import BadRow, SettingsError
-from streams.core.guard import rules
 from streams.core.guard.damage import is_start_of
 from streams.core.guard.deletes import Thresholds
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Step, packed_entries, unpack_entry
@@ -28,6 +27,7 @@ from streams.core.protocol.messages import Begin, Rows
 from streams.core.protocol.records import Counts, DeltaRecord
 from streams.core.protocol.summary import Summary
 from streams.core.rows.canonical import encode_exact, fields_of, parse
+from streams.core.rows.paths import locate
 from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.core.source_memory import SourceMemory
 from streams.feed.file import Feed, Limits
@@ -41,7 +41,7 @@ from streams.sources.formats.items import Item, NoLineEnd, ReadRequest
 from streams.sources.registry import open_source
 from streams.stages.differ.dry_run import DryRun
 from streams.stages.poller.batcher import Batch, RowBatcher
-from streams.stages.poller.guard.delete_guard import DeleteGuard
+from streams.stages.poller.guard.delete_guard import BY_NUMBER, DeleteGuard
 from streams.store.tables.scopes import Memory
 
 _SAMPLE_ROWS = 2500
@@ -51,7 +51,6 @@ _FEW_ROWS = 50_000
 """The differ compares this many about as fast as they could be paired."""
 _LIMITS = Limits(row_bytes=16 << 20)
 _SIDES = ("old", "new")
-_BY_NUMBER = [rule.__name__ for rule in rules.BY_NUMBER]
 _ONLY_TEXT = ("csv", "tsv", "xlsx", "xml")
 _items_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -85,6 +84,8 @@ class Comparison:
         self._policy = CompiledPolicy(policy)
         self._labels = [_path(side) or label for side, label in zip(sides, _SIDES, strict=True)]
         old, new = self._read(sides, settings)
+        if policy.only and (old or new) and not any(_has_any(s, policy.only) for s in (old, new)):
+            raise SettingsError(f"no row has {' or '.join(policy.only)}, so no change would show")
         rest = self._paired(old, new) if key else self._paired_by_found_key(old, new)
         self._batches = DiskQueue[DeltaBatch]()
         finalize(self, self._batches.close)
@@ -234,7 +235,7 @@ class Comparison:
                 is_unended = isinstance(event, NoLineEnd)
             guard.end_read()
             doubt = None if trusted else guard.verdict()
-            doubt = doubt if doubt and doubt.rule not in _BY_NUMBER else None
+            doubt = doubt if doubt and doubt.rule not in BY_NUMBER else None
             guard.conclude(doubt)
             differ.end("finished", doubt is None, doubt.reason if doubt else None)
         return outcome
@@ -313,6 +314,11 @@ def _counted(item: Item) -> Item:
 def _first_rows(side: Snapshot) -> Iterator[bytes]:
     parts = (part for block in side.blocks() for part in block.split(_SAMPLE_ROWS))
     return islice((row for part in parts for row in part.rows()), _SAMPLE_ROWS)
+
+
+def _has_any(side: Snapshot, paths: Iterable[str]) -> bool:
+    rows = (row for block in side.blocks() for row in _parsed(block.rows()))
+    return any(locate(row, path) for row in rows for path in paths)
 
 
 def _parsed(rows: Iterable[bytes]) -> list[dict[str, Any]]:

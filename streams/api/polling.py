@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from streams.admin.feed_life import begin_epoch
 from streams.api.changes import field_names
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.rows.canonical import parse
@@ -26,6 +27,7 @@ from streams.sources.formats.values import to_json
 from streams.sources.given_rows import GivenRows, Rows
 from streams.stages.poller.poll import PollOptions
 from streams.store.db.database import NoLedger
+from streams.store.ledger import entries, epochs
 from streams.store.tables import outlines
 
 
@@ -100,19 +102,24 @@ def push(
 
 def _named(name: str, key: tuple[str, ...], mode: Mode) -> Feed:
     """Make the settings of a feed that has no file."""
-    known = None
+    known, is_empty = None, False
     with suppress(NoLedger), mode.open_database() as database:
-        known = outlines.load(database, name)
+        if known := outlines.load(database, name):
+            places = epochs.required(database, name).places
+            is_empty = not any(entries.head(database, place).seq for place in places)
     if known and known.has_file:  # the rows would pass by its policy, its masks and its sinks
         raise SettingsError(f"{name} has a feed file: push to that, instead of to its name")
-    if known:
+    if known and not (is_empty and key not in ((), known.key)):
         return known.feed(name)
     if not key:
         raise SettingsError(f'the first push to {name} needs its key, as in key="id"')
     try:
-        return outlines.Outline(has_file=False, key=key).feed(name)
+        feed = outlines.Outline(has_file=False, key=key).feed(name)
     except ValueError as error:
         raise SettingsError(str(error)) from None
+    if known:  # no row ever had the earlier key, so it was mistyped
+        begin_epoch(feed, mode, force=False, leave_cluster=None)
+    return feed
 
 
 def _run(

@@ -185,7 +185,7 @@ def _context(feed: str | Path, connections: Connections | None) -> FeedContext:
 
 
 def _text(time: date | str) -> str:
-    return time.isoformat() if isinstance(time, date) else time
+    return time.isoformat() if isinstance(time, date) else str(time)
 
 
 def _sources(database: Database, epoch: Epoch) -> list[SourceMemory]:

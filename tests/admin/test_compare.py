@@ -187,3 +187,5 @@ def test_frames_are_compared_and_come_back_as_one(tmp_path, monkeypatch):
     twice = streams.compare(iter([{"id": 1}]), [{"id": 1}, {"id": 1, "n": 2}], key="id")
     assert "differ from an earlier one" in repr(twice)
     assert list(tmp_path.iterdir()) == []
+    with pytest.raises(streams.SettingsError, match="no row has nn, so no change would show"):
+        streams.compare(old, new, key="id", only="nn")

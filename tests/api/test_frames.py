@@ -151,6 +151,14 @@ def test_push_goes_through_the_guard_from_any_folder(embedded, monkeypatch):
         push(embedded, [{"id": 1}])
 
 
+def test_a_mistyped_first_key_can_be_put_right(project):
+    given = {"connections": project.connections}
+    assert streams.push(project.name, [{"id": 1}], key="idd", **given).quarantined == 1
+    assert push(project, [{"id": 1, "n": 1}]).new == 1
+    with pytest.raises(streams.SettingsError, match="its key is"):
+        streams.push(project.name, [{"id": 1, "n": 1}], key="n", **given)
+
+
 def test_a_file_is_pushed_whatever_its_age(embedded):
     for name, age in (("a.csv", 2000), ("b.csv", 1000)):
         (path := embedded.folder / name).write_text(f"id,n\n1,{age}\n")

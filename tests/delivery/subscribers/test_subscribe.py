@@ -263,7 +263,8 @@ def test_poll_and_fingerprint(embedded):
     assert streams.fingerprint(row, policy) == embedded.ledger()[0].fingerprint
     assert streams.fingerprint(row) != streams.fingerprint(row, policy)
     with pytest.raises(streams.StreamsError, match="not a JSON number"):
-        streams.fingerprint({"rate": float("nan")})
+        streams.fingerprint({"rate": float("inf")})
+    assert streams.fingerprint({"rate": float("nan")}) == streams.fingerprint({"rate": None})
     (embedded.folder / "rows.jsonl").unlink()
     with pytest.raises(streams.StreamsError, match="poll failed"):
         streams.poll(embedded.file, connections=embedded.connections)
