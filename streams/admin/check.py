@@ -69,48 +69,48 @@ def check_feed(
     feed: Feed, mode: Mode, scopes: list[str], options: PollOptions, stop: threading.Event
 ) -> CheckResult:
     """Try the connections, then poll the named scopes, or else the first few, writing nothing."""
-    found = CheckResult()
+    result = CheckResult()
     database, epoch = ReadOnlyDatabase(None), None
     stored: Sequence[StoredState] = []
     with ExitStack() as stack:
-        with found.trying("ledger") as passed:
+        with result.trying("ledger") as passed:
             database = stack.enter_context(ReadOnlyDatabase(mode.open_existing()))
             if epoch := epochs.latest(database, feed.name):
                 moves.refuse_sealed(database, feed.name, epoch.number)
                 epoch.check(feed)
             passed(f"epoch {epoch.number}" if epoch else "the first poll will set it up")
-        usable = None if found.checks[0].error else epoch
+        usable = None if result.checks[0].error else epoch
         for server, check_server in mode.server_checks(feed, usable).items():
-            with found.trying(server) as passed:
+            with result.trying(server) as passed:
                 passed(check_server())
-        if not any(check.error for check in found.checks):
-            with found.trying("topics"):
-                found.notes += mode.server_risks(feed)
-        known = epoch if not any(check.error for check in found.checks) else None
+        if not any(check.error for check in result.checks):
+            with result.trying("topics"):
+                result.notes += mode.server_risks(feed)
+        known = epoch if not any(check.error for check in result.checks) else None
         if known:
             stored = stack.enter_context(mode.open_states(database, known))
-        elif any(check.error for check in found.checks):
+        elif any(check.error for check in result.checks):
             database = ReadOnlyDatabase(None)
-            found.notes.append("the known rows could not be read, so every row counts as new")
-        with found.trying("source") as passed:
+            result.notes.append("the known rows could not be read, so every row counts as new")
+        with result.trying("source") as passed:
             if known and _is_behind(database, known, stored):
-                found.notes.append("Redis is behind the ledger: a differ will rebuild it first")
-            _poll(found, feed, known, database, stored, scopes, options, stop)
-            summary = found.summary
+                result.notes.append("Redis is behind the ledger: a differ will rebuild it first")
+            _poll(result, feed, known, database, stored, scopes, options, stop)
+            summary = result.summary
             if summary and not summary.complete and summary.outcome != "held_back":
-                found.summary = None
+                result.summary = None
                 raise StreamsError(summary.cause or summary.outcome)
             passed("read to its end")
-    if not found.checks[0].error:  # last, since a dry run works on a standby too
-        with found.trying("writing to the ledger"):
+    if not result.checks[0].error:  # last, since a dry run works on a standby too
+        with result.trying("writing to the ledger"):
             mode.check_writable()
     for settings in feed.sink:
-        with found.trying(f"sink {settings.name}") as passed:
+        with result.trying(f"sink {settings.name}") as passed:
             sink = make_sink(settings, SinkContext(feed, mode, Deadline(stop=stop)))
-            if (when := settings.filter().when) and found.rows:
-                condition(when).try_on(found.rows, found.deltas, feed.key)
+            if (when := settings.filter().when) and result.rows:
+                condition(when).try_on(result.rows, result.deltas, feed.key)
             passed(sink.check())
-    return found
+    return result
 
 
 def _is_behind(database: Database, epoch: Epoch, states: Sequence[StoredState]) -> bool:
@@ -119,7 +119,7 @@ def _is_behind(database: Database, epoch: Epoch, states: Sequence[StoredState]) 
 
 
 def _poll(
-    found: CheckResult,
+    result: CheckResult,
     feed: Feed,
     epoch: Epoch | None,
     database: Database,
@@ -128,18 +128,20 @@ def _poll(
     options: PollOptions,
     stop: threading.Event,
 ) -> None:
-    seen, names = _Observer(found), _NameSearch(feed.policy, found.rows)
+    seen, names = _Observer(result), _NameSearch(feed.policy, result.rows)
     snapshot_log = DryRun(stored, seen.watch, names.watch)
     with closing(open_source(feed)) as source:
         listed = ScopeList(feed, database).listed()
         if unknown := [scope for scope in scopes if scope not in listed]:
             raise SettingsError(f"{feed.name} lists no scope {unknown[0]!r}")
         if not scopes and len(listed) > SCOPES_MAX:
-            found.notes.append(f"{SCOPES_MAX} of {len(listed):,} scopes were read: see --scope")
+            result.notes.append(f"{SCOPES_MAX} of {len(listed):,} scopes were read: see --scope")
         if feed.changes:
-            found.notes.append("[changes] was not applied: a real poll may hold these changes back")
+            result.notes.append(
+                "[changes] was not applied: a real poll may hold these changes back"
+            )
         if feed.documents:
-            found.notes.append("documents were not fetched, since that would store them")
+            result.notes.append("documents were not fetched, since that would store them")
         epoch = epoch or Epoch(feed=feed.name, number=1, key_fields=feed.key)
         plain = replace(feed, documents=None, changes=None)
         poller = Poller(plain, source, epoch, database, snapshot_log, stop)
@@ -149,10 +151,10 @@ def _poll(
     if summary.complete and (holds := [poll.note for poll in polled if poll.note]):
         summary = replace(summary, outcome="held_back", reasons=holds + summary.reasons)
     storm = explain(summary.counts, feed.key, feed.policy, seen.changes)
-    found.summary = replace(summary, reasons=summary.reasons + list(seen.reasons), storm=storm)
-    if found.rows:
-        found.notes += [
-            f"none of {len(found.rows):,} rows has `{name}`, which [policy] names"
+    result.summary = replace(summary, reasons=summary.reasons + list(seen.reasons), storm=storm)
+    if result.rows:
+        result.notes += [
+            f"none of {len(result.rows):,} rows has `{name}`, which [policy] names"
             for name in names.unmet
         ]
 
@@ -160,11 +162,11 @@ def _poll(
 class _Observer:
     """Keeps what `check` shows of a dry run's steps."""
 
-    def __init__(self, found: CheckResult) -> None:
+    def __init__(self, result: CheckResult) -> None:
         self.reports: list[Report] = []
         self.changes: list[DeltaRecord] = []
         self.reasons: dict[str, None] = {}
-        self._found = found
+        self._result = result
         self._shown: defaultdict[str, int] = defaultdict(int)
 
     def watch(self, step: Step) -> None:
@@ -182,7 +184,7 @@ class _Observer:
         for delta in batch.records():
             self._shown[delta.op] += 1
             if self._shown[delta.op] <= _SHOWN_MAX:
-                self._found.deltas.append(delta)
+                self._result.deltas.append(delta)
             if delta.op == "changed" and len(self.changes) < SAMPLE_DELTAS:
                 self.changes.append(delta)
 

@@ -4,7 +4,7 @@ import difflib
 import threading
 import time
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import msgspec
 
@@ -15,6 +15,7 @@ from streams.delivery.sinks.erasure import erase_in_sinks
 from streams.delivery.sinks.sink import SinkContext
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
+from streams.queries.lookup import ENTRIES_SEARCHED, near_keys
 from streams.runtime.pipeline import open_poller
 from streams.service.deadline import Deadline
 from streams.sources.formats.items import NoSource, ReadRequest
@@ -212,10 +213,15 @@ def _erase_where_moved_from(
 
 
 def _nearest_key(database: Database, epoch: Epoch, exclusion: Exclusion) -> dict[str, str] | None:
+    """Find the scope's key that is most alike: in another spelling, or else with a slip."""
+    if respelled := near_keys(database, epoch, exclusion.scope, exclusion.key).items:
+        return respelled[0].key
+    known = (
+        pair for one in lineage.of(database, epoch) for pair in erasing.known_keys(database, one)
+    )
     keys = {
         " ".join(key.values()).casefold(): key
-        for one in lineage.of(database, epoch)
-        for scope, key in erasing.known_keys(database, one)
+        for scope, key in islice(known, ENTRIES_SEARCHED)
         if scope == exclusion.scope
     }
     typed = " ".join(exclusion.key.values()).casefold()

@@ -80,27 +80,27 @@ class Findings:
         self._moved = 0
 
     def add(self, kind: str, key: bytes, detail: str) -> None:
-        """`KEYLESS` stands for a whole partition."""
-        found = self._by_key.setdefault(key, [])
+        """Note a finding for a key. `KEYLESS` stands for a whole partition."""
+        of_key = self._by_key.setdefault(key, [])
         if kind == "undelivered":  # it says all that "quarantined" does
-            found[:] = [item for item in found if item[0] != "quarantined"]
-        found.append((kind, detail))
+            of_key[:] = [item for item in of_key if item[0] != "quarantined"]
+        of_key.append((kind, detail))
 
     def excuse(self, keys: Iterable[bytes]) -> None:
-        """These keys had a delta while we were reading, so nothing can be said of them."""
+        """Drop the findings of these keys, which had a delta while we were reading."""
         self._moved += sum(self._by_key.pop(key, None) is not None for key in keys)
 
     def __iter__(self) -> Iterator[KeyFinding]:
-        for key, found in sorted(self._by_key.items()):
+        for key, of_key in sorted(self._by_key.items()):
             scope, parts = ("", None) if key == KEYLESS else decode_key(key)
             named = dict(zip(self._feed.key, parts, strict=False)) if parts else None
-            yield from (KeyFinding(kind, scope, named, detail) for kind, detail in found)
+            yield from (KeyFinding(kind, scope, named, detail) for kind, detail in of_key)
 
     def discrepancies(self) -> Iterator[KeyFinding]:
-        return (found for found in self if found.kind in DISCREPANCIES)
+        return (finding for finding in self if finding.kind in DISCREPANCIES)
 
     def summary(self) -> dict[str, Any]:
-        counts = Counter(kind for found in self._by_key.values() for kind, _ in found)
+        counts = Counter(kind for of_key in self._by_key.values() for kind, _ in of_key)
         return {
             "feed": self._feed.name,
             "ok": not any(counts[kind] for kind in DISCREPANCIES),
@@ -129,7 +129,7 @@ _unpack = msgspec.msgpack.Decoder(_Row).decode
 
 
 def reconcile(feed: Feed, mode: Mode, stop: threading.Event, *, documents: bool) -> Findings:
-    """It writes nothing, takes no lease, and may run beside the stages."""
+    """Compare the source, the ledger and the state. It writes nothing, and takes no lease."""
     if documents and not feed.documents:
         raise SettingsError(f"{feed.path}: --documents needs a [documents] table")
     with mode.open_database() as database, closing(open_source(feed)) as source:
@@ -178,7 +178,7 @@ class _Reconciliation:
         self._partial: set[str] = set()
         """The scopes whose source lists only some of its rows."""
         self._quarantined: dict[bytes, tuple[bytes, str]] = {}
-        self._found = Findings(feed)
+        self._findings = Findings(feed)
         self._hasher = BulkHasher(self._comparer, "", feed.key)
         self._ledger = DigestMap()
         """The digest of each key's last row, under today's policy."""
@@ -205,7 +205,7 @@ class _Reconciliation:
                     given = states[place.partition], place, noted, listed, self._comparer.id
                     wrong = check_state(database, *given, has_rows="differ" in mode.stages)
                 for key, detail in wrong:
-                    self._found.add("state", key, detail)
+                    self._findings.add("state", key, detail)
             for page in digests:
                 self._ledger.update(*page)
         self._note_quarantined()
@@ -214,12 +214,12 @@ class _Reconciliation:
         self._note_unserved(set(listed))
         for place, seq in zip(epoch.places, seqs, strict=True):
             for later in entries.deltas_after(database, place, seq):
-                self._found.excuse(delta.key_bytes for delta in later)
+                self._findings.excuse(delta.key_bytes for delta in later)
         if self._feed.cursor:
             self._note_undelivered()
         if self._feed.documents:
             self._check_store()
-        return self._found
+        return self._findings
 
     def _noting(
         self, last: Iterator[KeyPage], digests: DiskQueue[tuple[list[bytes], list[bytes]]]
@@ -249,19 +249,19 @@ class _Reconciliation:
         for key in chain.from_iterable(self._ledger.unseen()):
             if (scope := decode_key(key)[0]) not in listed:
                 kind = "held" if key in held else "extra"
-                self._found.add(kind, key, "the feed no longer lists its scope")
+                self._findings.add(kind, key, "the feed no longer lists its scope")
             elif scope in self._partial or (self._window and not self._window.covers(key)):
                 continue
             elif key in self._held:
-                self._found.add("held", key, self._held[key])
+                self._findings.add("held", key, self._held[key])
             else:
-                self._found.add("extra", key, _ONLY_IN_LEDGER)
+                self._findings.add("extra", key, _ONLY_IN_LEDGER)
 
     def _note_undelivered(self) -> None:
         for subject in quarantine.listed(self._database, self._epoch):
             row = subject.latest
             key = encode_key(row.scope, row.key.values()) if row.key else KEYLESS
-            self._found.add("undelivered", key, f"it was quarantined: {row.reason}")
+            self._findings.add("undelivered", key, f"it was quarantined: {row.reason}")
 
     def _note_quarantined(self) -> None:
         """The rows that the poller could not deliver, though nothing in them shows it."""
@@ -295,24 +295,24 @@ class _Reconciliation:
             if key in erased:
                 self._held.setdefault(key, "it was erased")
             if key in self._held:
-                self._found.add("held", key, self._held[key])
+                self._findings.add("held", key, self._held[key])
             elif theirs.problem:
-                self._found.add("quarantined", key, theirs.problem)
+                self._findings.add("quarantined", key, theirs.problem)
             elif theirs.digest == ours.digest:
                 # A row that only moved on in `order` gave no delta, and has another document key.
                 if ours.payload_sha256 and same_order and theirs.content:
                     self._check_document(key, theirs.content, ours.payload_sha256, scope)
             elif aside and aside[0] == theirs.digest and not drifted:
-                self._found.add("quarantined", key, aside[1])
+                self._findings.add("quarantined", key, aside[1])
             elif self._rank(theirs.order) > reached:
-                self._found.add("pending", key, "it lies beyond the cursor")
+                self._findings.add("pending", key, "it lies beyond the cursor")
             elif theirs.digest is None:
-                self._found.add("extra", key, _ONLY_IN_LEDGER)
+                self._findings.add("extra", key, _ONLY_IN_LEDGER)
             elif ours.digest is None:
-                self._found.add("missing", key, "the source has it, and the ledger does not")
+                self._findings.add("missing", key, "the source has it, and the ledger does not")
             else:
                 how = "while its `order` value stayed" if drifted else "from the ledger's"
-                self._found.add("differing", key, f"the source's row has changed {how}")
+                self._findings.add("differing", key, f"the source's row has changed {how}")
 
     def _paired(self, reading: ReadRequest) -> Iterator[tuple[bytes, _Row, _Row]]:
         """The source's row and the ledger's, for each key on which they may not simply agree.
@@ -378,8 +378,8 @@ class _Reconciliation:
             if not isinstance(event, Batch):
                 continue
             rows = event.rows
-            self._found.rows += len(rows.keys)
-            self._found.keyless += (keyless := rows.keys.count(KEYLESS))
+            self._findings.rows += len(rows.keys)
+            self._findings.keyless += (keyless := rows.keys.count(KEYLESS))
             yield rows.only(list(compress(count(), rows.keys))) if keyless else rows
 
     def _check_document(self, key: bytes, row: bytes, expected: str, scope: str) -> None:
@@ -387,15 +387,15 @@ class _Reconciliation:
         reading = self._reading(scope)
         reading.check()
         try:
-            found = self._documents.hash_at_source(row, reading)
+            actual = self._documents.hash_at_source(row, reading)
         except BadRow as error:
-            return self._found.add("document_drift", key, str(error))
-        if found != expected:
-            detail = f"the source now serves {found}, where the ledger has {expected}"
-            self._found.add("document_drift", key, detail)
+            return self._findings.add("document_drift", key, str(error))
+        if actual != expected:
+            detail = f"the source now serves {actual}, where the ledger has {expected}"
+            self._findings.add("document_drift", key, detail)
 
     def _check_store(self) -> None:
-        """Every document that the epoch's entries name, not only the latest."""
+        """Check every document that the epoch's entries name, not only the latest."""
         hash_at = lru_cache(maxsize=10_000)(DocumentStore(self._feed).hash_at)
         line = lineage.of(self._database, self._epoch)
         for place in (place for epoch in line for place in epoch.places):
@@ -403,6 +403,6 @@ class _Reconciliation:
                 for delta in page:
                     self._reading("").check()
                     document = None if delta.content_erased else delta.document
-                    if document and (found := hash_at(document.place)) != document.payload_sha256:
-                        what = "does not match its hash" if found else "is not in the store"
-                        self._found.add("document", delta.key_bytes, f"{document.place} {what}")
+                    if document and (actual := hash_at(document.place)) != document.payload_sha256:
+                        what = "does not match its hash" if actual else "is not in the store"
+                        self._findings.add("document", delta.key_bytes, f"{document.place} {what}")

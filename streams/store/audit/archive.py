@@ -47,7 +47,7 @@ def lines(
 
 def line(entry: LedgerEntry) -> Line:
     """An entry as it is exported. Erased rows are null beside their hashes."""
-    found = Line(
+    exported = Line(
         *msgspec.structs.astuple(entry.delta),
         before_sha256=entry.before_sha256,
         after_sha256=entry.after_sha256,
@@ -55,8 +55,8 @@ def line(entry: LedgerEntry) -> Line:
         format=1,
     )
     if entry.delta.content_erased:
-        found.before = found.after = None
-    return found
+        exported.before = exported.after = None
+    return exported
 
 
 def entry(line: Line) -> LedgerEntry:
@@ -97,8 +97,8 @@ def verify_files(
 
 
 def _holds_decisions(path: Path) -> bool:
-    with suppress(StreamsError), closing(_read(path, _DecisionLine)) as found:
-        return next(found, None) is not None
+    with suppress(StreamsError), closing(_read(path, _DecisionLine)) as decision_lines:
+        return next(decision_lines, None) is not None
     return False
 
 

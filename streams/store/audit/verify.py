@@ -53,7 +53,7 @@ class Verification(msgspec.Struct, kw_only=True):
 
 
 class DecisionChain:
-    """Give it a feed's decisions in order."""
+    """Checks a feed's decisions, which are added in order."""
 
     def __init__(self, kept: Sequence[Heads] = ()) -> None:
         self.sound = Head()
@@ -102,7 +102,7 @@ class DecisionChain:
 
 
 class Chains:
-    """Give it each chain's entries in order. With `epoch`, only that epoch's heads count."""
+    """Checks each chain's entries, added in order. With `epoch`, only that epoch's heads count."""
 
     def __init__(self, feed: str, kept: Sequence[Heads] = (), epoch: int | None = None) -> None:
         self.decisions = DecisionChain(kept)
@@ -123,7 +123,7 @@ class Chains:
             raise SettingsError(f"the head has nothing of epoch {epoch}: it was taken before it")
 
     def add(self, place: PartitionId, entry: LedgerEntry) -> bool:
-        """Whether the chain is still sound."""
+        """Check the next entry. Returns whether its chain is still sound."""
         if place in self._breaks:
             return False
         delta = entry.delta
@@ -231,7 +231,7 @@ def check_decisions(database: Database, feed: str, chain: DecisionChain) -> list
 
 
 def places(database: Database, feed: str, epoch: int | None) -> Iterator[PartitionId]:
-    """Those with entries. The `epochs` table is not asked, since it may have been altered."""
+    """List the chains that have entries, without asking `epochs`, which may have been altered."""
     sql = """SELECT epoch, partition FROM stored_entries
         WHERE feed = ? AND epoch = ? AND partition > ? ORDER BY partition LIMIT 1"""
     later = "SELECT min(epoch) FROM stored_entries WHERE feed = ? AND epoch > ?"
@@ -272,7 +272,7 @@ class Sweep:
         return self._chains.result()
 
     def _advance(self, database: Database, place: PartitionId, end: Head, limit: int) -> int:
-        """Returns what is left of `limit`, which is negative if it was not enough."""
+        """Check one chain. Returns what is left of `limit`: less than 0 if it was not enough."""
         pages = entries.rows_after(database, place, self.sound[place].seq)
         rows = (row for page in pages for row in page)
         while self.sound[place].seq < end.seq:
