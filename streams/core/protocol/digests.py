@@ -26,7 +26,7 @@ PAGE_KEYS = 5000
 SEGMENTS_AT_ONCE = 32
 WASTE_MIN = 1000
 _SEGMENT_WASTE = 32
-_BUCKET_KEYS_MAX = 64
+_BUCKET_KEYS_MAX = 8
 _RECORD = re.compile(rb"(?s)([^\0]+)\0(.{%d})" % DIGEST_BYTES)
 _each_digest = Struct(f"{DIGEST_BYTES}s").iter_unpack
 
@@ -43,14 +43,14 @@ def digests_of(fingerprints: Iterable[bytes | None]) -> list[bytes]:
 class DigestMap:
     """Each key's digest. A dict takes 200 bytes a key, so beyond a limit the pairs are packed.
 
-    They then lie at their own length in a byte array for each bucket of hashes, which is slower to
+    They then lie at their own length in one text for each bucket of hashes, which is slower to
     search, and as exact. No key may be empty.
     """
 
     def __init__(self, dict_keys_max: int = DICT_KEYS_MAX) -> None:
         self._dict_keys_max = dict_keys_max
         self._dict: dict[bytes, bytes] = {}
-        self._buckets: list[bytearray] = []
+        self._buckets: list[bytes] = []
         self._packed = 0
 
     def load(self, segments: Iterable[bytes], policy_id: bytes) -> bool:
@@ -99,14 +99,10 @@ class DigestMap:
     def _exchange(self, keys: Iterable[bytes], digests: Iterable[bytes]) -> list[bytes]:
         buckets, width, earlier = self._buckets, len(self._buckets), []
         for key, digest in zip(keys, digests, strict=True):
-            bucket, lead = buckets[hash(key) % width], key + b"\0"
-            if (start := bucket.find(lead)) < 0:
-                bucket += lead + digest
-                earlier.append(ABSENT)
-            else:
-                start += len(lead)
-                earlier.append(bytes(bucket[start : start + DIGEST_BYTES]))
-                bucket[start : start + DIGEST_BYTES] = digest
+            number, lead = hash(key) % width, key + b"\0"
+            head, _, tail = buckets[number].partition(lead)
+            buckets[number] = b"".join((head, lead, digest, tail[DIGEST_BYTES:]))
+            earlier.append(tail[:DIGEST_BYTES] or ABSENT)
         self._packed += earlier.count(ABSENT)
         return earlier
 
@@ -115,8 +111,8 @@ class DigestMap:
         size = len(self._dict) + self._packed
         if size <= max(self._dict_keys_max, len(self._buckets) * _BUCKET_KEYS_MAX):
             return
-        pairs, old, width = self._dict, self._buckets, size // 4 + 1
-        self._dict, self._packed, self._buckets = {}, size, [bytearray() for _ in range(width)]
+        pairs, old, width = self._dict, self._buckets, size
+        self._dict, self._packed, self._buckets = {}, size, [b""] * width
         while pairs or old:
             for key, digest in _RECORD.findall(old.pop()) if old else [pairs.popitem()]:
                 self._buckets[hash(key) % width] += key + b"\0" + digest

@@ -25,6 +25,7 @@ _NUMBER = re.compile(r"([+-]?)(\d*)\.?(\d*)(?:[eE]([+-]?)0*(\d+))?", re.ASCII)
 _OPEN_BRACKET = ord("[")
 _STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"')
 _AS_BRACES = bytes.maketrans(b"[]", b"{}")
+_NO_OPENERS = bytes(set(range(1, 256)) - set(b"[{"))
 _NO_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _TOO_DEEP = f"the row is nested more than {NESTING_MAX} levels deep"
 SCOPE_FIELD = "_scope"
@@ -88,7 +89,7 @@ def block_decoder(kind: Any) -> Callable[[list[bytes]], list[Any]]:
             values = list(map(short if is_short else long, rows))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadRow(str(error)) from None
-        if _may_nest_too_deep(rows) and any(map(_nests_too_deep, rows)):
+        if any(map(_nests_too_deep, _maybe_too_deep(rows))):
             raise BadRow(_TOO_DEEP)
         return values
 
@@ -139,10 +140,13 @@ def some_fields(paths: tuple[str, ...], kind: Any) -> Any:
     return TypedDict("SomeFields", dict.fromkeys(sorted(names), kind), total=False)  # type: ignore[operator]
 
 
-def _may_nest_too_deep(rows: list[bytes]) -> bool:
-    """A quick test that clears a block of flat rows."""
-    text = b"".join(rows)
-    return _OPEN_BRACKET in text or text.count(b"{") >= len(rows) + NESTING_MAX
+def _maybe_too_deep(rows: list[bytes]) -> list[bytes]:
+    """The rows, if any of them opens more objects and lists than may be nested."""
+    text = b"\0".join(rows)
+    braces = len(text) - len(text.replace(b"{", b""))  # `count` is five times as slow
+    if _OPEN_BRACKET not in text and braces < len(rows) + NESTING_MAX:
+        return []
+    return rows if b"{" * (NESTING_MAX + 1) in text.translate(_AS_BRACES, _NO_OPENERS) else []
 
 
 def _nests_too_deep(row: bytes) -> bool:

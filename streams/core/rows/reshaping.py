@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -29,6 +30,9 @@ def rename(row: Row, names: Mapping[str, str]) -> None:
         for container, index in locate(row, old)
     ]
     for old, new, container, value in moved:
+        if "." not in new and new != EACH and new not in row:
+            row[new] = value
+            continue
         in_list = EACH in new.split(".")
         for home, name in [(container, new.rpartition(".")[2])] if in_list else _homes(row, new):
             if home.get(name) in (None, ""):
@@ -110,12 +114,24 @@ def private_places(node: Any, path: str) -> Iterator[tuple[Any, Any]]:
     elif type(node) is dict:
         if path.startswith("*."):  # a list of one, as XML gives it
             yield from private_places(node, path[2:])
-        for name in list(node):
-            plain = folded(name)
-            if path in (plain, EACH) or plain.startswith(f"{path}."):  # such as XML's `a.@b`
+        for name, rest in _private_steps(tuple(node), path):
+            if rest is None:
                 yield node, name
-            elif path.startswith(prefix := "*." if path.startswith("*.") else plain + "."):
-                yield from private_places(node[name], path.removeprefix(prefix))
+            else:
+                yield from private_places(node[name], rest)
+
+
+@lru_cache(maxsize=256)
+def _private_steps(names: tuple[str, ...], path: str) -> list[tuple[str, str | None]]:
+    """The names that `path` means, with None, and those that it leads into, with its rest."""
+    steps: list[tuple[str, str | None]] = []
+    for name in names:
+        plain = folded(name)
+        if path in (plain, EACH) or plain.startswith(f"{path}."):  # such as XML's `a.@b`
+            steps.append((name, None))
+        elif path.startswith(prefix := "*." if path.startswith("*.") else plain + "."):
+            steps.append((name, path.removeprefix(prefix)))
+    return steps
 
 
 def without_private(stored: bytes, dropped: Sequence[str], masks: Sequence[str]) -> bytes:

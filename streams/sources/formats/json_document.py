@@ -105,7 +105,8 @@ def read_json_lines(file: SourceFile) -> Items:
         records = text.splitlines()
         lines: range | list[int] = range(first, first + len(records))
         first += len(records)
-        has_fence = b"```" in text or b"~~~" in text
+        # One byte is found many times as fast as three.
+        has_fence = any(mark in text and mark * 3 in text for mark in (b"`", b"~"))
         if file.settings.skip_lines or has_fence or not all(map(bytes.strip, records)):
             kept = [bool(r.strip()) and not skips(r.decode(errors="replace")) for r in records]
             lines, records = list(compress(lines, kept)), list(compress(records, kept))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from hashlib import sha256
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import msgspec
@@ -157,15 +157,18 @@ class Transform:
                 yield self._concealed(block.unreadable(index, error))
                 continue
             try:
-                yield from [(line or 0, reshaped) for reshaped in self._of_row(row)]
+                yield from zip(repeat(line or 0), self._of_row(row))
             except (BadRow, RecursionError) as error:
                 yield self._concealed(Unreadable(_NOT_RESHAPED + text, str(error), line))
 
     def _of_row(self, row: Row) -> list[bytes]:
         if self._renames:
             reshaping.rename(row, self._renames)
-        reshaping.fill_defaults(row, self._defaults)
-        if all(condition.holds(row) for condition in self._conditions):
+        if self._defaults:
+            reshaping.fill_defaults(row, self._defaults)
+        if not self._conditions or all(condition.holds(row) for condition in self._conditions):
+            if self._function is None:
+                return [_encode(self._hidden(row))]
             return [_encode(self._hidden(one)) for one in self._called(row)]
         if cursor := self._feed.cursor:
             # No later snapshot will lack it, so only this can tell the differ that it has left.
@@ -216,7 +219,8 @@ class Transform:
 
 def _object(text: bytes) -> Row:
     """The row, with its numbers as they are spelled. Only `parse` explains what is wrong."""
-    with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        if type(row := _decode(text)) is dict:
-            return row
-    return parse(text)
+    try:
+        row = _decode(text)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        row = None
+    return row if type(row) is dict else parse(text)

@@ -20,6 +20,9 @@ RELEASED = {
     "begin_v2": "74e7fbc9971402c7",
     "end_v2": "ee2d224e3ceb7fde",
     "report_v2": "b41586a2dfa18c2b",
+    "begin_v3": "e122003eafa69f21",
+    "block": "f4de20d4001cca44",
+    "quarantine_v2": "844062a11e0b6344",
 }
 
 
