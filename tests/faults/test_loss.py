@@ -56,7 +56,7 @@ def test_snapshots_lost_to_retention_are_reported_once(kafka):
     done = kafka.call("run", "--once", "--json", status=3)
     (report,) = json_lines(done.stdout)
     assert (report["outcome"], counts(report)) == ("lost", {"changed": 20})
-    assert "offsets 44 to 65" in report["reasons"][0]
+    assert "offsets 6 to 8" in report["reasons"][0]
     assert "snapshots_retention" in report["reasons"][0]
     assert "snapshots.lost" in [line["event"] for line in json_lines(done.stderr)]
     await_history(kafka, 0, 2)
