@@ -20,6 +20,8 @@ from streams.store.ledger.epochs import Epoch
 VIEWS_MAX = 4
 _IDLE_SECONDS = 300
 _FIELDS_RANKED = 10
+_LOOKS = 4
+"""How often a request looks whether its page is full, while it waits for the count."""
 
 
 class NetPage(msgspec.Struct, frozen=True, kw_only=True):
@@ -109,7 +111,9 @@ class NetViews:
             raise StreamsError("more of these polls has reached the ledger: ask for the first page")
         name = msgspec.json.encode([epoch.feed, epoch.number, policy.text, repr(only), runs])
         count = self._count(name, epoch, policy, only)
-        count.ended.wait(wait)
+        for _ in range(_LOOKS):
+            if count.ended.wait(wait / _LOOKS) or len(count.spans) >= first + limit:
+                break
         if count.error:
             with self._lock:
                 self._counts.pop(name, None)

@@ -67,7 +67,7 @@ class Done(msgspec.Struct, frozen=True):
     message: str
 
 
-def steer(feeds: Feeds, name: str, verb: Verb, order: Order, person: Person) -> Done:
+def steer(feeds: Feeds, name: str, order: Order, person: Person, verb: Verb) -> Done:
     act = {"pause": _pause, "resume": _resume, "poll": _request_poll}[verb]
     with feeds.changing(name) as opened:
         return act(opened, order, person.name)
@@ -102,23 +102,23 @@ def _subject(order: Order) -> str:
     return f"Scope {order.scope}" if order.scope else "The feed"
 
 
-def approve(feeds: Feeds, name: str, kind: Kind, consent: Consent, person: Person) -> Approval:
+def approve(feeds: Feeds, name: str, consent: Consent, person: Person, kind: Kind) -> Approval:
     with feeds.changing(name) as (database, feed, _):
         given = database, feed, kind, consent.scope
         return approvals.approve(*given, seen=consent.seen, reason=consent.reason, by=person.name)
 
 
-def approved(approval: Approval, kind: Kind, scope: str) -> Done:
-    """Say what an approval has recorded."""
+def approve_and_say(feeds: Feeds, name: str, consent: Consent, person: Person, kind: Kind) -> Done:
+    approval = approve(feeds, name, consent, person, kind)
     if not approval.scopes:
         return Done(False, "Nothing was approved: this no longer waits, after a later poll.")
     what = counted(approval.approved, "delete") if kind == "deletes" else "the held-back poll"
-    where = f" in {scope}" if scope else ""
+    where = f" in {consent.scope}" if consent.scope else ""
     later = " A later poll has found something else, which is not approved." * approval.outdated
     return Done(True, f"Approved {what}{where}. It takes effect with the next poll.{later}")
 
 
-def withdraw(feeds: Feeds, name: str, kind: Kind, order: Order, person: Person) -> Done:
+def withdraw(feeds: Feeds, name: str, order: Order, person: Person, kind: Kind) -> Done:
     with feeds.changing(name) as (database, feed, _):
         given = database, feed, kind, order.scope
         if approvals.withdraw(*given, reason=order.reason, by=person.name).scopes:
@@ -139,7 +139,7 @@ def dismiss(feeds: Feeds, name: str, dismissal: Dismissal, person: Person) -> Do
     return Done(True, f"Dismissed {counted(len(rows), 'row')}.")
 
 
-def settle(feeds: Feeds, name: str, verb: SinkVerb, order: SinkOrder, person: Person) -> Done:
+def settle(feeds: Feeds, name: str, order: SinkOrder, person: Person, verb: SinkVerb) -> Done:
     """Skip the delta that a sink is stuck at, or resend or drop its dead letters."""
     sink, reason, by = order.sink, order.reason, person.name
     if verb != "resend" and not (order.deltas and reason.strip()):

@@ -262,7 +262,7 @@ def settle(
     request: Request, feeds: Served, feed: FeedName, verb: SinkVerb, order: SinkOrder
 ) -> Response:
     """Skip the delta that a sink is stuck at, or resend or drop its dead letters."""
-    return _json(actions.settle(feeds, feed, verb, order, request.state.person))
+    return _json(actions.settle(feeds, feed, order, request.state.person, verb))
 
 
 @router.post("/{feed}/reviews/{kind}/approve", responses=answering(Approval))
@@ -270,7 +270,7 @@ def approve(
     request: Request, feeds: Served, feed: FeedName, kind: Kind, consent: Consent
 ) -> Response:
     """Let the next poll go ahead with what was listed. 409 if that is no longer what waits."""
-    return _json(actions.approve(feeds, feed, kind, consent, request.state.person))
+    return _json(actions.approve(feeds, feed, consent, request.state.person, kind))
 
 
 @router.post("/{feed}/reviews/{kind}/withdraw", responses=answering(Done))
@@ -278,7 +278,7 @@ def withdraw(
     request: Request, feeds: Served, feed: FeedName, kind: Kind, order: Order | None = None
 ) -> Response:
     """Take back one scope's approval, if no poll has used it."""
-    return _json(actions.withdraw(feeds, feed, kind, order or Order(), request.state.person))
+    return _json(actions.withdraw(feeds, feed, order or Order(), request.state.person, kind))
 
 
 @router.post("/{feed}/quarantine/dismiss", responses=answering(Done))
@@ -292,4 +292,4 @@ def steer(
     request: Request, feeds: Served, feed: FeedName, verb: Verb, order: Order | None = None
 ) -> Response:
     """Pause the feed or a scope, end a pause, or ask its poller for a poll now."""
-    return _json(actions.steer(feeds, feed, verb, order or Order(), request.state.person))
+    return _json(actions.steer(feeds, feed, order or Order(), request.state.person, verb))

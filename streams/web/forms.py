@@ -5,21 +5,25 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Self
+from functools import partial
+from typing import Annotated, Self, TypeVar
+from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Request, Response
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from streams.core.errors import StreamsError
 from streams.store.tables.reviews import Kind
 from streams.web import actions, gate
+from streams.web.access import Person
 from streams.web.actions import Consent, Dismissal, Done, Order, SinkOrder, SinkVerb, Verb
+from streams.web.feeds import Feeds
 from streams.web.gate import Form
-from streams.web.parameters import Served
 from streams.web.rendering import explained, redirect
 
 router = APIRouter(include_in_schema=False)
 Posted = Annotated[Form, Depends(gate.read_form)]
+Given = TypeVar("Given", bound=BaseModel)
 _NOTICES_MAX = 1000
 _SUCCESS_SECONDS = 15
 
@@ -64,13 +68,23 @@ class Notices:
         return notice
 
 
-def _answer(request: Request, name: str, form: Form, act: Callable[[], Done]) -> Response:
+def _answer(
+    request: Request,
+    form: Form,
+    act: Callable[[Feeds, str, Given, Person], Done],
+    model: type[Given],
+    **chosen: list[str],
+) -> Response:
+    """Carry out an action with what the form holds, and lead back to the form's page."""
+    name, state = request.path_params["name"], request.app.state
     try:
-        done = act()
+        done = act(
+            state.feeds, name, model.model_validate(form.fields | chosen), request.state.person
+        )
         notice = Notice("good" if done.changed else "warn", done.message, form.about)
     except (StreamsError, ValidationError) as error:
         notice = Notice.keeping(form, "bad", explained(error))
-    return _back(request, form.back or f"feeds/{name}", notice)
+    return _back(request, form.back or f"feeds/{quote(name)}", notice)
 
 
 def _back(request: Request, page: str, notice: Notice) -> Response:
@@ -79,49 +93,28 @@ def _back(request: Request, page: str, notice: Notice) -> Response:
 
 
 @router.post("/feeds/{name}/actions/{verb}")
-def steer(request: Request, feeds: Served, name: str, verb: Verb, form: Posted) -> Response:
-    def act() -> Done:
-        order = Order.model_validate(form.fields)
-        return actions.steer(feeds, name, verb, order, request.state.person)
-
-    return _answer(request, name, form, act)
+def steer(request: Request, verb: Verb, form: Posted) -> Response:
+    return _answer(request, form, partial(actions.steer, verb=verb), Order)
 
 
 @router.post("/feeds/{name}/approve/{kind}")
-def approve(request: Request, feeds: Served, name: str, kind: Kind, form: Posted) -> Response:
-    def act() -> Done:
-        consent = Consent.model_validate(form.fields)
-        approval = actions.approve(feeds, name, kind, consent, request.state.person)
-        return actions.approved(approval, kind, consent.scope)
-
-    return _answer(request, name, form, act)
+def approve(request: Request, kind: Kind, form: Posted) -> Response:
+    return _answer(request, form, partial(actions.approve_and_say, kind=kind), Consent)
 
 
 @router.post("/feeds/{name}/withdraw/{kind}")
-def withdraw(request: Request, feeds: Served, name: str, kind: Kind, form: Posted) -> Response:
-    def act() -> Done:
-        order = Order.model_validate(form.fields)
-        return actions.withdraw(feeds, name, kind, order, request.state.person)
-
-    return _answer(request, name, form, act)
+def withdraw(request: Request, kind: Kind, form: Posted) -> Response:
+    return _answer(request, form, partial(actions.withdraw, kind=kind), Order)
 
 
 @router.post("/feeds/{name}/dismiss")
-def dismiss(request: Request, feeds: Served, name: str, form: Posted) -> Response:
-    def act() -> Done:
-        dismissal = Dismissal.model_validate(form.fields | {"rows": form.items})
-        return actions.dismiss(feeds, name, dismissal, request.state.person)
-
-    return _answer(request, name, form, act)
+def dismiss(request: Request, form: Posted) -> Response:
+    return _answer(request, form, actions.dismiss, Dismissal, rows=form.items)
 
 
 @router.post("/feeds/{name}/sinks/{verb}")
-def settle(request: Request, feeds: Served, name: str, verb: SinkVerb, form: Posted) -> Response:
-    def act() -> Done:
-        order = SinkOrder.model_validate(form.fields | {"deltas": form.items})
-        return actions.settle(feeds, name, verb, order, request.state.person)
-
-    return _answer(request, name, form, act)
+def settle(request: Request, verb: SinkVerb, form: Posted) -> Response:
+    return _answer(request, form, partial(actions.settle, verb=verb), SinkOrder, deltas=form.items)
 
 
 @router.get("/sign-in")

@@ -36,8 +36,10 @@ _decode_document = msgspec.json.Decoder(Document).decode
 def beyond(database: Database, place: PartitionId, seq: int, among: str = "") -> Iterator[str]:
     """For each page of the entries after `seq`, in order, the condition in SQL that selects it."""
     size = " + ".join(map(_SIZE[database.dialect].format, ("before", "after")))
+    # Beside a list, the sum keeps the planner from reading every entry between its ends.
+    bounded = "seq + 0" if " IN " in among else "seq"
     sql = f"""SELECT count(*), max(seq), sum(size) FROM (
-        SELECT seq, {size} AS size FROM entries WHERE {AT_PLACE} AND seq > ? {among}
+        SELECT seq, {size} AS size FROM entries WHERE {AT_PLACE} AND {bounded} > ? {among}
         ORDER BY seq LIMIT ?) AS page"""
     limit = PAGE_ENTRIES if among else _FIRST_ENTRIES
     while True:
@@ -52,7 +54,7 @@ def beyond(database: Database, place: PartitionId, seq: int, among: str = "") ->
         if not isinstance(last, int):  # SQLite takes any type in any column
             raise damaged(place, seq + 1)
         progress.advance(count)
-        yield f"seq > {seq:d} AND seq <= {last:d} {among}"
+        yield f"{bounded} > {seq:d} AND {bounded} <= {last:d} {among}"
         if count < limit:
             return
         seq, limit = last, min(fitting, 4 * limit, PAGE_ENTRIES)
@@ -63,9 +65,8 @@ def holding(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iter
     remaining = iter(seqs)
     while some := list(islice(remaining, PAGE_ENTRIES - 1)):
         first, last = min(some), max(some)
-        among = f"AND seq <= {last:d}"
-        if len(set(some)) <= last - first:
-            among += f" AND seq IN ({listed(some)})"
+        has_gaps = len(set(some)) <= last - first
+        among = f"AND seq IN ({listed(some)})" if has_gaps else f"AND seq <= {last:d}"
         if first == last:
             yield f"seq = {first:d}"
         else:
