@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from zlib import crc32
 
 import msgspec
 
 from streams.core.errors import SettingsError, StreamsError
-from streams.core.protocol.chain import Decision, Head, LedgerEntry, flaw, link
+from streams.core.protocol.chain import Decision, Head, LedgerEntry, flaw
 from streams.core.protocol.erasure import Coverage
 from streams.core.protocol.merkle import Frontier
-from streams.core.protocol.records import DeltaRecord, PartitionId, row_hash
+from streams.core.protocol.records import PartitionId
 from streams.store.audit.heads import ChainEnd, Heads
 from streams.store.db.database import Database, Row
 from streams.store.ledger import decisions, entries, epochs
@@ -145,15 +144,6 @@ class Chains:
         self.sound[place] = Head(delta.seq, entry.hash)
         return True
 
-    def add_page(self, database: Database, place: PartitionId, rows: list[Row]) -> bool:
-        """As `add_stored` for each row. A sound page that no head speaks of is checked at once."""
-        if place not in self._breaks and not self._kept.get(place):
-            with suppress(msgspec.DecodeError, TypeError, AttributeError, ValueError):
-                if end := _end_if_sound(self.sound[place], rows):
-                    self.sound[place] = end
-                    return True
-        return all(self.add_stored(database, place, row) for row in rows)
-
     def add_stored(self, database: Database, place: PartitionId, row: Row) -> bool:
         """As `add`, for a row of the `entries` view."""
         try:
@@ -189,23 +179,6 @@ class Chains:
         )
 
 
-def _end_if_sound(previous: Head, rows: list[Row]) -> Head | None:
-    """Check rows of the view a column at a time. None if any is unsound, or erased."""
-    column = dict(zip(entries.COLUMNS, zip(*rows, strict=True), strict=True))
-    deltas, ids, hashes = entries.deltas_of(rows), column["id"], column["hash"]
-    row_hashes = column["before_sha256"], column["after_sha256"]
-    checks = (
-        (column["seq"], range(previous.seq + 1, previous.seq + 1 + len(rows))),
-        (row_hashes[0], map(row_hash, column["before"])),
-        (row_hashes[1], map(row_hash, column["after"])),
-        (ids, map(DeltaRecord.id_with, deltas, *row_hashes)),
-        (hashes, map(link, (previous.hash, *hashes), ids)),
-        (column["key_crc"], (crc32(delta.key_bytes) for delta in deltas)),
-    )
-    is_sound = all(stored == tuple(expected) for stored, expected in checks)
-    return Head(deltas[-1].seq, hashes[-1]) if is_sound else None
-
-
 def verify(
     database: Database, feed: str, kept: Sequence[Heads] = (), epoch: int | None = None
 ) -> Verification:
@@ -215,7 +188,7 @@ def verify(
         epochs.required(database, feed, epoch)
     for place in places(database, feed, epoch):
         for rows in entries.rows_after(database, place, -(2**63)):
-            if not chains.add_page(database, place, rows):
+            if not all(chains.add_stored(database, place, row) for row in rows):
                 break
     return chains.result(others)
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -135,18 +134,13 @@ def key_text(key: dict[str, str]) -> str:
     return _encode(key).decode()
 
 
-def deltas_of(rows: Sequence[Row]) -> list[DeltaRecord]:
-    """The deltas in rows of `COLUMNS`, which begin with a delta's fields in their order."""
-    columns: list[Any] = list(zip(*rows, strict=True))[:20]
-    columns[3], columns[11] = map(_decode_key, columns[3]), map(_decode_fields, columns[11])
-    columns[19] = [None if text is None else _decode_document(text) for text in columns[19]]
-    return list(map(DeltaRecord, *columns))
-
-
 def from_row(row: Row) -> LedgerEntry:
-    """The entry in a row of `COLUMNS`."""
+    """The entry in a row of `COLUMNS`, which begin with a delta's fields in their order."""
+    delta = DeltaRecord(*row[:20])
     try:
-        (delta,) = deltas_of([row])
+        delta.key = _decode_key(row[3])
+        delta.changed_fields = _decode_fields(row[11])
+        delta.document = None if row[19] is None else _decode_document(row[19])
     except msgspec.DecodeError:
         raise pages.damaged(PartitionId(row[0], row[1], row[6]), row[7]) from None
     if (delta.before is None and row[20]) or (delta.after is None and row[21]):
