@@ -78,7 +78,8 @@ def test_getting_started_leads_from_a_csv_to_kafka(embedded, servers):
     follow(embedded, hook)
     embedded.settings |= servers
     follow(embedded, on_kafka)
-    assert receiver.stdout.splitlines() == [
+    *received, last = receiver.stdout.splitlines()
+    assert received == [
         "row.changed {'room': '102'}",
         "row.deleted {'room': '201'}",
         "finding.opened the last poll failed",
@@ -86,6 +87,7 @@ def test_getting_started_leads_from_a_csv_to_kafka(embedded, servers):
         "finding.closed the last poll failed",
         "row.changed {'room': '301'}",
     ]
+    assert last.startswith(f"finding.opened subscriber {embedded.name}-rates is stopped")
 
 
 def listens(port):

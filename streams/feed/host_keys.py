@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from streams.core.errors import PollFailed
-from streams.feed.tables import needing_extra
+from streams.core.errors import PollFailed, needing_extra
 
 with needing_extra("sftp"):
     import paramiko

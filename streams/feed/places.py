@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from streams.core.errors import PollFailed, SettingsError, StreamsError
+from streams.core.errors import PollFailed, SettingsError, StreamsError, needing_extra
 from streams.feed.secrets import Secrets, shown
-from streams.feed.tables import needing_extra
 
 _SILENCE_SECONDS = 30
 

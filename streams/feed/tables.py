@@ -5,8 +5,6 @@ from typing import Annotated
 
 import msgspec
 
-from streams.core.errors import needing_extra as needing_extra
-
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}

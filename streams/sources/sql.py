@@ -8,13 +8,12 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Any
 
-from streams.core.errors import PollFailed, SettingsError
+from streams.core.errors import PollFailed, SettingsError, needing_extra
 from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.feed.file import Feed
 from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import SqlSource
-from streams.feed.tables import needing_extra
 from streams.service.deadline import Deadline, Expired, cut_socket
 from streams.sources.detached import detached
 from streams.sources.formats.columns import Columns

@@ -6,9 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from streams.core.errors import SettingsError
+from streams.core.errors import SettingsError, needing_extra
 from streams.feed.folder import FeedFolder
-from streams.feed.tables import needing_extra
 from streams.modes.mode import Mode
 from streams.service.log import log
 from streams.web.access import Access

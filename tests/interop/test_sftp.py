@@ -1,13 +1,18 @@
 """A file and a document store on a real SFTP server, whose connections drop."""
 
 import socket
+import threading
 
 import pytest
+from delivery.sinks.driving import serving, sink
+from harness import eventually
+from paramiko import Transport
 
 from ops.servers import Program, find_or_install
 from ops.servers.ports import HOST
 from ops.servers.proxy import Proxy
 from ops.servers.server import Server
+from streams.delivery.sinks import runner
 from streams.feed import places
 from streams.stages.poller.document_store import DocumentStore
 
@@ -19,6 +24,7 @@ LOGIN = (
 
 class Sftp(Server):
     name = "rclone's SFTP server"
+    password = "secret"
 
     def answers(self):
         with socket.socket() as probe:
@@ -28,7 +34,7 @@ class Sftp(Server):
         (self.folder / "files").mkdir()
         command = [
             *(find_or_install(Program("rclone", debian="rclone", conda="rclone")), "serve", "sftp"),
-            *("files", "--addr", f"{HOST}:{self.port}", "--user", "feed", "--pass", "secret"),
+            *("files", "--addr", f"{HOST}:{self.port}", "--user", "feed", "--pass", self.password),
             *("--authorized-keys", "", "--cache-dir", ".", "--config", "", "--dir-cache-time", "0"),
         ]
         self._process.spawn(command, self.log, cwd=self.folder)
@@ -54,5 +60,28 @@ def test_a_dropped_connection_costs_no_poll(embedded, tmp_path, monkeypatch, fau
                 assert store.put([b"x" * (number + 1)], None).size == number + 1
                 getattr(proxy, fault)(new_ones=False)
             assert len(embedded.ledger()) == 3
+    finally:
+        server.kill()
+
+
+def test_a_files_sink_keeps_one_session_and_sends_its_password_as_it_is(
+    embedded, tmp_path, monkeypatch
+):
+    server = Sftp(tmp_path / "sftp")
+    server.password = "p%41$$ w+rd"
+    monkeypatch.setenv("PASSWORD", server.password)
+    monkeypatch.setattr(runner, "_LINGER_SECONDS", 0.001)
+    server.start()
+    try:
+        path = f"sftp://feed:${{PASSWORD}}@{HOST}:{server.port}/out"
+        options = {"look_for_keys": False, "allow_agent": False, "host_key_policy": "auto_add"}
+        embedded.configure(sink(type="files", path=path, options=options))
+        others = set(threading.enumerate())
+        with serving(embedded):
+            for count in (1, 2, 3):
+                embedded.poll([{"id": 1, "value": count}])
+                eventually(lambda n=count: len([*server.folder.glob("files/out/*/*.jsonl")]) == n)
+            sessions = [t for t in {*threading.enumerate()} - others if isinstance(t, Transport)]
+        assert len(sessions) == 1
     finally:
         server.kill()

@@ -223,6 +223,9 @@ def relay_command(
     group: Annotated[
         str | None, typer.Option("--group", help="Its name as a sink; by default, TOPIC.relay.")
     ] = None,
+    epoch: Annotated[
+        int | None, typer.Option("--epoch", help="Has no effect: a sink needs no such consent.")
+    ] = None,
     no_follow: NoFollow = False,
 ) -> None:
     """Run a Kafka sink that the feed file does not declare, in another tool's format.

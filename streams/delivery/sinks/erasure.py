@@ -47,7 +47,7 @@ def erase_in_sinks(
         elif isinstance(settings, FilesSettings):
             until = "you remove it from the files that were written before"
             left[settings.name] = Left(until, uncleared=has_run and bool(covers))
-        else:
+        elif not settings.sends_findings:
             left[settings.name] = Left("what it has delivered cannot be called back")
     return left
 

@@ -103,19 +103,26 @@ def require_every_row(
     """
     if epochs.latest(ledger, epoch.feed) != epoch:
         return False
-    line, times = lineage.of(ledger, epoch), []
-    for scope in ScopeList(context.feed, ledger).listed(context.deadline):
-        lasts = (polls.last_finished(ledger, epoch.feed, one.number, scope) for one in line[::-1])
-        if last := next(filter(None, lasts), None):
-            reports = polls.of_polls(ledger, [last.poll_id]) if last.epoch == epoch.number else None
-            if any(report.seq > position.seqs[report.partition] for report in reports or ()):
-                return False
-            times.append(last.polled_at if not reports or len(reports) >= last.partitions else "")
-        elif line[0].number == 1 or polls.last_finished(
-            ledger, epoch.feed, line[0].number - 1, scope
-        ):  # else it had no rows to lose
-            times.append("")
-    if times and all(times) and max(times) >= since:
+    line = lineage.of(ledger, epoch)
+
+    def is_delivered(scope: str, since: str) -> bool:
+        """The first poll is tried too, since on a busy feed the last is never delivered yet."""
+        for one in line:
+            where = "feed = ? AND epoch = ? AND scope = ? AND outcome = 'finished'"
+            for order in ("ASC", "DESC"):
+                sql = f"{where} AND finished_at >= ? ORDER BY finished_at {order} LIMIT 1"
+                for poll in polls.where(ledger, sql, one.feed, one.number, scope, since):
+                    reports = polls.of_polls(ledger, [poll.poll_id])
+                    if one != epoch or poll.partitions <= sum(
+                        report.seq <= position.seqs[report.partition] for report in reports
+                    ):
+                        return True
+        return False
+
+    scopes = ScopeList(context.feed, ledger).listed(context.deadline)
+    before = line[0].number - 1  # a scope that it never finished has no rows to lose
+    needed = (s for s in scopes if not before or polls.last_finished(ledger, epoch.feed, before, s))
+    if all(is_delivered(s, "") for s in needed) and any(is_delivered(s, since) for s in scopes):
         return True
     if sink_states.has_work(ledger, epoch, position):
         return False

@@ -7,9 +7,8 @@ from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
-from streams.core.errors import PollFailed
+from streams.core.errors import PollFailed, needing_extra
 from streams.core.source_memory import DeclaredType
-from streams.feed.tables import needing_extra
 from streams.sources.formats.blocks import BLOCK_ROWS
 from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import Items

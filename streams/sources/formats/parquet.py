@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from streams.core.errors import PollFailed
-from streams.feed.tables import needing_extra
+from streams.core.errors import PollFailed, needing_extra
 from streams.sources.formats.arrow import arrow_items
 from streams.sources.formats.blocks import BLOCK_ROWS
 from streams.sources.formats.items import Items, PageEnd

@@ -6,9 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from streams.core.errors import BadRow, PollFailed
+from streams.core.errors import BadRow, PollFailed, needing_extra
 from streams.core.rows.canonical import encode_exact, number_text
-from streams.feed.tables import needing_extra
 from streams.sources.formats.blocks import Unreadable, in_blocks
 from streams.sources.formats.columns import (
     FOOTER_ROWS,

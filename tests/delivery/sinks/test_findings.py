@@ -6,7 +6,9 @@ from delivery.sinks.driving import run, serving, sink
 from harness import eventually
 from sources.rig import Reply
 
+from streams.core.errors import Unavailable
 from streams.runtime import announcer
+from streams.store.tables.sink_states import load
 
 
 def declare(project, server, top="", **settings):
@@ -70,3 +72,19 @@ def test_a_service_tells_a_chat_of_a_stalled_feed(embedded, server, monkeypatch)
         "Next: streams run",
         f"https://console.example/feeds/{embedded.name}",
     )
+
+
+def test_a_service_tells_that_the_ledger_is_down_and_that_it_is_back(embedded, server, monkeypatch):
+    def refuse(*_):
+        raise Unavailable("the disk does not answer")
+
+    monkeypatch.setattr(announcer, "LOOK_SECONDS", (0.01, 0.01))
+    declare(embedded, server)
+    embedded.poll(people())
+    with serving(embedded), embedded.database() as database:
+        eventually(lambda: (state := load(database, embedded.name, "out")) and state.announced)
+        with monkeypatch.context() as outage:
+            outage.setattr(type(database), "query", refuse)
+            eventually(lambda: server.requests)
+        eventually(lambda: len(server.requests) == 2)
+    assert told(server) == [("finding.opened", "server_down"), ("finding.closed", "server_down")]

@@ -111,6 +111,7 @@ def test_a_slow_caller_joins_again_without_copies(kafka, monkeypatch):
         return session(reader)
 
     monkeypatch.setattr(TopicReader, "_session", counted)
+    monkeypatch.setattr("streams.delivery.subscribers.subscription._MOMENT_SECONDS", -1)
     kafka.poll(rows(3))
     taken = []
     for delta in subscribe(kafka, group=kafka.name):

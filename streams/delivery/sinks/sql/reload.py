@@ -96,10 +96,14 @@ class Reload:
 
     def finish(self, position: SinkPosition) -> Layout | None:
         """Put the drafts' rows in the tables, if they are complete. Returns the new layout."""
-        old, since = self.tables.load(), ""
-        if old and self._epoch_of(old.position) and not self._is_in_ledger(old.position):
-            since = old.polled_at  # the ledger was restored, and may be behind the tables
-        if not require_every_row(self._context, self._ledger, self._epoch, position, since):
+        old = self.tables.load()
+        if old and self._is_in_ledger(old.position):
+            is_complete = self._epoch == self._line[-1]
+        else:  # a ledger that was restored may be behind the tables
+            since = old.polled_at if old and self._epoch_of(old.position) else ""
+            given = self._context, self._ledger, self._epoch, position, since
+            is_complete = require_every_row(*given)
+        if not is_complete:
             return None
         with self._target.transaction():
             old, draft = self.tables.load(locking=True), self.drafts.load(locking=True)
