@@ -145,7 +145,7 @@ def _poll(
         epoch = epoch or Epoch(feed=feed.name, number=1, key_fields=feed.key)
         plain = replace(feed, documents=None, changes=None)
         poller = Poller(plain, source, epoch, database, snapshot_log, stop)
-        warning = dataclasses.replace(options, breaker="warn")
+        warning = dataclasses.replace(options, only_warns=True)
         polled = [poller.poll(one, warning) for one in dict.fromkeys(scopes or listed[:SCOPES_MAX])]
     summary = Summary.of(feed.name, seen.reports)
     if summary.complete and (holds := [poll.note for poll in polled if poll.note]):

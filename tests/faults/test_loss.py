@@ -96,13 +96,13 @@ def test_a_redis_that_may_evict_is_refused_and_a_rebuild_mends_its_state(kafka, 
 
 
 def test_a_full_redis_is_waited_for(kafka, own_redis):
-    kafka.poll(rows(0))
+    kafka.poll(rows("plain"))
     command(own_redis, "CONFIG", "SET", "maxmemory", "1")
     publish(kafka, rows("confidential"))
     differ, _ = kafka.start("diff"), kafka.start("ledger write")
     assert "maxmemory" in eventually(lambda: differ.events("stage.waiting"))[0]["reason"]
     command(own_redis, "CONFIG", "SET", "maxmemory", "0")
-    await_history(kafka, 0, "confidential")
+    await_history(kafka, "plain", "confidential")
     assert "confidential" not in differ.stderr
     assert len(differ.events("stage.waiting")) == 1
 

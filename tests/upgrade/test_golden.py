@@ -101,7 +101,11 @@ def test_a_holds_row_still_matches_its_decision(embedded):
 @pytest.mark.parametrize("kind", RECORDS)
 def test_a_stored_record_is_read_and_written_as_it_was(kind):
     text = RECORDS[kind].encode()
-    assert msgspec.json.encode(msgspec.json.decode(text, type=kind)) == text
+    written = msgspec.json.encode(msgspec.json.decode(text, type=kind))
+    if kind is Review:  # no hash covers it, so it may gain fields
+        assert msgspec.json.decode(written).items() >= msgspec.json.decode(text).items()
+    else:
+        assert written == text
 
 
 def test_an_embedded_epochs_history():

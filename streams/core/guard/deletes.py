@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from copy import copy
 from hashlib import blake2b
+from itertools import chain
 from typing import Annotated
 from zlib import crc32
 
@@ -83,15 +84,6 @@ def _below(bound: int, hashes: Iterable[int]) -> list[int]:
     return [value for value in hashes if (value >> 32) * _SCRAMBLER & 0xFFFFFFFF < bound]
 
 
-class Ending(msgspec.Struct, frozen=True):
-    """How a file's keys were ordered, by their CRCs, so that a cut of its last rows shows."""
-
-    order: list[int]
-    """Those of the sampled keys."""
-    last: list[int]
-    """Those of the last `min_count` + 1 keys."""
-
-
 class Census:
     """One snapshot, held against a sample of the keys that were live before it."""
 
@@ -102,7 +94,6 @@ class Census:
         self.missing = set(known.hashes) if known else set()
         self.is_empty = True
         self._min_count = min_count
-        self._order: list[int] = []
         self._last = deque[bytes](maxlen=min(min_count + 1, _LAST_KEYS_MAX))
 
     @property
@@ -126,7 +117,6 @@ class Census:
         hashes = key_hashes(keys, max(bound, self.sample.bound))
         self.missing.difference_update(hashes)
         self.sample.add(hashes)
-        self._order += filter(self.sample.hashes.__contains__, hashes)
         self._last.extend(keys[-_LAST_KEYS_MAX:])
 
     def set_aside(self, key: bytes) -> None:
@@ -152,29 +142,17 @@ class Census:
         )
         return rest
 
-    def ending(self) -> Ending:
-        order = (value >> 32 for value in dict.fromkeys(self._order) if value in self.sample.hashes)
-        return Ending(list(order), list(map(crc32, self._last)))
+    def ending(self) -> list[int]:
+        """Give the CRCs of the last `min_count` + 1 keys, by which a later cut shows."""
+        return list(map(crc32, self._last))
 
-    def lacks(self, ending: Ending | None, keys: Iterable[bytes]) -> bool:
-        """Say whether over `min_count` keys are missing, and all were the last of that file.
-
-        `keys` are this snapshot's. They are read only if the sample cannot tell.
-        """
-        if ending is None or self.known is None:
+    def lacks(self, ending: list[int], keys: Iterable[bytes]) -> bool:
+        """Say whether all of an earlier `ending` is missing. `keys` are seldom read."""
+        if len(ending) != self._last.maxlen or self.known is None:
             return False
         if self.known.is_exact and len(self.missing) <= self._min_count:
             return False
-        known, missing = (
-            {value >> 32 for value in some} for some in (self.known.hashes, self.missing)
-        )
-        are_missing = [crc in missing for crc in ending.order if crc in known]
-        if are_missing != sorted(are_missing):
-            return False
-        if self.known.is_exact:
-            return any(are_missing)
-        last = set(ending.last)
-        return last.isdisjoint(map(crc32, self._last)) and last.isdisjoint(map(crc32, keys))
+        return set(ending).isdisjoint(map(crc32, chain(self._last, keys)))
 
 
 def forecast_of(census: Census, thresholds: Thresholds) -> Forecast | None:

@@ -150,7 +150,7 @@ class DeleteFacts:
     scale: int = 1
     """How many keys each sampled key stands for."""
     lacks_ending: bool = False
-    """Whether over `min_count` keys are missing, and they were the last file's last rows."""
+    """Whether the last file's last rows are all missing, and are more than `min_count`."""
 
 
 def other_source(facts: DeleteFacts) -> str | None:
@@ -216,7 +216,7 @@ def missing_ending(facts: DeleteFacts) -> str | None:
     if not facts.lacks_ending:
         return None
     return (
-        "the missing keys were the last rows of the file, so it may have been cut. They are "
+        "the rows that ended the last file are missing, so this one may be cut. They are "
         "deleted once a file with other bytes lacks them too"
     )
 

@@ -1,7 +1,7 @@
 """From a source's blocks to a poll's batches: reshapes rows, keys them, and stamps odd ones."""
 
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing
 from hashlib import sha256
 from itertools import compress, count
@@ -89,15 +89,10 @@ class RowBatcher:
         """The `order` of the keys that a Singer tap gave lately in this poll."""
         self._begin_batch()
 
-    def from_source(
-        self, items: Items, screen: Callable[[Iterable[Item]], Iterable[Item]] = iter
-    ) -> Iterator[Batch | Notice]:
-        """Give a source's items with its rows in batches. Rows read before a failure come out.
-
-        `screen` sees the items once they are reshaped.
-        """
+    def from_source(self, items: Items) -> Iterator[Batch | Notice]:
+        """Give a source's items with its rows in batches. Rows read before a failure come out."""
         with closing(items):
-            yield from self._batched(screen(self._reshaped(items)))
+            yield from self._batched(self._reshaped(items))
 
     def from_storage(self, rows: Iterable[bytes]) -> Iterator[Batch]:
         """Give parked or reprocessed rows in batches, one for one. They are not reshaped again."""

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -38,8 +38,8 @@ class PollOptions:
     """What the user asks of a poll."""
 
     allow_deletes: bool = False
-    breaker: Literal["on", "warn", "off"] = "on"
-    """Whether a poll is held back, is only noted to be, or is judged as under `allow_deletes`."""
+    only_warns: bool = False
+    """For a dry run: note what would hold the poll back, and show its rows all the same."""
     rewind: bool = False
     """Read a cursor feed from its start, and ask for no 304."""
     progress: Callable[[int], None] | None = None
@@ -190,7 +190,7 @@ class Poll:
         if held is None:
             return False
         reason = held.review.reason[:REASON_CHARS_MAX]
-        if self._options.breaker == "warn" and held.review.rule != rules.unhidden_field.__name__:
+        if self._options.only_warns and held.review.rule != rules.unhidden_field.__name__:
             self._polled.note = f"it would be held back: {reason}"
             return False
         self._reviews.store(held.review, held.deletes, held.marks)

@@ -52,7 +52,7 @@ class SnapshotPoll(Poll):
         )
         guard.facts.has_other_source = has_changed(memory.origin, self._poller.origin)
         guard.is_partial = is_partial(feed.source)
-        judges = not options.allow_deletes and options.breaker != "off"
+        judges = not options.allow_deletes
         columns = self._column_watch(writer, expects=judges and not options.at)
         breaker = Breaker(
             feed,

@@ -8,7 +8,7 @@ import msgspec
 from streams.core.errors import PollFailed
 from streams.core.guard.columns import Column
 from streams.core.guard.damage import Damage
-from streams.core.guard.deletes import EVERY_KEY, Ending, Sample
+from streams.core.guard.deletes import EVERY_KEY, Sample
 from streams.core.protocol.messages import Window
 from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.sources.formats.items import FileVersion
@@ -30,7 +30,8 @@ class Baseline(msgspec.Struct, frozen=True):
     damage: Damage | None = None
     last_key: int | None = None
     """A hash of the last row's key, if that row had its line end."""
-    ending: Ending | None = None
+    ending: list[int] = []
+    """Hashes of the last keys of a file that has no closing mark."""
     counts: list[str] = []
     """The names under which the source gave its number of rows."""
     parts: list[str] = []

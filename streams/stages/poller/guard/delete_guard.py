@@ -189,7 +189,7 @@ class DeleteGuard:
             unreadable=self.facts.unreadable,
             damage=self._damage.damage,
             last_key=self._last_key,
-            ending=census.ending() if self.version.may_be_cut else None,
+            ending=census.ending() if self.version.may_be_cut else [],
             counts=self._counts,
             parts=list(self.version.parts),
         )

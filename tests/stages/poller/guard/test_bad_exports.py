@@ -106,6 +106,12 @@ def test_the_last_rows_of_a_file_wait_until_another_file_lacks_them(project, siz
     assert counts(project.poll(edited)) == {"changed": 1, "unchanged": kept - 1, "deleted": cut}
 
 
+def test_a_true_delete_elsewhere_does_not_hide_a_cut(embedded):
+    embedded.poll(rows(1000))
+    assert counts(embedded.poll(rows(1, 850))) == {"unchanged": 849, "missing": 151}
+    assert counts(embedded.poll(rows(1, 1000))) == {"unchanged": 999, "deleted": 1}
+
+
 def test_a_file_that_is_still_growing_settles_nothing(embedded):
     embedded.poll(rows(1000))
     assert [embedded.poll(rows(size))["missing"] for size in (850, 900, 950)] == [150, 100, 50]
