@@ -12,6 +12,7 @@ from streams.core.errors import StreamsError
 from streams.core.protocol.erasure import Exclusion
 from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
+from streams.store.db.database import json_text
 from streams.store.ledger import entries, erasures, findings, polls
 
 _NEVER = threading.Event()
@@ -71,7 +72,7 @@ def let_in(world: World, it: Exclusion) -> None:
 def _polls_with_content(world: World, it: Exclusion) -> set[str]:
     condition, parameters = entries.at_key(world.feed.name, it.scope, it.key)
     sql = f"SELECT poll_id, before, after FROM entries WHERE {condition}"
-    blank = {None, entries.key_text(it.key)}
+    blank = {None, json_text(it.key)}
     return {poll for poll, *rows in world.database.query(sql, *parameters) if set(rows) - blank}
 
 

@@ -33,9 +33,8 @@ _TURNS_MAX = 8000
 _REWIND_AFTER = ("snapshots lost", "row damaged", "block damaged", "policy changed", "key erased")
 _CLOCKS = (
     "streams.sources.formats.items.time",
-    "streams.store.ledger.decisions.datetime",
+    "streams.service.deadline.datetime",
     "streams.stages.poller.cursor_poll.time",
-    "streams.stages.poller.poller.datetime",
     "streams.stages.poller.poll.datetime",
     "streams.stages.poller.poll.time",
 )

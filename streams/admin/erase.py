@@ -24,7 +24,7 @@ from streams.stages.poller.kept_out import legal_holds
 from streams.stages.poller.poll import PollOptions
 from streams.store import erasing, moves
 from streams.store.db.database import Database
-from streams.store.ledger import epochs, erasures, findings, life, lineage, polls
+from streams.store.ledger import decisions, epochs, erasures, findings, life, lineage, polls
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.gates import TRUSTED_SECONDS
 
@@ -79,7 +79,7 @@ def erase(feed: Feed, mode: Mode, exclusion: Exclusion, stop: threading.Event) -
         has_state = not life.removal(database, feed.name)
         deleted = has_state and _delete_for_subscribers(feed, mode, exclusion, stop)
         covers = erasing.covers(database, feed.name, exclusion)
-        with database.transaction(f"decisions {feed.name}"):
+        with decisions.locked(database, feed.name):
             _refuse_if_held(feed, database, exclusion, stop)
             erasures.refuse_live(database, feed.name, exclusion)
             count = erasures.blank(database, feed.name, exclusion, covers)
@@ -136,7 +136,7 @@ def _shown(exclusion: Exclusion) -> list[str]:
 def _exclude(feed: Feed, database: Database, exclusion: Exclusion, stop: threading.Event) -> None:
     if not database.may_erase():
         raise SettingsError("erasing needs the role streams_eraser: see docs/security.md")
-    with database.transaction(f"decisions {feed.name}"):
+    with decisions.locked(database, feed.name):
         _refuse_if_held(feed, database, exclusion, stop)
         erasures.exclude(database, feed.name, exclusion)
         cause = "`ledger erase` is running, or was stopped before its end"

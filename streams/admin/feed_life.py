@@ -17,7 +17,7 @@ from streams.runtime.pipeline import run_once
 from streams.service.deadline import Deadline
 from streams.sources.formats.items import Source
 from streams.stages.poller.poll import PollOptions
-from streams.stages.poller.schedule import lease
+from streams.stages.poller.schedule import is_polled, lease_name
 from streams.stages.poller.scope_list import ScopeList
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, entries, epochs, erasures, findings, holds, life
@@ -35,7 +35,7 @@ def pause(
     """Begin no more polls of one scope, or of all. Returns False if it only repeats a pause."""
     _check(database, feed, scope)
     by = by or decisions.current_user()
-    with database.transaction(f"decisions {feed.name}"):
+    with decisions.locked(database, feed.name):
         for standing_pause in life.Pauses.read(database, feed.name).standing:
             said = standing_pause.statement
             if (standing_pause.scope, said.by) == (scope, by) and reason in ("", said.reason):
@@ -60,7 +60,7 @@ def resume(
     """
     _check(database, feed, scope)
     by = by or decisions.current_user()
-    with database.transaction(f"decisions {feed.name}"):
+    with decisions.locked(database, feed.name):
         standing = life.Pauses.read(database, feed.name).standing
         chosen = [one for one in standing if one.number == number]
         if number is None:
@@ -115,10 +115,8 @@ def begin_epoch(feed: Feed, mode: Mode, *, force: bool, leave_cluster: str | Non
                 "stopped, `ledger erase --lift` them, begin the epoch, and erase them under the "
                 "new key before the first poll"
             )
-        for scope in scopes.polled(database, old):
-            with lease(database, feed, scope) as free:
-                if not free:
-                    raise StreamsError(f"{feed.name} is being polled: stop its stages first")
+        if is_polled(database, feed, old):
+            raise StreamsError(f"{feed.name} is being polled: stop its stages first")
         return mode.begin_epoch(feed, old, database, force=force)
 
 
@@ -149,13 +147,13 @@ class Removal(msgspec.Struct, frozen=True, kw_only=True):
 
 def plan_removal(feed: Feed, mode: Mode, database: Database) -> Removal:
     epoch = epochs.required(database, feed.name)
-    places = [place for each in epochs.listed(database, feed.name) for place in each.places]
+    every_epoch = epochs.listed(database, feed.name)
     groups = [group for group in Watcher(feed, mode).look().groups if group.role not in STAGES]
     return Removal(
         feed=feed.name,
         drops=mode.holdings(epoch),
         unread={group.name: group.messages for group in groups if group.messages},
-        ledger_entries=sum(entries.head(database, place).seq for place in places),
+        ledger_entries=sum(sum(entries.head_seqs(database, each)) for each in every_epoch),
     )
 
 
@@ -167,7 +165,6 @@ def remove_feed(
     *,
     force: bool = False,
     reason: str = "",
-    by: str | None = None,
 ) -> None:
     """Pause the feed, let what was polled reach the ledger, then drop the rest.
 
@@ -175,13 +172,11 @@ def remove_feed(
     """
     epoch = epochs.required(database, feed.name)
     if not life.removal(database, feed.name):
-        pause(database, feed, reason=reason or "it is being removed", by=by)
+        pause(database, feed, reason=reason or "it is being removed")
         if not force:
             _drain(feed, mode, database, epoch, Deadline.after(WAIT_SECONDS, stop))
         detail, subject = {"drops": mode.holdings(epoch), "forced": force}, str(epoch.number)
-        decisions.record(
-            database, feed.name, life.REMOVED, detail, reason=reason, by=by, subject=subject
-        )
+        decisions.record(database, feed.name, life.REMOVED, detail, reason=reason, subject=subject)
     deadline = Deadline.after(WAIT_SECONDS, stop)
     if not _polls_have_ended(feed, database, epoch, deadline):
         raise StreamsError(f"{feed.name} is still being polled: run this again when that has ended")
@@ -213,11 +208,7 @@ def _polls_have_ended(feed: Feed, database: Database, epoch: Epoch, deadline: De
     """Wait for the polls under way. None begins later: a poller looks for a pause in its lease."""
     busy = list(scopes.polled(database, epoch))
     for _ in deadline.tries(_LOOK_SECONDS):
-        if not (busy := [scope for scope in busy if not _is_free(database, feed, scope)]):
+        busy = [scope for scope in busy if database.is_leased(lease_name(feed, scope))]
+        if not busy:
             return True
     return False
-
-
-def _is_free(database: Database, feed: Feed, scope: str) -> bool:
-    with lease(database, feed, scope) as free:
-        return free

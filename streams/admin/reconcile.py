@@ -44,7 +44,7 @@ from streams.stages.poller.kept_out import KeptOut, legal_holds
 from streams.stages.poller.scope_list import ScopeList
 from streams.stages.poller.validator import open_validator
 from streams.store.db.database import Database
-from streams.store.ledger import entries, epochs, gates, holds, lineage, pages, timeline
+from streams.store.ledger import entries, epochs, gates, holds, lineage, pages
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import quarantine
 from streams.store.tables.scopes import ScopeRecord
@@ -196,7 +196,7 @@ class _Reconciliation:
             self._epoch,
             ScopeList(self._feed, self._database).listed(),
         )
-        seqs = timeline.seqs_before(database, epoch, None)
+        seqs = entries.head_seqs(database, epoch)
         last = lineage.last_seqs(database, epoch, seqs, deleted=True)
         with DiskQueue[tuple[list[bytes], list[bytes]]]() as digests:  # one map in memory at a time
             for place in epoch.places:

@@ -110,7 +110,7 @@ def _summary(database: Database, poll_ids: list[str]) -> Summary:
 
 def _check_target(database: Database, live: Topology, feed: Feed, has_holds: bool) -> None:
     epoch = epochs.latest(database, feed.name)
-    used = epoch and any(entries.head(database, place).seq for place in epoch.places)
+    used = epoch and any(entries.head_seqs(database, epoch))
     if used or feed.name == live.epoch.feed:
         raise SettingsError(
             f"{feed.path}: there is a feed named {feed.name} already. Pass --into a feed file "

@@ -12,7 +12,7 @@ from streams.feed.file import Feed
 from streams.feed.sink_settings import KafkaSettings, SinkSettings
 from streams.modes.mode import Mode, Positions
 from streams.store.db.database import Database
-from streams.store.ledger import decisions, epochs, lineage, timeline
+from streams.store.ledger import decisions, entries, epochs, lineage, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import dead_letters, positions, sink_states
 from streams.store.tables.dead_letters import DeadLetter
@@ -54,9 +54,8 @@ def skip(
                 raise unknown(feed.name, name)
             seqs = {partition: at.settled(name).seq for partition, at in stored.items()}
             delta = _chosen(next_deltas(database, epoch, seqs), name, delta_id)
-            _record_skip(
-                database, name, delta, epoch, reason, by
-            )  # first, so that none goes unnoted
+            # First, so that no skip goes unnoted.
+            _record_skip(database, name, delta, epoch, reason, by)
             skipped.append(delta)
             return {delta.partition: stored[delta.partition].advanced(delta.seq)}
 
@@ -95,7 +94,7 @@ def _record_skip(
     database: Database, name: str, delta: DeltaRecord, epoch: Epoch, reason: str, by: str | None
 ) -> None:
     detail = {"epoch": delta.epoch, "partition": delta.partition, "seq": delta.seq, "id": delta.id}
-    with database.transaction(f"decisions {delta.feed}"):
+    with decisions.locked(database, delta.feed):
         dead_letters.add(database, name, epoch.place(delta.partition), delta.seq, SKIPPED)
         decisions.record(
             database, delta.feed, "subscriber.skipped", detail, reason=reason, by=by, subject=name
@@ -191,7 +190,7 @@ def drop(
 ) -> None:
     """Give these dead letters up."""
     if letters:
-        with database.transaction(f"decisions {feed}"):
+        with decisions.locked(database, feed):
             dead_letters.remove(database, letters)
             _record_letters(database, feed, "dead_letters.dropped", name, letters, why, by)
 
@@ -278,7 +277,7 @@ def _target(database: Database, epoch: Epoch, since: str | None) -> tuple[Earlie
     return Earlier(start.number, seqs), [
         Move(n, head, seqs[n] if left == start else 0, left.number)
         for left in line[line.index(start) : -1]
-        for n, head in enumerate(timeline.seqs_before(database, left, None))
+        for n, head in enumerate(entries.head_seqs(database, left))
     ]
 
 

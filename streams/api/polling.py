@@ -4,7 +4,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from streams.admin.feed_life import begin_epoch
 from streams.api.changes import field_names
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.rows.canonical import parse
-from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.feed.connections import Connections
 from streams.feed.file import Feed, load_feed
@@ -21,6 +19,7 @@ from streams.modes.mode import Mode
 from streams.runtime.context import is_name
 from streams.runtime.pipeline import run_once
 from streams.runtime.sinks import catch_up
+from streams.service.deadline import now_text
 from streams.service.log import log, printable
 from streams.sources.formats.items import Source
 from streams.sources.formats.values import to_json
@@ -105,8 +104,7 @@ def _named(name: str, key: tuple[str, ...], mode: Mode) -> Feed:
     known, is_empty = None, False
     with suppress(NoLedger), mode.open_database() as database:
         if known := outlines.load(database, name):
-            places = epochs.required(database, name).places
-            is_empty = not any(entries.head(database, place).seq for place in places)
+            is_empty = not any(entries.head_seqs(database, epochs.required(database, name)))
     if known and known.has_file:  # the rows would pass by its policy, its masks and its sinks
         raise SettingsError(f"{name} has a feed file: push to that, instead of to its name")
     if known and not (is_empty and key not in ((), known.key)):
@@ -129,7 +127,7 @@ def _run(
     source: Source | None = None,
     scope: str | None = None,
 ) -> PollReport:
-    stop, began_at = threading.Event(), time_text(datetime.now(UTC))
+    stop, began_at = threading.Event(), now_text()
     options = PollOptions(allow_deletes=allow_deletes)
     summary = run_once(feed, mode, options, stop, source=source, only_scope=scope)
     sinks = catch_up(((feed, sink) for sink in feed.sink), mode, stop, began_at)

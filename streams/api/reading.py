@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, date, datetime
+from datetime import date
 from heapq import nlargest
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,6 @@ from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import Op
 from streams.core.rows.canonical import decode_exact
-from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy
 from streams.core.source_memory import SourceMemory
 from streams.delivery.subscribers.delta import Delta, public
@@ -30,6 +29,7 @@ from streams.queries.net_changes import net_changes
 from streams.queries.page import as_stored, named_key, typed_time
 from streams.queries.status import FeedStatus, feed_status
 from streams.runtime.context import FeedContext
+from streams.service.deadline import now_text
 from streams.service.log import printable
 from streams.store.audit import heads
 from streams.store.audit import verify as chains
@@ -170,7 +170,7 @@ def changes(
         span = DeltaFilter(since=start, until=end)
         every = list(net_changes(context.database, chosen, CompiledPolicy(policy), span))
         sources = _sources(context.database, chosen)
-    as_of = typed_time(end or time_text(datetime.now(UTC)), just_after=True)
+    as_of = typed_time(end or now_text(), just_after=True)
     touched = sum(change.op != "deleted" for change in every)
 
     def count_unchanged() -> int:

@@ -13,6 +13,7 @@ from streams.core.rows.paths import EACH
 from streams.core.rows.reshaping import folded
 from streams.feed.source_settings import Text
 from streams.feed.tables import Table
+from streams.feed.timetable import known_zone
 
 _RELATIVE = re.compile(r"today(?: ?([-+]) ?(\d{1,5}) ?([dw]))?", re.ASCII)
 
@@ -93,12 +94,7 @@ class WindowSettings(Table, frozen=True, kw_only=True):
     timezone: str = "UTC"
 
     def __post_init__(self) -> None:
-        try:
-            today = datetime.now(ZoneInfo(self.timezone)).date()
-        except (KeyError, ValueError, OSError):
-            raise ValueError(
-                f'`timezone`: {self.timezone!r} is not known: write it like "Europe/Lisbon"'
-            ) from None
+        today = datetime.now(known_zone(self.timezone)).date()
         first, last = _day(self.first, today), _day(self.last, today)
         if not (first or last):
             raise ValueError('set `from`, `to` or both, as in from = "today"')

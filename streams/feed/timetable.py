@@ -26,6 +26,16 @@ _A_MONDAY = 1_767_571_200
 _TIMES_COMPARED = 8
 
 
+def known_zone(name: str) -> ZoneInfo:
+    """Return a `timezone` setting's zone, or raise a `ValueError` for the user."""
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(
+            f'`timezone`: {name!r} is not known: write it like "Europe/Lisbon"'
+        ) from None
+
+
 @dataclass(frozen=True)
 class Every:
     period: float
@@ -42,12 +52,7 @@ class Cron:
     timezone: str
 
     def __post_init__(self) -> None:
-        try:
-            ZoneInfo(self.timezone)
-        except (KeyError, ValueError, OSError):
-            raise ValueError(
-                f'`timezone`: {self.timezone!r} is not known: write it like "Europe/Lisbon"'
-            ) from None
+        known_zone(self.timezone)
         try:
             if len(self._fields.split()) != 5:
                 raise CronSimError("It needs five fields")

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from statistics import median
 
 import msgspec
@@ -73,7 +74,7 @@ def read_polls(database: Database, feed: Feed, epoch: Epoch, now: float) -> Poll
         usual_seconds=usual,
         lost=[report.reason or "" for report in polls.losses_since(database, epoch, since)],
         undecodable=database.query(strays, feed.name, epoch.number, since)[0][0],
-        entries=sum(entries.head(database, place).seq for place in epoch.places),
+        entries=sum(entries.head_seqs(database, epoch)),
     )
 
 
@@ -122,7 +123,7 @@ def add_sinks(status: Status, feed: Feed, database: Database, epoch: Epoch) -> N
     """Add a group for each sink, and the findings that only the ledger's tables show."""
     names = {settings.name: settings for settings in feed.sink}
     relays = [name for name in sink_states.names(database, feed.name) if name.endswith(".relay")]
-    heads = [entries.head(database, one).seq for one in epoch.places] if names or relays else []
+    heads = entries.head_seqs(database, epoch) if names or relays else []
     for name in dict.fromkeys([*names, *relays]):
         settings, state = names.get(name), sink_states.load(database, feed.name, name)
         if state is None:
@@ -157,12 +158,5 @@ def _lag(
     if position.began_at == epoch.began_at:
         seq = position.seqs[partition]
         goal = position.replay_to[partition] if position.replay_to else 0
-    return Lag(
-        topic="ledger",
-        partition=partition,
-        offset=seq,
-        done=seq,
-        messages=max(head - seq, 0),
-        seconds=entries.age(database, epoch.place(partition), seq + 1, now) if seq < head else 0,
-        replay_to=goal if seq < goal else None,
-    )
+    lag = entries.lag_of(database, epoch.place(partition), seq, head, now)
+    return replace(lag, replay_to=goal if seq < goal else None)

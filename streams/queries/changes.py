@@ -53,7 +53,7 @@ def changes(
     if cursor is not None:
         number, given, before = read_cursor(query, cursor, tuple[int, list[int] | None, _Mark])
         epoch = line[max(min(line), min(number, epoch.number))]
-    heads = [entries.head(database, place).seq for place in epoch.places]
+    heads = entries.head_seqs(database, epoch)
     if given is not None:
         heads = [max(0, min(pair)) for pair in zip(heads, given + [0] * len(heads), strict=False)]
     scope = "" if only.scope is None and polls.is_unscoped(database, epoch) else only.scope

@@ -16,7 +16,7 @@ from streams.core.rows.canonical import fields_of
 from streams.core.rows.policy import CompiledPolicy, changed_fields
 from streams.queries.export import cell, text_cell
 from streams.queries.field_changes import FieldChange, field_changes
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import blocks, entries, gates, lineage, pages, timeline
 from streams.store.ledger.epochs import Epoch
 
@@ -152,7 +152,7 @@ def _seqs_and_crcs(
         "scope = ?": only.scope,
     }
     given = {sql: value for sql, value in conditions.items() if value is not None}
-    sql = f"""SELECT seq, key_crc FROM entries WHERE {entries.AT_PLACE} AND seq > ? AND seq <= ?
+    sql = f"""SELECT seq, key_crc FROM entries WHERE {AT_PARTITION} AND seq > ? AND seq <= ?
         AND {" AND ".join(given) or "TRUE"} ORDER BY seq DESC"""
     rows = database.query(sql, *place.columns, span.after, span.last, *given.values())
     if only.key:

@@ -22,6 +22,7 @@ from streams.feed.sink_settings import WebhookSettings
 from streams.modes.mode import Mode
 from streams.monitor.verdicts import command
 from streams.monitor.watcher import Watcher
+from streams.service.deadline import now_text
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, epochs
 from streams.store.tables import sink_states
@@ -182,7 +183,7 @@ class Announcer(SinkRunner):
             announced.decision = change.number
 
     def _queue(self, announced: _Announced, kind: str, about: str, data: dict[str, Any]) -> None:
-        now, feed = moment_text(time.time()), self._feed.name
+        now, feed = now_text(), self._feed.name
         console = os.environ.get("STREAMS_CONSOLE_URL", "").rstrip("/")
         link = {"url": f"{console}/feeds/{quote(feed)}"} if console else {}
         event_id = identity("announcement/1", *self._names, kind, about, now)

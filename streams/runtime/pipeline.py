@@ -3,15 +3,14 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from streams.core.errors import SettingsError
 from streams.core.protocol.summary import Summary
-from streams.core.rows.instants import time_text
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
+from streams.service.deadline import now_text
 from streams.service.poll_log import log_storm
 from streams.sources.formats.items import Source
 from streams.sources.registry import open_source
@@ -50,7 +49,7 @@ def run_once(
     only_scope: str | None = None,
 ) -> Summary:
     """One poll of each scope, through to the ledger. `source` and `scopes` replace the feed's."""
-    began_at = time_text(datetime.now(UTC))
+    began_at = now_text()
     pauses: list[str] = []
     with open_poller(feed, mode, stop, source) as poller:
         if scopes is None:

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from functools import partial
 
 from streams.core.errors import StreamsError
@@ -14,7 +13,6 @@ from streams.core.health import Stage
 from streams.core.protocol.records import Report
 from streams.core.protocol.storm import is_storm
 from streams.core.protocol.summary import Summary
-from streams.core.rows.instants import time_text
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode, Service
@@ -22,6 +20,7 @@ from streams.modes.stage_process import FeedSize, MovingStage
 from streams.runtime.pipeline import open_poller
 from streams.runtime.sinks import runner_for
 from streams.service.backoff import Backoff
+from streams.service.deadline import now_text
 from streams.service.poll_log import log_storm
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import Schedule
@@ -115,7 +114,7 @@ def _stage(stage: Stage, feed: Feed, mode: Mode) -> Makers:
 
 
 def _sinks(feed: Feed, mode: Mode) -> Makers:
-    now = time_text(datetime.now(UTC))  # before the poller starts
+    now = now_text()  # before the poller starts
 
     def make(settings: SinkSettings, launch: Launch) -> Service:
         return runner_for(feed, settings, mode, launch.stop, now)

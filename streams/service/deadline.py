@@ -11,13 +11,20 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Self, TypeVar
 
 from streams.core.errors import StreamsError
+from streams.core.rows.instants import time_text
 
 T = TypeVar("T")
 _LOOK_SECONDS = 0.1
 _STOP_SECONDS = 25
+
+
+def now_text() -> str:
+    """Return the time of day, as we store it."""
+    return time_text(datetime.now(UTC))
 
 
 class Expired(Exception):

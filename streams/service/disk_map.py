@@ -7,7 +7,6 @@ from itertools import islice
 from weakref import finalize
 
 from streams.core.errors import StreamsError
-from streams.core.rows.keys import encode_key
 
 _MEMORY_KIB = 16 << 10
 _PAGE_KEYS = 5000
@@ -49,19 +48,11 @@ class DiskMap:
                 found.update(self._connection.execute(sql, chunk))
         return found
 
-    def pages(self, scope: str | None = None) -> Iterator[dict[bytes, bytes]]:
-        """One scope's keys and values, or all, in key order."""
-        after, end = (b"", b"\xff") if scope is None else key_range(scope)
-        sql = (
-            f"SELECT key, value FROM map WHERE key > ? AND key < ? ORDER BY key LIMIT {_PAGE_KEYS}"
-        )
+    def pages(self) -> Iterator[dict[bytes, bytes]]:
+        """Yield all keys and values, in key order."""
+        sql = f"SELECT key, value FROM map WHERE key > ? ORDER BY key LIMIT {_PAGE_KEYS}"
+        after = b""
         with _explained():
-            while page := dict(self._connection.execute(sql, (after, end))):
+            while page := dict(self._connection.execute(sql, (after,))):
                 after = next(reversed(page))
                 yield page
-
-
-def key_range(scope: str) -> tuple[bytes, bytes]:
-    """A scope's keys all begin with `["scope",`, and "-" follows the comma."""
-    start = encode_key(scope, [])[:-1]
-    return start + b",", start + b"-"

@@ -9,14 +9,13 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, MutableMapping
-from datetime import UTC, datetime
 from pathlib import PurePath
 from typing import Any
 
 import orjson
 
 from streams.core.errors import StreamsError
-from streams.core.rows.instants import time_text
+from streams.service.deadline import now_text
 from streams.service.progress import progress
 
 hushed: set[str] = set()
@@ -74,7 +73,7 @@ class _StandardError:
 def _to_standard_error(level: int, event: str, /, **fields: Any) -> None:
     stamp = {
         "level": logging.getLevelName(level).lower(),
-        "timestamp": time_text(datetime.now(UTC)),
+        "timestamp": now_text(),
     }
     _StandardError().info(_render(None, "", fields | {"event": event} | stamp))
 

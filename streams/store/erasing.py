@@ -15,7 +15,7 @@ from streams.core.protocol.chain import LedgerEntry
 from streams.core.protocol.erasure import EXCLUDED, RECALLED, Cover, Exclusion, key_hash
 from streams.core.protocol.records import ERASURE_POLL, Report
 from streams.core.rows.keys import decode_key
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import decisions, entries, epochs, erasures, findings, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.gates import chain_covers, erasures_of
@@ -90,7 +90,7 @@ def redo(database: Database, feed: str, exclusion: Exclusion, more: Iterable[Cov
 
     The gates hide what is left, and the finding stands until `ledger erase` has run again.
     """
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         erasures.exclude(database, feed, exclusion)
         findings.store(database, feed, erasures.unfinished(exclusion, RESTORED))
         covered = [*covers(database, feed, exclusion), *more]
@@ -151,7 +151,7 @@ def recall_filed(database: Database, home: Path, feed: str) -> None:
         raise Unavailable(f"{path}, the list of erased keys: {error}") from None
     known = {decision.hash for decision in chained} | {decision.subject for decision in chained}
     if lost := {decision: key for decision, key in filed.items() if decision not in known}:
-        with database.transaction(f"decisions {feed}"):
+        with decisions.locked(database, feed):
             _recall_hashes(database, feed, lost)
         with suppress(Unavailable):  # the finding asks for `ledger erase`, which does it too
             database.compact()
@@ -183,7 +183,7 @@ def _recall_hashes(database: Database, feed: str, lost: dict[str, str]) -> None:
 def known_keys(database: Database, epoch: Epoch) -> Iterator[tuple[str, dict[str, str]]]:
     """The scope and key of each row that has an entry or is in quarantine. Some come twice."""
     sql = f"""SELECT seq, scope, key FROM entries
-        WHERE {entries.AT_PLACE} AND seq > ? AND op <> 'changed' ORDER BY seq LIMIT 10000"""
+        WHERE {AT_PARTITION} AND seq > ? AND op <> 'changed' ORDER BY seq LIMIT 10000"""
     for place in epoch.places:
         after = 0
         while rows := database.query(sql, *place.columns, after):

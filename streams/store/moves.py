@@ -7,7 +7,7 @@ import msgspec
 from streams.core.errors import SettingsError
 from streams.core.protocol.position import Earlier, ReaderPosition
 from streams.store.db.database import Database
-from streams.store.ledger import decisions, epochs, life, lineage, timeline
+from streams.store.ledger import decisions, entries, epochs, life, lineage
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import positions, scopes
 
@@ -27,7 +27,7 @@ class Seal(msgspec.Struct, frozen=True, kw_only=True):
 
 def pause(database: Database, feed: str) -> None:
     """Pause the feed until `finish`, whatever people do with their own pauses."""
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         if not _our_pauses(database, feed):
             decisions.record(database, feed, life.PAUSED, _OUR_PAUSE, reason="it is being moved")
 
@@ -63,7 +63,7 @@ def left(feed: str, epoch: int) -> str:
 
 def inherited_counts(database: Database, old: Epoch, new: Epoch) -> list[int]:
     """How many keys, deleted ones included, each of the new partitions takes over."""
-    heads = timeline.seqs_before(database, old, None)
+    heads = entries.head_seqs(database, old)
     last = lineage.last_deltas(database, old, heads, deleted=True)
     counts = Counter(lineage.partition_in(new, delta) for delta in last)
     return [counts[partition] for partition in range(new.partitions)]
@@ -72,7 +72,7 @@ def inherited_counts(database: Database, old: Epoch, new: Epoch) -> list[int]:
 def positions_after(database: Database, old: Epoch, it: Seal) -> dict[str, ReaderPosition]:
     """Each subscriber's position on every partition of the new epoch."""
     first = lineage.of(database, old)[0].number
-    at_end = Earlier(old.number, timeline.seqs_before(database, old, None))
+    at_end = Earlier(old.number, entries.head_seqs(database, old))
     return {
         group: ReaderPosition.first(at.epoch)  # it has yet to consent to an epoch of new rows
         if at.epoch < first
@@ -84,7 +84,7 @@ def positions_after(database: Database, old: Epoch, it: Seal) -> dict[str, Reade
 def finish(database: Database, old: Epoch, new: Epoch, it: Seal, *, cursor: bool) -> None:
     """Begin the new epoch, with all that the poller remembered, in one transaction."""
     feed = old.feed
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         epochs.begin(database, new)
         scopes.carry_over(database, old, new)
         if cursor:  # a snapshot brings its bad rows again, and a cursor does not

@@ -38,7 +38,7 @@ def refuse_other_history(source: Database, target: Database, feed: str) -> None:
 
 def copy_feed(source: Database, target: Database, feed: str) -> None:
     """The source must be sealed. Its seal goes first, so that no stage starts on half a copy."""
-    with target.transaction(f"decisions {feed}"):
+    with decisions.locked(target, feed):
         if not epochs.latest(target, feed):
             refuse_other_history(source, target, feed)
             for table in _CHAINED:
@@ -84,7 +84,7 @@ def _copy_table(source: Database, target: Database, table: str, feed: str) -> No
     sql = f"""INSERT INTO {table} ({", ".join(columns)}) VALUES ({marks(len(columns))})
         ON CONFLICT DO NOTHING"""
     for rows in _pages(source, table, feed):
-        with target.transaction(f"decisions {feed}"):
+        with decisions.locked(target, feed):
             target.execute_many(sql, rows)
 
 

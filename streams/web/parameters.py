@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from fastapi import Depends, Path, Query, Request
@@ -11,8 +10,8 @@ from msgspec.structs import replace
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import Op
-from streams.core.rows.instants import time_text
 from streams.queries.page import ITEMS_MAX, as_stored, some_parts, typed_time
+from streams.service.deadline import now_text
 from streams.store.ledger import entries
 from streams.web.feeds import Feeds, OpenFeed
 
@@ -121,7 +120,7 @@ class Filters(RowName):
         if not self.since.strip():
             raise SettingsError("give `since`, the time to compare from")
         only = self.only(opened, after_since=True)
-        return replace(only, until=only.until or time_text(datetime.now(UTC)))
+        return replace(only, until=only.until or now_text())
 
 
 def _until(text: str) -> str | None:

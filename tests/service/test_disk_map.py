@@ -2,7 +2,7 @@ from streams.core.rows.keys import encode_key
 from streams.service import disk_map
 
 
-def test_it_gives_back_each_scopes_keys_across_pages(monkeypatch):
+def test_it_gives_back_every_key_in_order_across_pages(monkeypatch):
     monkeypatch.setattr(disk_map, "_PAGE_KEYS", 3)
     stored = disk_map.DiskMap()
     keys = {
@@ -12,6 +12,6 @@ def test_it_gives_back_each_scopes_keys_across_pages(monkeypatch):
         stored.update((key, b"old") for key in its)
         stored.update((key, key) for key in its)
     assert stored.get([*keys["a"], b"absent"]) == {key: key for key in keys["a"]}
-    for scope, its in keys.items():
-        assert [key for page in stored.pages(scope) for key in page] == its
+    in_order = sorted(key for its in keys.values() for key in its)
+    assert [key for page in stored.pages() for key in page] == in_order
     assert sum(map(len, stored.pages())) == 28

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import UTC, datetime
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
@@ -29,12 +28,12 @@ from streams.cli.views import print_change, print_delta
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import delta_object
-from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy
 from streams.delivery.subscribers.start import tail
 from streams.queries.export import Export
 from streams.queries.net_changes import NetChange, net_changes, table
 from streams.queries.page import as_stored, some_parts, typed_time
+from streams.service.deadline import now_text
 from streams.service.log import log
 
 
@@ -85,7 +84,7 @@ def tail_command(
     )
     if only.since and only.until and only.since > only.until:
         raise SettingsError("--since is later than --until")
-    is_past = only.until is not None and only.until <= time_text(datetime.now(UTC))
+    is_past = only.until is not None and only.until <= now_text()
     wanted = cache(lambda fields: as_stored(context.feed, some_parts(fields, key or [])))
     runs = tail(
         context.name,

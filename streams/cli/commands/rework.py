@@ -1,6 +1,5 @@
 """The commands that go over a feed's past again."""
 
-from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +16,8 @@ from streams.cli.options import DryRun, Json, OnlyScope, Why
 from streams.cli.output import brief, key_label, print_json, say
 from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError
-from streams.core.rows.instants import time_text
 from streams.feed.file import load_feed
+from streams.service.deadline import now_text
 from streams.service.log import hushed
 from streams.service.poll_log import POLL_EVENTS
 from streams.service.progress import progress
@@ -63,7 +62,7 @@ def backfill_command(
     else:
         versions = git_versions(loaded, [scope] if scope else declared_scopes(loaded))
     options = PollOptions(allow_deletes=allow_deletes, reason=reason, progress=progress.advance)
-    statuses, skipped, now = [], 0, time_text(datetime.now(UTC))
+    statuses, skipped, now = [], 0, now_text()
     mode, stop = context.mode, stop_on_signal()
     for one in backfill(loaded, versions, mode, options, stop, skip_failed=skip_failed):
         if one.summary is None:

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -28,7 +27,6 @@ from streams.cli.output import print_json, say
 from streams.cli.views import print_summary
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
-from streams.core.rows.instants import time_text
 from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
@@ -38,6 +36,7 @@ from streams.runtime.pipeline import open_poller, run_once
 from streams.runtime.serve import serve
 from streams.runtime.services import SERVICES
 from streams.runtime.sinks import catch_up
+from streams.service.deadline import now_text
 from streams.service.log import hushed, log
 from streams.service.poll_log import POLL_EVENTS, listening
 from streams.service.processes import spare_process
@@ -118,7 +117,7 @@ def each_once(
         hushed.update(POLL_EVENTS)
     mode, stop, folder = choose_mode(), stop_on_signal(), FeedFolder(paths)
     statuses = [complain(file.error) for file in folder.broken]
-    began_at = time_text(datetime.now(UTC))
+    began_at = now_text()
     # Beside other feeds, one whose rows are pushed has only its sinks run.
     polled = {name: feed for name, feed in folder.feeds.items() if feed.source} or folder.feeds
     for feed in _leaders_first(polled):
@@ -299,7 +298,7 @@ def sink_command(
         return serve_stages(feeds, ["sinks"], metrics_host, metrics_port)
     refuse_port(metrics_port)
     statuses = [complain(file.error) for file in folder.broken]
-    now = time_text(datetime.now(UTC))
+    now = now_text()
     outcomes = catch_up_sinks(folder.feeds.values(), choose_mode(), stop_on_signal(), now)
     for (feed, name), status in outcomes.items():
         if json:

@@ -1,7 +1,6 @@
 """The commands for subscribers, sinks and their dead letters."""
 
 from contextlib import suppress
-from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated
 
@@ -26,13 +25,12 @@ from streams.cli.options import DryRun, Json, NoFollow, Why
 from streams.cli.output import brief, key_label, print_json, print_table, say
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.records import delta_object
-from streams.core.rows.instants import time_text
 from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.sink_settings import KafkaSettings, TopicFormat
 from streams.monitor.watcher import Watcher
 from streams.queries.page import typed_time
 from streams.queries.status import feed_status
-from streams.service.deadline import Expired
+from streams.service.deadline import Expired, now_text
 from streams.store.tables import dead_letters
 
 GroupName = Annotated[
@@ -152,7 +150,7 @@ def dead_letters_resend_command(
     letters = [x for x, _ in chosen_letters(database, loaded.name, sink, delta or ())]
     resend(database, loaded, sink, letters, reason)
     alone = replace(loaded, sink=tuple(each for each in loaded.sink if each.name == sink))
-    outcomes = catch_up_sinks([alone], mode, stop_on_signal(), time_text(datetime.now(UTC)))
+    outcomes = catch_up_sinks([alone], mode, stop_on_signal(), now_text())
     if any(outcomes.values()):
         exit_with_worst(outcomes.values())
     dead = {letter[:5] for letter in dead_letters.listed(database, loaded.name, sink)}
@@ -242,7 +240,7 @@ def relay_command(
         )
     except ValueError as error:
         raise SettingsError(f"--group or --with-schema: {error}") from None
-    runner = SinkRunner(feed, settings, mode, stop_on_signal(), time_text(datetime.now(UTC)))
+    runner = SinkRunner(feed, settings, mode, stop_on_signal(), now_text())
     runner.make_sink()
     relay_as_sink(feed, settings, mode)
     with suppress(Expired):

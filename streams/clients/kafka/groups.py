@@ -12,7 +12,7 @@ from streams.clients.kafka.cluster import REQUEST_SECONDS
 from streams.clients.kafka.consumer import CommittedOffset, Slot
 from streams.clients.kafka.topics import Admin, awaiting_coordinator
 from streams.core.errors import Unavailable
-from streams.core.protocol.position import differ_group, ledger_group
+from streams.core.protocol.position import stage_groups
 
 NOT_FOR_US = (KafkaError.GROUP_ID_NOT_FOUND, KafkaError.GROUP_AUTHORIZATION_FAILED)
 _SEARCH_EVERY_SECONDS = 15
@@ -135,7 +135,7 @@ class GroupDirectory:
     def _search(self) -> dict[str, set[str]]:
         admin, listed = self._admin, set(names(self._admin))
         for feed in {name.rpartition(".")[0] for name in listed}:
-            if (stages := {differ_group(feed), ledger_group(feed)}) <= listed:
+            if (stages := set(stage_groups(feed))) <= listed:
                 listed -= stages
         offsets = {
             name: admin.client.list_consumer_group_offsets(

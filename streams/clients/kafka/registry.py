@@ -8,7 +8,7 @@ import httpx2
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from streams.clients.kafka.wire import DELTA, delta_fields
-from streams.core.errors import SettingsError, Unavailable
+from streams.core.errors import SettingsError, Unavailable, needing_extra
 from streams.core.protocol.records import DeltaRecord
 from streams.feed.connections import checked_url
 
@@ -20,14 +20,12 @@ class ConfluentAvro:
     """The schema is registered under the subject `TOPIC-value`, with the first delta."""
 
     def __init__(self, topic: str) -> None:
-        try:
+        with needing_extra("registry", "confluent-avro"):
             from confluent_kafka.schema_registry import (
                 SchemaRegistryClient,
                 topic_subject_name_strategy,
             )
             from confluent_kafka.schema_registry.avro import AvroSerializer
-        except ImportError:
-            raise SettingsError("this needs: pip install 'snapshot-streams[registry]'") from None
         client = SchemaRegistryClient({"url": _address(), "timeout": _TIMEOUT_SECONDS})
         settings = {"subject.name.strategy": topic_subject_name_strategy}
         self._serialize = AvroSerializer(client, DELTA.text, conf=settings)

@@ -76,11 +76,9 @@ class Cover(msgspec.Struct, frozen=True):
 class Coverage:
     """The entries that chained erasures cover. Only those may be stored blank."""
 
-    def __init__(self, decisions: Iterable[Decision] = ()) -> None:
+    def __init__(self) -> None:
         self._last_seqs: dict[tuple[int, int, bytes], int] = {}
         self.keys: set[bytes] = set()
-        for decision in decisions:
-            self.add(decision)
 
     def add(self, decision: Decision) -> None:
         """Take in a decision, if it is an erasure. One that cannot be read covers nothing."""

@@ -21,6 +21,10 @@ def ledger_group(feed: str) -> str:
     return f"{feed}.ledger"
 
 
+def stage_groups(feed: str) -> list[str]:
+    return [differ_group(feed), ledger_group(feed)]
+
+
 def subscriber_lease(feed: str, group: str) -> str:
     """What a running group holds in embedded mode."""
     return f"subscriber {feed} {group}"
@@ -232,9 +236,6 @@ class SinkPosition(msgspec.Struct, frozen=True, kw_only=True):
             last=None,
             replay_to=tuple(map(max, self.seqs, self.replay_to or self.seqs)),
         )
-
-    def restarted(self) -> Self:
-        return msgspec.structs.replace(self, seqs=(0,) * len(self.seqs), last=None)
 
     def corrected_by(self, target: Self) -> Self | None:
         """Return the true position, given the target's own copy; None if that is of another epoch.

@@ -17,7 +17,7 @@ from streams.delivery.sinks.sink import Sink, SinkContext, require_every_row
 from streams.delivery.sinks.topic_formats import Messages, encoder, ensure_topic, message_key
 from streams.feed.sink_settings import KafkaSettings
 from streams.store.db.database import Database
-from streams.store.ledger import epochs, lineage, timeline
+from streams.store.ledger import entries, epochs, lineage
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables.sink_states import first_of_lineage
 
@@ -103,7 +103,7 @@ class KafkaSink(Sink):
         current = lineage.last_deltas(ledger, epoch, position.seqs, deleted=True)
         known = {message_key(delta) for delta in current}
         for earlier in epochs.listed(ledger, epoch.feed)[: lineage.of(ledger, epoch)[0].number - 1]:
-            rows = lineage.last_deltas(ledger, earlier, timeline.seqs_before(ledger, earlier, None))
+            rows = lineage.last_deltas(ledger, earlier, entries.head_seqs(ledger, earlier))
             stale = (key for key in map(message_key, rows) if key not in known)
             while keys := list(islice(stale, self.batch_deltas)):
                 self._commit([(key, None) for key in keys], position)

@@ -17,7 +17,7 @@ from streams.service.deadline import Deadline, Expired
 from streams.service.log import log
 from streams.store import moves
 from streams.store.db.database import Database
-from streams.store.ledger import epochs, lineage, timeline
+from streams.store.ledger import entries, epochs, lineage, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import dead_letters, sink_states
 from streams.store.tables.sink_states import Failure, SinkState, first_position
@@ -87,7 +87,7 @@ class SinkRunner:
     def _arrival(self, database: Database) -> Callable[[], bool]:
         """Return the test of whether the sink has all that the ledger holds now."""
         latest = epochs.required(database, self._names[0])
-        heads = timeline.seqs_before(database, latest, None)
+        heads = entries.head_seqs(database, latest)
 
         def has_arrived() -> bool:
             state = sink_states.load(database, *self._names)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NoReturn
 
 from streams.core.errors import SettingsError
-from streams.core.health import Group, Lag, Stage, moment_text
+from streams.core.health import Group, Stage, moment_text
 from streams.core.protocol.checkpoint import StoredState
 from streams.core.protocol.position import group_running, position_in, replay_of, subscriber_lease
 from streams.feed.file import Feed
@@ -22,7 +22,7 @@ from streams.stages.poller.poller import Poller
 from streams.stages.poller.schedule import poll_once
 from streams.stages.poller.snapshot_log import SnapshotLog
 from streams.store import erasing
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.db.sqlite import FILE_NAME, Sqlite
 from streams.store.ledger import entries, epochs
 from streams.store.ledger.epochs import Epoch
@@ -43,22 +43,15 @@ def _subscribers(database: Database, epoch: Epoch, now: float, window: float) ->
     if not positions:
         return []
     head = entries.head(database, place).seq
-    sql = f"""SELECT seq FROM polls WHERE {entries.AT_PLACE} AND finished_at <= ?
+    sql = f"""SELECT seq FROM polls WHERE {AT_PARTITION} AND finished_at <= ?
         ORDER BY next_offset DESC LIMIT 1"""
     earlier = database.query(sql, *place.columns, moment_text(now - window))
     for name, note in positions:
         position = position_in(note)
         seq = position.seq if position and position.epoch == epoch.number else 0
-        lag = Lag(
-            topic="ledger",
-            partition=0,
-            offset=seq,
-            done=seq,
-            messages=max(head - seq, 0),
-            seconds=entries.age(database, place, seq + 1, now) if seq < head else 0,
-            arriving=(head - (earlier[0][0] if earlier else 0)) / window,
-            replay_to=replay_of(note, epoch.number),
-        )
+        lag = entries.lag_of(database, place, seq, head, now)
+        lag.arriving = (head - (earlier[0][0] if earlier else 0)) / window
+        lag.replay_to = replay_of(note, epoch.number)
         lease = subscriber_lease(epoch.feed, name)
         members = int(database.is_leased(lease)) if lag.messages else None
         groups.append(Group(name=name, role="subscriber", members=members, partitions=[lag]))

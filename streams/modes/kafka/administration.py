@@ -8,10 +8,9 @@ from streams.clients.kafka.topics import KINDS, Admin, may_be_same, topic_name
 from streams.core.errors import StreamsError
 from streams.core.protocol.position import (
     ReaderPosition,
-    differ_group,
     group_running,
-    ledger_group,
     safe_offset,
+    stage_groups,
 )
 from streams.feed.file import Feed
 from streams.modes.mode import Positions
@@ -29,13 +28,15 @@ _LOOK_SECONDS = 0.25
 def holdings(feed: str) -> list[str]:
     return [
         *(f"the topic {topic_name(feed, kind)}" for kind in KINDS),
-        *(f"the consumer group {group}" for group in _groups(feed)),
+        *(f"the consumer group {group}" for group in stage_groups(feed)),
         "the differ's state in Redis",
     ]
 
 
 def drop(epoch: Epoch, admin: Admin, redis: RedisServer, deadline: Deadline) -> None:
-    if not deadline.until(lambda: not any(map(admin.members, _groups(epoch.feed))), _LOOK_SECONDS):
+    if not deadline.until(
+        lambda: not any(map(admin.members, stage_groups(epoch.feed))), _LOOK_SECONDS
+    ):
         raise StreamsError(
             f"a differ or ledger writer of {epoch.feed} still runs: stop it, and run this again"
         )
@@ -45,24 +46,20 @@ def drop(epoch: Epoch, admin: Admin, redis: RedisServer, deadline: Deadline) -> 
                 f"{topic_name(epoch.feed, kind)} is not the topic that this feed made, so nothing "
                 "was dropped: check STREAMS_KAFKA"
             )
-    groups.delete(admin, _groups(epoch.feed))
+    groups.delete(admin, stage_groups(epoch.feed))
     admin.delete(epoch.feed)
-    for place in epoch.places:
-        redis.state(place, epoch.topic_id("deltas")).erase()
-
-
-def _groups(feed: str) -> list[str]:
-    return [differ_group(feed), ledger_group(feed)]
+    for state in redis.states(epoch):
+        state.erase()
 
 
 def begin_on_new_topics(
     feed: Feed, old: Epoch, admin: Admin, redis: RedisServer, database: Database, *, force: bool
 ) -> Epoch:
     refuse_other_cluster(admin, old)
-    for group in (differ_group(feed.name), ledger_group(feed.name)):
+    for group in stage_groups(feed.name):
         if admin.members(group):
             raise StreamsError(f"the group {group} is running: stop the feed's stages first")
-    states = [redis.state(place, old.topic_id("deltas")) for place in old.places]
+    states = redis.states(old)
     snapshots = admin.describe(feed.name).get("snapshots")
     same = snapshots is not None and may_be_same(snapshots.id, old.topic_id("snapshots"))
     for place, state in zip(old.places, states, strict=True):

@@ -98,7 +98,7 @@ class KafkaMode(Mode):
     @contextmanager
     def open_states(self, database: Database, epoch: Epoch) -> Iterator[Sequence[StoredState]]:
         with closing(self.open_redis()) as redis:
-            yield [redis.state(place, epoch.topic_id("deltas")) for place in epoch.places]
+            yield redis.states(epoch)
 
     def server_checks(self, feed: Feed, epoch: Epoch | None) -> dict[str, Callable[[], str]]:
         def kafka() -> str:

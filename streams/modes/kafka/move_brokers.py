@@ -14,10 +14,9 @@ from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.core.protocol.position import (
     Earlier,
     ReaderPosition,
-    differ_group,
     group_running,
-    ledger_group,
     position_in,
+    stage_groups,
 )
 from streams.feed.file import Feed
 from streams.modes.kafka.move_feed import leave_embedded, move_on
@@ -106,7 +105,7 @@ class KafkaBrokers:
         self._redis = redis
         self._database = database
         self._stop = stop
-        self._stage_groups = [differ_group(feed.name), ledger_group(feed.name)]
+        self._stage_groups = stage_groups(feed.name)
 
     def refuse_used_topics(self) -> None:
         for kind, topic in self._admin.describe(self._feed.name).items():
@@ -188,8 +187,8 @@ class KafkaBrokers:
                 raise StreamsError(
                     f"a stage of {feed.name} still runs: stop it, and run this again"
                 )
-            for place in old.places:
-                self._redis.state(place, old.topic_id("deltas")).erase()
+            for state in self._redis.states(old):
+                state.erase()
         return epoch_of(feed, old.number + 1, admin.create(feed, partitions), admin)
 
     def _stages_have_left(self) -> bool:

@@ -12,13 +12,13 @@ from streams.core.errors import StreamsError
 from streams.core.protocol.position import Earlier, ReaderPosition, group_running, subscriber_lease
 from streams.feed.file import Feed
 from streams.service.deadline import Deadline
-from streams.stages.poller.schedule import lease_name
+from streams.stages.poller.schedule import is_polled
 from streams.store import moves, transfer
 from streams.store.db.database import Database
 from streams.store.ledger import epochs
 from streams.store.ledger.epochs import Epoch
 from streams.store.moves import Seal
-from streams.store.tables import positions, scopes, sink_states
+from streams.store.tables import positions, sink_states
 
 _LOOK_SECONDS = 0.25
 
@@ -46,7 +46,7 @@ def leave_embedded(
     old = epochs.required(source, feed.name)
     with source.transaction("embedded"):
         if not moves.seal_of(source, old):
-            if _is_polled(source, feed, old):
+            if is_polled(source, feed, old):
                 raise StreamsError(f"{feed.name} is being polled: stop `streams run` first")
             for name in sink_states.names(source, feed.name):
                 if source.is_leased(sink_states.lease_name(feed.name, name)):
@@ -70,7 +70,7 @@ def move_on(
     if seal is None:
         brokers.positions(old)  # refuse running subscribers before anything is changed
         moves.pause(database, feed.name)
-        if not deadline.until(lambda: not _is_polled(database, feed, old), _LOOK_SECONDS):
+        if not deadline.until(lambda: not is_polled(database, feed, old), _LOOK_SECONDS):
             raise StreamsError(f"{feed.name} is paused, and still being polled: run this again")
         brokers.drain(old)
         seal = Seal(partitions=partitions or old.partitions, groups=brokers.positions(old))
@@ -81,12 +81,6 @@ def move_on(
         brokers.commit(new, group, position)
     moves.finish(database, old, new, seal, cursor=feed.cursor is not None)
     return new
-
-
-def _is_polled(database: Database, feed: Feed, epoch: Epoch) -> bool:
-    """Whether a poll is under way. A poller looks for a pause while it holds the scope's lease."""
-    names = scopes.polled(database, epoch)
-    return any(database.is_leased(lease_name(feed, scope)) for scope in names)
 
 
 def _embedded_positions(database: Database, feed: str) -> dict[str, Earlier]:

@@ -65,7 +65,7 @@ class _Arrival:
     def __init__(self, poller: Poller, redis: RedisServer, poll_ids: list[str]) -> None:
         self._database = poller.database
         self._epoch = epoch = poller.epoch
-        self._states = [redis.state(place, epoch.topic_id("deltas")) for place in epoch.places]
+        self._states = redis.states(epoch)
         self._unreported = set(poll_ids)
         self._seqs: dict[int, int] = {}
         self._quarantined: dict[str, int] = {}

@@ -114,11 +114,9 @@ def to_json(row: Any, *, spell_nan: bool = False, null_nan: bool = True) -> byte
         raise BadRow(f"the row cannot be written as JSON: {error}") from None
 
 
-def as_items(
-    rows: Iterable[Any], allowance: Allowance, paged: bool, *, spell_nan: bool = False
-) -> Items:
+def as_items(rows: Iterable[Any], allowance: Allowance, paged: bool) -> Items:
     """With `paged`, the rows are in cursor order, so the cursor may be stored along the way."""
-    yield from in_blocks(_numbered(enumerate(rows, 1), allowance, paged, spell_nan))
+    yield from in_blocks(_numbered(enumerate(rows, 1), allowance, paged, False))
     yield PageEnd()
 
 

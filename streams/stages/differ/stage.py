@@ -96,8 +96,8 @@ class DifferStage:
     def erase_state(self) -> None:
         """Each partition is then rebuilt from its deltas, as after the loss of Redis."""
         epoch = self._topology.epoch
-        for place in epoch.places:
-            self._redis.state(place, epoch.topic_id("deltas")).erase()
+        for state in self._redis.states(epoch):
+            state.erase()
 
     def run(self) -> None:
         with closing(self._redis):

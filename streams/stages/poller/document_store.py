@@ -140,8 +140,3 @@ def _digest(name: str) -> str:
 
 def _note_place(note: str) -> str:
     return f"cache/{note[:2]}/{note}"
-
-
-def stored_hash(feed: Feed, place: str) -> str | None:
-    """The SHA-256 of what the store holds at `place` now; None if nothing is there."""
-    return DocumentStore(feed).hash_at(place)

@@ -3,15 +3,14 @@
 import threading
 import uuid
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from streams.core.errors import SettingsError
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import COMPLETE, ERASURE_POLL
 from streams.core.protocol.summary import Summary, is_whole
-from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy
 from streams.feed.file import Feed
+from streams.service.deadline import now_text
 from streams.sources.formats.items import Source
 from streams.stages.poller.cursor_poll import CursorPoll
 from streams.stages.poller.documents import open_documents
@@ -46,7 +45,7 @@ def history_end(database: Database, epoch: Epoch, scope: str) -> str:
 
 
 def check_past(database: Database, epoch: Epoch, scope: str, at: str) -> None:
-    if at > time_text(datetime.now(UTC)):
+    if at > now_text():
         raise SettingsError(f"{at} is in the future: a poll can only be given a past time")
     if at < (end := history_end(database, epoch, scope)):
         raise SettingsError(
@@ -63,7 +62,7 @@ def send_erasure(feed: Feed, epoch: int, log: SnapshotLog, scope: str, keys: lis
         key_fields=list(feed.key),
         poll_id=ERASURE_POLL + uuid.uuid4().hex,
         scope=scope,
-        polled_at=time_text(datetime.now(UTC)),
+        polled_at=now_text(),
         time_allowed_ms=round(feed.limits.poll_time * 1000),
         policy=CompiledPolicy(feed.policy).text,
         row_bytes=feed.limits.row_bytes,

@@ -20,6 +20,7 @@ from streams.stages.poller.poll import Polled, PollOptions
 from streams.stages.poller.poller import Poller
 from streams.store.db.database import Database
 from streams.store.ledger import epochs, life
+from streams.store.ledger.epochs import Epoch
 from streams.store.tables import scopes
 from streams.store.tables.scopes import ScopeRecord
 
@@ -38,6 +39,12 @@ def lease(database: Database, feed: Feed, scope: str) -> AbstractContextManager[
 
 def lease_name(feed: Feed, scope: str) -> str:
     return f"poll {feed.name} {scope}"
+
+
+def is_polled(database: Database, feed: Feed, epoch: Epoch) -> bool:
+    """Say whether a poll is under way. A poller looks for a pause while it holds its lease."""
+    names = scopes.polled(database, epoch)
+    return any(database.is_leased(lease_name(feed, scope)) for scope in names)
 
 
 def _concurrency(feed: Feed) -> int:

@@ -25,9 +25,8 @@ from streams.service.deadline import Background
 from streams.service.log import log
 from streams.service.poll_log import log_quarantined
 from streams.store import erasing
-from streams.store.db.database import Database, OpenDatabase
+from streams.store.db.database import AT_PARTITION, Database, OpenDatabase
 from streams.store.ledger import entries, polls
-from streams.store.ledger.entries import AT_PLACE
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import quarantine
 from streams.store.topology import Topology
@@ -37,7 +36,7 @@ _BEHIND = "the ledger lacks what was written to it, as after a restore: the topi
 
 
 def load(database: Database, place: PartitionId, topic: str) -> int:
-    sql = f"SELECT next_offset FROM writer_offsets WHERE {AT_PLACE} AND topic = ?"
+    sql = f"SELECT next_offset FROM writer_offsets WHERE {AT_PARTITION} AND topic = ?"
     return next((offset for (offset,) in database.query(sql, *place.columns, topic)), 0)
 
 

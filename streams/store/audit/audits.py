@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from streams.store.db.database import Database
+from streams.store.db.database import Database, json_text
 
 
 class Audit(msgspec.Struct, frozen=True):
@@ -21,4 +21,4 @@ def load(database: Database, feed: str) -> dict[str, Audit]:
 def save(database: Database, feed: str, name: str, audit: Audit) -> None:
     sql = """INSERT INTO audits VALUES (?, ?, ?)
         ON CONFLICT (feed, name) DO UPDATE SET record = excluded.record"""
-    database.execute(sql, feed, name, msgspec.json.encode(audit).decode())
+    database.execute(sql, feed, name, json_text(audit))

@@ -1,20 +1,19 @@
 """The ends of a feed's chains, as a file to keep where the ledger's owner cannot change it."""
 
 import re
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from streams.clients.file_store import FileStore
-from streams.core.errors import SettingsError, StreamsError
+from streams.core.errors import SettingsError, StreamsError, needing_extra
 from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId, identity
-from streams.core.rows.instants import time_text
 from streams.feed.file import AuditSettings, Feed
 from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
+from streams.service.deadline import now_text
 from streams.store.audit.trees import Tree
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, entries, epochs
@@ -78,7 +77,7 @@ def take(database: Database, feed: str, private_key: Path | None = None) -> Head
     heads = Heads(
         format=2,
         feed=feed,
-        taken_at=time_text(datetime.now(UTC)),
+        taken_at=now_text(),
         heads=ends,
         decisions=decisions.head(database, feed),
     )
@@ -120,12 +119,10 @@ def _content(path: Path, bytes_max: int = _FILE_BYTES_MAX) -> bytes:
 
 
 def _key(path: Path, kind: Literal["private", "public"]) -> Any:
-    try:
+    with needing_extra("signing", "a signature"):
         from cryptography.exceptions import UnsupportedAlgorithm
         from cryptography.hazmat.primitives import serialization
         from cryptography.hazmat.primitives.asymmetric import ed25519
-    except ImportError:
-        raise SettingsError("signatures need: pip install 'snapshot-streams[signing]'") from None
     key: object
     try:
         if kind == "private":

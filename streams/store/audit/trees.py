@@ -6,8 +6,7 @@ from functools import lru_cache
 from streams.core.errors import StreamsError
 from streams.core.protocol import merkle
 from streams.core.protocol.records import PartitionId
-from streams.store.db.database import Database
-from streams.store.ledger.entries import AT_PLACE
+from streams.store.db.database import AT_PARTITION, Database
 
 BLOCK_LEAVES = 1024
 
@@ -38,7 +37,7 @@ class Tree:
 
     def _block_roots(self) -> list[bytes]:
         place, count = self._place, self._size // BLOCK_LEAVES
-        sql = f"SELECT block, root FROM merkle_blocks WHERE {AT_PLACE} AND block < ?"
+        sql = f"SELECT block, root FROM merkle_blocks WHERE {AT_PARTITION} AND block < ?"
         cached: dict[int, bytes] = dict(self._database.query(sql, *place.columns, count))
         made = {n: merkle.root_of(self._leaves(n)) for n in range(count) if n not in cached}
         if made:
@@ -53,9 +52,8 @@ class Tree:
     def _read_leaves(self, block: int) -> list[bytes]:
         after = block * BLOCK_LEAVES
         last = min(after + BLOCK_LEAVES, self._size)
-        sql = (
-            f"SELECT id FROM stored_entries WHERE {AT_PLACE} AND seq > ? AND seq <= ? ORDER BY seq"
-        )
+        sql = f"""SELECT id FROM stored_entries
+            WHERE {AT_PARTITION} AND seq > ? AND seq <= ? ORDER BY seq"""
         rows = self._database.query(sql, *self._place.columns, after, last)
         if len(rows) != last - after:
             raise StreamsError(

@@ -5,9 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
+import msgspec
+
 from streams.core.errors import StreamsError
 
 Row = tuple[Any, ...]
+AT_PARTITION = "feed = ? AND epoch = ? AND partition = ?"
+AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
 
 
 class Column(NamedTuple):
@@ -79,6 +83,10 @@ class Database(ABC):
 
 def marks(count: int) -> str:
     return ",".join("?" * count)
+
+
+def json_text(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 class OpenDatabase(Protocol):

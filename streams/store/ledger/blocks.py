@@ -13,7 +13,8 @@ import msgspec
 
 from streams.core.protocol.delta_filter import DeltaFilter, with_parents
 from streams.core.protocol.records import PartitionId
-from streams.store.db.database import Database, marks
+from streams.store.db.database import AT_PARTITION, Database, json_text, marks
+from streams.store.ledger import pages
 
 BLOCK_ENTRIES = 1024
 _SUMMARIES_AT_ONCE = 256
@@ -22,8 +23,7 @@ _BLOCKS_A_QUERY = 4096
 _KEYS_READ_MAX = 10_000
 _TAGS_MAX = 4096
 _ANYTHING = "*"
-_AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
-_IN_SPAN = f"{_AT_PLACE} AND seq > ? AND seq <= ?"
+_IN_SPAN = f"{AT_PARTITION} AND seq > ? AND seq <= ?"
 _decode_fields = msgspec.json.Decoder(list[str]).decode
 
 
@@ -54,7 +54,7 @@ def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
     if after >= last:
         return
     sql = f"""SELECT block, op, scope, changed_fields, (
-            SELECT polled_at FROM entry_runs WHERE {_AT_PLACE} AND run = kinds.run
+            SELECT polled_at FROM entry_runs WHERE {AT_PARTITION} AND run = kinds.run
         ) FROM (
             SELECT DISTINCT (seq - 1) / {BLOCK_ENTRIES} AS block, op, scope, changed_fields, run
             FROM stored_entries WHERE {_IN_SPAN}
@@ -78,13 +78,13 @@ def spans(database: Database, place: PartitionId, last: int, only: DeltaFilter) 
     """The blocks up to seq `last` that may hold an entry which passes the filter, newest first."""
     summarised = _summarised(database, place)
     of_runs = f"""SELECT coalesce(min(polled_at), ''), coalesce(max(polled_at), '') FROM entry_runs
-        WHERE {_AT_PLACE} AND run IN (SELECT run FROM stored_entries WHERE {_IN_SPAN})"""
+        WHERE {AT_PARTITION} AND run IN (SELECT run FROM stored_entries WHERE {_IN_SPAN})"""
     for block in range((last - 1) // BLOCK_ENTRIES, summarised - 1, -1):
         seqs = _seqs_of(block, last)
         yield Span(*seqs, *database.query(of_runs, *place.columns, *place.columns, *seqs)[0])
     condition, parameters = _block_condition(only)
-    sql = f"""SELECT block, first_at, last_at FROM entry_blocks
-        WHERE {_AT_PLACE} AND block < ? {condition} ORDER BY block DESC LIMIT {_BLOCKS_A_QUERY}"""
+    sql = f"""SELECT block, first_at, last_at FROM entry_blocks WHERE {AT_PARTITION}
+        AND block < ? {condition} ORDER BY block DESC LIMIT {_BLOCKS_A_QUERY}"""
     below = min(summarised, (last - 1) // BLOCK_ENTRIES + 1)
     while below and (rows := database.query(sql, *place.columns, below, *parameters)):
         yield from (Span(*_seqs_of(block, last), *times) for block, *times in rows)
@@ -92,9 +92,9 @@ def spans(database: Database, place: PartitionId, last: int, only: DeltaFilter) 
 
 
 def search(
-    database: Database, place: PartitionId, span: Span, only: DeltaFilter, with_keys: bool = False
+    database: Database, place: PartitionId, span: Span, only: DeltaFilter
 ) -> Iterator[Match]:
-    """The span's entries that pass the filter, but for `when`, newest first. Keys cost a lookup."""
+    """The span's entries that pass the filter, but for `when`, newest first."""
     stored: dict[str, list[Any]] = {_IN_SPAN: [*place.columns, span.after, span.last]}
     if only.scope is not None:
         stored["scope = ?"] = [only.scope]
@@ -102,20 +102,19 @@ def search(
         stored[f"op IN ({marks(len(only.ops))})"] = list(only.ops)
     # LIKE only narrows: SQLite's ignores letter case, and it cannot tell a name from a value.
     if only.fields:
-        starts = [_containing(_json(name)[:-1]) for name in with_parents(only.fields)]
+        starts = [_containing(json_text(name)[:-1]) for name in with_parents(only.fields)]
         stored[f"(op <> 'changed' OR {_like('changed_fields', len(starts), 'OR')})"] = starts
     if only.key:
         stored[_like("key", len(only.key), "AND")] = [
-            *map(_containing, map(_json, only.key.values()))
+            *map(_containing, map(json_text, only.key.values()))
         ]
     sql = f"SELECT seq FROM stored_entries WHERE {' AND '.join(stored)} ORDER BY seq DESC"
     parameters = (value for values in stored.values() for value in values)
     seqs = [seq for (seq,) in database.query(sql, *parameters)]
-    key = "key" if with_keys or only.key else "''"
+    key = "key" if only.key else "''"
     if seqs:
-        listed = ",".join(f"{seq:d}" for seq in seqs)
         sql = f"""SELECT polled_at, seq, changed_fields, scope, {key}, op FROM entries
-            WHERE {_IN_SPAN} AND seq + 0 IN ({listed}) ORDER BY seq DESC"""
+            WHERE {_IN_SPAN} AND seq + 0 IN ({pages.listed(seqs)}) ORDER BY seq DESC"""
         rows = database.query(sql, *place.columns, seqs[-1] - 1, seqs[0])
         yield from (
             match
@@ -130,8 +129,8 @@ def keys_with(
     database: Database, place: PartitionId, last: int, runs: list[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Give the scope and key of rows first seen by seq `last` that hold these lower-case runs."""
-    sql = f"""SELECT scope, key FROM entries WHERE {_AT_PLACE} AND seq IN (
-        SELECT seq FROM stored_entries WHERE {_AT_PLACE} AND seq <= ? AND version = 1
+    sql = f"""SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN (
+        SELECT seq FROM stored_entries WHERE {AT_PARTITION} AND seq <= ? AND version = 1
         AND lower(key) LIKE ? LIMIT {_KEYS_READ_MAX})"""
     pattern = "%".join(["", *runs, ""])
     for scope, key in database.query(sql, *place.columns, *place.columns, last, pattern):
@@ -148,7 +147,7 @@ def field_counts(database: Database, place: PartitionId, after: int, last: int) 
 
 
 def _summarised(database: Database, place: PartitionId) -> int:
-    sql = f"SELECT block FROM entry_blocks WHERE {_AT_PLACE} ORDER BY block DESC LIMIT 1"
+    sql = f"SELECT block FROM entry_blocks WHERE {AT_PARTITION} ORDER BY block DESC LIMIT 1"
     return next((block + 1 for (block,) in database.query(sql, *place.columns)), 0)
 
 
@@ -184,10 +183,6 @@ def _fields(text: str) -> list[str]:
         return _decode_fields(text)
     except msgspec.DecodeError:
         return []
-
-
-def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def _like(column: str, count: int, joint: str) -> str:

@@ -41,7 +41,7 @@ def chain_policy(database: Database, feed: str, policy: str, name: str | None = 
     """Store a policy, and chain its first use by this feed. `name` is its id, if it is stored."""
     name = name or policy_id(policy).hex()
     if not decisions.latest(database, feed, "policy.used", name):
-        with database.transaction(f"decisions {feed}"):
+        with decisions.locked(database, feed):
             sql = "INSERT INTO policies VALUES (?, ?) ON CONFLICT DO NOTHING"
             database.execute(sql, name, policy)
             detail = {"policy": policy, "row_sha256": identity(policy)}

@@ -2,15 +2,14 @@
 
 import getpass
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from datetime import UTC, datetime
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import msgspec
 
 from streams.core.protocol.chain import Decision, Head, Statement
-from streams.core.rows.instants import time_text
-from streams.store.db.database import Database, marks
+from streams.service.deadline import now_text
+from streams.store.db.database import Database, json_text, marks
 
 _SELECT = "SELECT feed, number, kind, subject, role, record, hash FROM decisions WHERE feed = ?"
 _PAGE = 1000
@@ -20,6 +19,11 @@ def current_user() -> str:
     with suppress(KeyError, OSError):  # a container's user may have no name
         return getpass.getuser()
     return "unknown"
+
+
+def locked(database: Database, feed: str) -> AbstractContextManager[None]:
+    """Begin a transaction in which nobody else decides anything about the feed."""
+    return database.transaction(f"decisions {feed}")
 
 
 def head(database: Database, feed: str) -> Head:
@@ -39,10 +43,10 @@ def record(
     subject: str = "",
 ) -> Decision:
     """Append a decision. Call it within the transaction that carries the decision out."""
-    now = time_text(datetime.now(UTC))
+    now = now_text()
     statement = Statement(at=now, by=by or current_user(), reason=reason, detail=dict(detail))
-    text = msgspec.json.encode(statement).decode()
-    with database.transaction(f"decisions {feed}"):
+    text = json_text(statement)
+    with locked(database, feed):
         last = head(database, feed)
         unhashed = Decision(feed, last.seq + 1, kind, subject, _role(database), text, "")
         decision = msgspec.structs.replace(unhashed, hash=unhashed.hash_after(last.hash))
@@ -56,7 +60,7 @@ def record_once(
 ) -> None:
     """Append a decision, unless there is one of this kind on this subject."""
     if not latest(database, feed, kind, subject):
-        with database.transaction(f"decisions {feed}"):
+        with locked(database, feed):
             if not latest(database, feed, kind, subject):
                 record(database, feed, kind, detail, subject=subject)
 

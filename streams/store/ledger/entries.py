@@ -8,15 +8,16 @@ from zlib import crc32
 import msgspec
 
 from streams.core.errors import StreamsError
-from streams.core.health import moment
+from streams.core.health import Lag, moment
 from streams.core.protocol.chain import Head, LedgerEntry, links
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Document
 from streams.core.protocol.position import Gap
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.core.rows.keys import encode_key
-from streams.store.db.database import Database, Row
+from streams.store.db.database import AT_PARTITION, Database, Row, json_text
 from streams.store.ledger import blocks, gates, pages, stored_entries
+from streams.store.ledger.epochs import Epoch
 
 COLUMNS = (
     *("feed", "epoch", "scope", "key", "op", "version", "partition", "seq", "id"),
@@ -25,17 +26,32 @@ COLUMNS = (
     *("before_sha256", "after_sha256", "hash", "key_crc"),
 )
 _SELECT = f"SELECT {', '.join(COLUMNS)} FROM entries"
-AT_PLACE = stored_entries.AT_PLACE
-_encode = msgspec.json.Encoder().encode
 _decode_key = msgspec.json.Decoder(dict[str, str]).decode
 _decode_fields = msgspec.json.Decoder(list[str]).decode
 _decode_document = msgspec.json.Decoder(Document).decode
 
 
 def head(database: Database, place: PartitionId) -> Head:
-    sql = f"SELECT seq, hash FROM stored_entries WHERE {AT_PLACE} ORDER BY seq DESC LIMIT 1"
+    sql = f"SELECT seq, hash FROM stored_entries WHERE {AT_PARTITION} ORDER BY seq DESC LIMIT 1"
     rows = database.query(sql, *place.columns)
     return Head(rows[0][0], rows[0][1].hex()) if rows else Head()
+
+
+def head_seqs(database: Database, epoch: Epoch) -> list[int]:
+    """List the last `seq` of each of an epoch's partitions."""
+    return [head(database, place).seq for place in epoch.places]
+
+
+def lag_of(database: Database, place: PartitionId, seq: int, head_seq: int, now: float) -> Lag:
+    """Measure the lag of a reader of the ledger that has finished `seq`."""
+    return Lag(
+        topic="ledger",
+        partition=place.partition,
+        offset=seq,
+        done=seq,
+        messages=max(head_seq - seq, 0),
+        seconds=age(database, place, seq + 1, now) if seq < head_seq else 0,
+    )
 
 
 def append(database: Database, place: PartitionId, batches: Sequence[DeltaBatch]) -> Head:
@@ -64,7 +80,7 @@ def check_copies(
     database: Database, place: PartitionId, first_seq: int, ids: Sequence[bytes]
 ) -> None:
     """Raise unless the entries from `first_seq` on have these ids."""
-    sql = f"SELECT seq, id FROM stored_entries WHERE {AT_PLACE} AND seq >= ? AND seq < ?"
+    sql = f"SELECT seq, id FROM stored_entries WHERE {AT_PARTITION} AND seq >= ? AND seq < ?"
     end = first_seq + len(ids)
     stored: dict[int, bytes] = dict(database.query(sql, *place.columns, first_seq, end))
     for seq, copy_id in enumerate(ids, first_seq):
@@ -82,7 +98,7 @@ def rows_after(database: Database, place: PartitionId, seq: int = 0) -> Iterator
 
 
 def rows_in(database: Database, place: PartitionId, page: str) -> list[Row]:
-    return database.query(f"{_SELECT} WHERE {AT_PLACE} AND {page} ORDER BY seq", *place.columns)
+    return database.query(f"{_SELECT} WHERE {AT_PARTITION} AND {page} ORDER BY seq", *place.columns)
 
 
 def deltas_after(database: Database, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
@@ -115,12 +131,8 @@ def at_key(feed: str, scope: str, key: dict[str, str]) -> tuple[str, Row]:
     """An indexed condition for one key's entries, in every epoch, and its parameters."""
     crc = crc32(encode_key(scope, key.values()))
     # The `||` keeps the planner off the primary key, which would have it read the whole feed.
-    return "key_crc = ? AND feed || '' = ? AND scope = ? AND key = ?", (
-        crc,
-        feed,
-        scope,
-        key_text(key),
-    )
+    condition = "key_crc = ? AND feed || '' = ? AND scope = ? AND key = ?"
+    return condition, (crc, feed, scope, json_text(key))
 
 
 def knows(database: Database, feed: str, scope: str, key: dict[str, str], since: str = "") -> bool:
@@ -128,10 +140,6 @@ def knows(database: Database, feed: str, scope: str, key: dict[str, str], since:
     condition, parameters = at_key(feed, scope, key)
     sql = f"SELECT 1 FROM entries WHERE {condition} AND polled_at > ? LIMIT 1"
     return bool(database.query(sql, *parameters, since))
-
-
-def key_text(key: dict[str, str]) -> str:
-    return _encode(key).decode()
 
 
 def from_row(row: Row) -> LedgerEntry:
@@ -156,7 +164,7 @@ def handed_out(database: Database, entry: LedgerEntry) -> LedgerEntry:
 
 def age(database: Database, place: PartitionId, seq: int, now: float) -> float:
     """Seconds since the poll that gave this delta began; zero if the ledger lacks it."""
-    sql = f"SELECT polled_at FROM entries WHERE {AT_PLACE} AND seq = ?"
+    sql = f"SELECT polled_at FROM entries WHERE {AT_PARTITION} AND seq = ?"
     rows = database.query(sql, *place.columns, seq)
     return max(now - moment(rows[0][0]), 0) if rows else 0
 
@@ -168,5 +176,5 @@ def holds_a_row(row: Row) -> bool:
 
 def hash_before(database: Database, place: PartitionId, seq: int) -> Head:
     """The head that the entry with this `seq` follows, as it is stored."""
-    sql = f"SELECT seq, hash FROM entries WHERE {AT_PLACE} AND seq = ?"
+    sql = f"SELECT seq, hash FROM entries WHERE {AT_PARTITION} AND seq = ?"
     return next((Head(*row) for row in database.query(sql, *place.columns, seq - 1)), Head())

@@ -1,15 +1,13 @@
 """The `epochs` table: what a feed's history is pinned to."""
 
-from datetime import UTC, datetime
-
 import msgspec
 from msgspec.structs import replace
 
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.records import PartitionId, identity
-from streams.core.rows.instants import time_text
 from streams.feed.file import Feed
-from streams.store.db.database import Database
+from streams.service.deadline import now_text
+from streams.store.db.database import Database, json_text
 from streams.store.ledger import decisions
 from streams.store.ledger.chained_tables import chain_epoch
 
@@ -24,7 +22,7 @@ class Epoch(msgspec.Struct, frozen=True, kw_only=True):
     partitions: int = 1
     topic_ids: dict[str, str] = {}
     """By the last word of each topic's name. Empty in embedded mode."""
-    began_at: str = msgspec.field(default_factory=lambda: time_text(datetime.now(UTC)))
+    began_at: str = msgspec.field(default_factory=lambda: now_text())
     cluster: str | None = None
     """The Kafka cluster's id. An older release recorded none."""
     inherited: list[int] | None = None
@@ -110,9 +108,9 @@ def reprocessed_at(database: Database, epoch: Epoch) -> str | None:
 
 def begin(database: Database, epoch: Epoch) -> Epoch:
     """Record `epoch`, unless another process was first. Gives the one that stands."""
-    record = msgspec.json.encode(epoch).decode()
+    record = json_text(epoch)
     sql = "INSERT INTO epochs VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-    with database.transaction(f"decisions {epoch.feed}"):
+    with decisions.locked(database, epoch.feed):
         if database.execute(sql, epoch.feed, epoch.number, record):
             chain_epoch(database, epoch.feed, epoch.number, record)
     return required(database, epoch.feed, epoch.number)

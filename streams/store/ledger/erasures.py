@@ -8,7 +8,7 @@ from streams.core.errors import StreamsError
 from streams.core.health import Finding
 from streams.core.protocol.erasure import EXCLUDED, LIFTED, MADE, Cover, Exclusion
 from streams.core.protocol.records import PartitionId
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import decisions, entries, epochs, life, lineage
 from streams.store.ledger.gates import chain_covers, decide, erasures_of
 
@@ -23,14 +23,14 @@ def excluded(database: Database, feed: str, scope: str | None = None) -> dict[by
 
 def exclude(database: Database, feed: str, exclusion: Exclusion) -> None:
     """Keep a key out of later polls, unless it is already."""
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         if exclusion.key_bytes not in erasures_of(database, feed).excluded:
             decide(database, feed, EXCLUDED, exclusion)
 
 
 def lift(database: Database, feed: str, exclusion: Exclusion) -> bool:
     """Let a key into polls again. Returns whether it was kept out."""
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         if was := exclusion.key_bytes in erasures_of(database, feed).excluded:
             decide(database, feed, LIFTED, exclusion)
     return was
@@ -78,7 +78,7 @@ def covers_of(database: Database, feed: str, exclusion: Exclusion) -> list[Cover
 def blank(database: Database, feed: str, exclusion: Exclusion, covers: Iterable[Cover]) -> int:
     """Chain an erasure, and remove the rows from the entries that it covers. Returns how many."""
     covers, count = list(covers), 0
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         chain_covers(database, feed, exclusion, covers)
         for cover in covers:
             place = PartitionId(feed, cover.epoch, cover.partition)
@@ -89,7 +89,7 @@ def blank(database: Database, feed: str, exclusion: Exclusion, covers: Iterable[
             seqs = [seq for seq in ours if seq <= cover.seq]
             database.execute_many(
                 f"UPDATE stored_entries SET before = NULL, after = NULL "
-                f"WHERE {entries.AT_PLACE} AND seq = ?",
+                f"WHERE {AT_PARTITION} AND seq = ?",
                 [(*place.columns, seq) for seq in seqs],
             )
             count += len(seqs)

@@ -5,7 +5,8 @@ import time
 import msgspec
 
 from streams.core.health import Code, Finding, moment_text
-from streams.store.db.database import Database
+from streams.service.deadline import now_text
+from streams.store.db.database import Database, json_text
 
 LISTED_MAX = 100
 _TEXT_CHARS_MAX = 2000
@@ -28,7 +29,7 @@ def store(database: Database, feed: str, finding: Finding, *, seconds: float | N
             ELSE findings.raised_at END""",
         *(feed, finding.code, finding.subject, moment_text(now)),
         None if seconds is None else moment_text(now + seconds),
-        msgspec.json.encode(record).decode(),
+        json_text(record),
     )
 
 
@@ -56,7 +57,7 @@ def standing(database: Database, feed: str, code: Code | None = None) -> list[Fi
             FROM findings WHERE feed = ? AND (expires_at IS NULL OR expires_at > ?) {condition}
         ) AS numbered WHERE place <= {LISTED_MAX} ORDER BY raised_at, code, subject"""
     listed = []
-    for kind, subject, since, text in database.query(sql, feed, moment_text(time.time()), *more):
+    for kind, subject, since, text in database.query(sql, feed, now_text(), *more):
         message, cause, step = msgspec.json.decode(text, type=list[str])
         listed.append(Finding(kind, message, cause, step, subject=subject, since=since))
     return listed

@@ -98,7 +98,7 @@ def inward_records(database: Database, records: Sequence[Quarantined]) -> list[Q
 
 def chain_covers(database: Database, feed: str, exclusion: Exclusion, covers: list[Cover]) -> None:
     """Chain that these entries are erased, unless earlier erasures cover them all."""
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         if not all(map(erasures_of(database, feed).coverage.has, covers)):
             decide(database, feed, MADE, exclusion, covers=covers)
 

@@ -1,15 +1,15 @@
 """The `holds` table: every legal hold that was added or released. Holds outlive epochs."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
 
 from streams.core.errors import StreamsError
-from streams.core.rows.instants import time_text
 from streams.core.rows.keys import encode_key
-from streams.store.db.database import Database
+from streams.service.deadline import now_text
+from streams.store.db.database import Database, json_text
+from streams.store.ledger import decisions
 from streams.store.ledger.chained_tables import chain_hold
 
 
@@ -19,7 +19,7 @@ class HoldEvent(msgspec.Struct, frozen=True, kw_only=True):
     key: dict[str, str]
     reason: str
     by: str
-    at: str = msgspec.field(default_factory=lambda: time_text(datetime.now(UTC)))
+    at: str = msgspec.field(default_factory=lambda: now_text())
 
     @property
     def key_bytes(self) -> bytes:
@@ -39,13 +39,13 @@ def in_force(history: Iterable[HoldEvent]) -> dict[bytes, HoldEvent]:
 
 
 def record(database: Database, feed: str, event: HoldEvent) -> None:
-    with database.transaction(f"decisions {feed}"):
+    with decisions.locked(database, feed):
         held = event.key_bytes in in_force(events(database, feed, event.scope))
         if held == (event.action == "add"):
             state = "already held" if held else "not held"
             raise StreamsError(f"{feed}: the key {list(event.key.values())} is {state}")
         ((last,),) = database.query("SELECT max(number) FROM holds WHERE feed = ?", feed)
-        text = msgspec.json.encode(event).decode()
+        text = json_text(event)
         sql = "INSERT INTO holds VALUES (?, ?, ?, ?)"
         database.execute(sql, feed, (last or 0) + 1, event.scope, text)
         chain_hold(database, feed, (last or 0) + 1, event.scope, text)

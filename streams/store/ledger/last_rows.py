@@ -11,9 +11,8 @@ from streams.core.guard.window import KeyWindow
 from streams.core.protocol.records import DeltaRecord, PartitionId, Report
 from streams.core.rows.keys import encode_key
 from streams.core.rows.policy import compiled_policy
-from streams.store.db.database import Database
-from streams.store.ledger import holds, lineage, polls
-from streams.store.ledger.entries import AT_PLACE
+from streams.store.db.database import AT_PARTITION, Database
+from streams.store.ledger import holds, lineage, pages, polls
 from streams.store.ledger.epochs import Epoch
 
 _decode_key = msgspec.json.Decoder(dict[str, str]).decode
@@ -37,17 +36,17 @@ def last_rows(database: Database, epoch: Epoch, keys: Sequence[bytes]) -> dict[b
 
 
 def _in_epoch(database: Database, epoch: Epoch, keys: Sequence[bytes]) -> dict[bytes, LastRow]:
-    crcs = ",".join(f"{crc32(key):d}" for key in keys)
+    crcs = pages.listed(map(crc32, keys))
     # The sums keep the planner off the primary key, which would have it read the whole feed.
     sql = f"""SELECT partition, max(seq) FROM stored_entries
         WHERE key_crc IN ({crcs}) AND feed || '' = ? AND epoch + 0 = ?
         GROUP BY key_crc, partition, scope, key"""
     seqs, found = defaultdict(list), {}
     for partition, seq in database.query(sql, epoch.feed, epoch.number):
-        seqs[partition].append(f"{seq:d}")
+        seqs[partition].append(seq)
     for partition, its in seqs.items():
         sql = f"""SELECT scope, key, after, version, polled_at FROM entries
-            WHERE {AT_PLACE} AND seq IN ({",".join(its)}) ORDER BY seq"""
+            WHERE {AT_PARTITION} AND seq IN ({pages.listed(its)}) ORDER BY seq"""
         for scope, key, *last in database.query(sql, *epoch.place(partition).columns):
             found[encode_key(scope, _decode_key(key).values())] = LastRow(*last)
     return found

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from streams.core.protocol.position import Earlier, EntryId
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.core.rows.keys import encode_key
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import entries, epochs, timeline
 from streams.store.ledger.epochs import Epoch
 
@@ -24,7 +24,7 @@ def position_before(database: Database, epoch: Epoch, time: str | None) -> tuple
     """As `timeline.seqs_before`, in the epoch of the lineage that `time` falls into."""
     for earlier in of(database, epoch)[:-1] if time else []:
         seqs = timeline.seqs_before(database, earlier, time)
-        if seqs != timeline.seqs_before(database, earlier, None):
+        if seqs != entries.head_seqs(database, earlier):
             return earlier, seqs
     return epoch, timeline.seqs_before(database, epoch, time)
 
@@ -110,5 +110,5 @@ def deltas_since(
 
 
 def id_at(database: Database, place: PartitionId, seq: int) -> str | None:
-    sql = f"SELECT id FROM entries WHERE {entries.AT_PLACE} AND seq = ?"
+    sql = f"SELECT id FROM entries WHERE {AT_PARTITION} AND seq = ?"
     return next((found for (found,) in database.query(sql, *place.columns, seq)), None)

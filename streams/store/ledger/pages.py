@@ -15,8 +15,8 @@ from streams.core.errors import StreamsError
 from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.service.progress import progress
-from streams.store.db.database import Database, Row
-from streams.store.ledger.stored_entries import AT_PLACE, MARKS
+from streams.store.db.database import AT_PARTITION, Database, Row
+from streams.store.ledger.stored_entries import MARKS
 
 PAGE_BYTES = 4 << 20
 PAGE_ENTRIES = 2048
@@ -39,7 +39,7 @@ def beyond(database: Database, place: PartitionId, seq: int, among: str = "") ->
     # Beside a list, the sum keeps the planner from reading every entry between its ends.
     bounded = "seq + 0" if " IN " in among else "seq"
     sql = f"""SELECT count(*), max(seq), sum(size) FROM (
-        SELECT seq, {size} AS size FROM entries WHERE {AT_PLACE} AND {bounded} > ? {among}
+        SELECT seq, {size} AS size FROM entries WHERE {AT_PARTITION} AND {bounded} > ? {among}
         ORDER BY seq LIMIT ?) AS page"""
     limit = PAGE_ENTRIES if among else _FIRST_ENTRIES
     while True:
@@ -79,12 +79,12 @@ def listed(numbers: Iterable[int]) -> str:
 
 def deltas_in(database: Database, place: PartitionId, page: str) -> list[DeltaRecord]:
     """A page's deltas, as they are stored. They have not passed the erasure gate."""
-    rows = database.query(f"{_STORED} WHERE {AT_PLACE} AND {page} ORDER BY seq", *place.columns)
+    rows = database.query(f"{_STORED} WHERE {AT_PARTITION} AND {page} ORDER BY seq", *place.columns)
     if not rows:
         return []
     try:
         sql = f"""SELECT run, policy_id, poll_id, polled_at, name_1, name_2, name_3, name_4
-            FROM entry_runs WHERE {AT_PLACE} AND run IN ({listed({row[0] for row in rows})})"""
+            FROM entry_runs WHERE {AT_PARTITION} AND run IN ({listed({row[0] for row in rows})})"""
         runs = {run[0]: run[1:] for run in database.query(sql, *place.columns)}
         earlier = _earlier_rows(database, place, {row[7] for row in rows} - {None})
         return [
@@ -100,7 +100,7 @@ def deltas_in(database: Database, place: PartitionId, page: str) -> list[DeltaRe
 
 def _earlier_rows(database: Database, place: PartitionId, seqs: set[int]) -> dict[int, Row]:
     """The row and the fingerprint of each entry that a later one names as its `before`."""
-    sql = f"SELECT seq, after, fingerprint FROM stored_entries WHERE {AT_PLACE} AND seq IN "
+    sql = f"SELECT seq, after, fingerprint FROM stored_entries WHERE {AT_PARTITION} AND seq IN "
     rows = database.query(f"{sql}({listed(seqs)})", *place.columns) if seqs else []
     return {row[0]: row[1:] for row in rows}
 

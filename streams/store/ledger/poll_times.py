@@ -1,9 +1,8 @@
 """When polls began, where a clock may have been wrong. The order of the log is never wrong."""
 
 from streams.core.protocol.records import PartitionId
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import polls
-from streams.store.ledger.entries import AT_PLACE
 from streams.store.ledger.epochs import Epoch
 
 _PAGE_RUNS = 100
@@ -12,7 +11,7 @@ _PAGE_RUNS = 100
 def first_seq_since(database: Database, place: PartitionId, since: str) -> int | None:
     """The first `seq` from a poll that began at `since` or later, passing over misdated polls."""
     sql = f"""SELECT run, poll_id FROM entry_runs
-        WHERE {AT_PLACE} AND run > ? AND polled_at >= ? AND polled_at <= ?
+        WHERE {AT_PARTITION} AND run > ? AND polled_at >= ? AND polled_at <= ?
         ORDER BY run LIMIT {_PAGE_RUNS}"""
     after, earlier = 0, set()
     while runs := database.query(sql, *place.columns, after, since, polls.horizon()):
@@ -34,7 +33,7 @@ def _began_before(database: Database, place: PartitionId, poll_id: str, since: s
     if report.finished_at < since:
         return True
     # The `||` keeps the planner on the index by offset.
-    beside = f"{AT_PLACE} AND scope || '' = ? AND next_offset"
+    beside = f"{AT_PARTITION} AND scope || '' = ? AND next_offset"
     at = *place.columns, report.scope, report.next_offset
     later = polls.where(
         database, f"{beside} > ? AND finished_at < ? ORDER BY next_offset LIMIT 1", *at, since

@@ -8,7 +8,7 @@ import msgspec
 
 from streams.core.health import moment_text
 from streams.core.protocol.records import ERASURE_POLL, PartitionId, Report
-from streams.store.db.database import Database, marks
+from streams.store.db.database import AT_PARTITION, Database, json_text, marks
 from streams.store.ledger.chained_tables import chain_policy
 from streams.store.ledger.epochs import Epoch
 
@@ -27,7 +27,7 @@ def record(database: Database, reports: Sequence[Report]) -> None:
                 (
                     *(report.id, report.feed, report.epoch, report.partition, report.poll_id),
                     *(report.scope, _outcome(report), report.finished_at, report.seq),
-                    *(report.next_offset, msgspec.json.encode(report).decode()),
+                    *(report.next_offset, json_text(report)),
                 )
                 for report in reports
             ],
@@ -105,7 +105,7 @@ def last_finished(database: Database, feed: str, epoch: int, scope: str) -> Repo
 
 def latest_within(database: Database, place: PartitionId, seq: int) -> list[Report]:
     """The last report that needs no delta beyond `seq`, if there is one."""
-    condition = "feed = ? AND epoch = ? AND partition = ? AND seq <= ?"
+    condition = f"{AT_PARTITION} AND seq <= ?"
     return where(database, f"{condition} ORDER BY next_offset DESC LIMIT 1", *place.columns, seq)
 
 

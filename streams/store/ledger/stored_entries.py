@@ -11,7 +11,6 @@ from streams.core.columns import Piece, is_uniform, joined
 from streams.core.protocol.delta_batch import DeltaBatch, Origin
 from streams.store.db.database import Column, Database, marks
 
-AT_PLACE = "feed = ? AND epoch = ? AND partition = ?"
 MARKS = b"\x01", b"\x02", b"\x03", b"\x04"
 """Stand for the first key fields' names. JSON text never holds them unescaped."""
 _LOOKUPS_MAX = 2000

@@ -6,9 +6,8 @@ from hashlib import sha256
 
 from streams.core.protocol.chain import LedgerEntry
 from streams.core.protocol.records import PartitionId
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import entries, pages, poll_times, polls
-from streams.store.ledger.entries import AT_PLACE
 from streams.store.ledger.epochs import Epoch
 
 _PAGE_KEYS = 10_000
@@ -29,7 +28,7 @@ def seqs_before(database: Database, epoch: Epoch, time: str | None) -> list[int]
 
 def has_changes(database: Database, place: PartitionId) -> bool:
     """Whether any entry replaces an earlier one."""
-    sql = f"SELECT 1 FROM entries WHERE {AT_PLACE} AND version > 1 LIMIT 1"
+    sql = f"SELECT 1 FROM entries WHERE {AT_PARTITION} AND version > 1 LIMIT 1"
     return bool(database.query(sql, *place.columns))
 
 
@@ -41,8 +40,8 @@ def backfilled_beyond(
     There are some if one scope's past was loaded after another's. A span excludes its first `seq`.
     """
     sql = f"""SELECT poll_id, run - 1, (
-            SELECT min(run) - 1 FROM entry_runs WHERE {AT_PLACE} AND run > ours.run
-        ) FROM entry_runs AS ours WHERE {AT_PLACE} AND run > ? AND polled_at < ? ORDER BY run"""
+            SELECT min(run) - 1 FROM entry_runs WHERE {AT_PARTITION} AND run > ours.run
+        ) FROM entry_runs AS ours WHERE {AT_PARTITION} AND run > ? AND polled_at < ? ORDER BY run"""
     head = entries.head(database, place).seq
     runs = database.query(sql, *place.columns, *place.columns, seq, time)
     reports = polls.of_polls(database, list({run[0] for run in runs}))
@@ -74,7 +73,7 @@ def last_in_spans(
     repeats = bytearray(_CRC_SLOTS)  # whether some key with such a CRC has more than one entry
     last: dict[PartitionId, MutableSequence[int]] = {span[0]: array("q") for span in spans}
     sql = f"""SELECT seq, key_crc & {_CRC_SLOTS - 1}, version, op = 'deleted' FROM stored_entries
-        WHERE {AT_PLACE} AND seq > ? AND seq <= ? ORDER BY seq DESC"""
+        WHERE {AT_PARTITION} AND seq > ? AND seq <= ? ORDER BY seq DESC"""
     for place, start, until in reversed(spans):
         for end in range(until, start, -_PAGE_KEYS):
             rows = database.query(sql, *place.columns, max(start, end - _PAGE_KEYS), end)
@@ -98,8 +97,9 @@ def key_names(
     database: Database, place: PartitionId, seqs: Sequence[int]
 ) -> Iterator[tuple[int, int]]:
     """For some entries, newest first, their `seq` and a number that stands for their key."""
-    sql = f"SELECT seq, scope, key FROM entries WHERE {AT_PLACE} AND seq IN ({pages.listed(seqs)})"
-    for seq, scope, key in database.query(f"{sql} ORDER BY 1 DESC", *place.columns) if seqs else ():
+    sql = f"""SELECT seq, scope, key FROM entries
+        WHERE {AT_PARTITION} AND seq IN ({pages.listed(seqs)}) ORDER BY 1 DESC"""
+    for seq, scope, key in database.query(sql, *place.columns) if seqs else ():
         yield seq, int.from_bytes(sha256(f"{scope}\0{key}".encode()).digest()[:15])
 
 

@@ -25,6 +25,7 @@ from streams.core.protocol.checkpoint import (
 from streams.core.protocol.records import PartitionId, Report
 from streams.core.protocol.summary import is_whole
 from streams.core.rows.policy import policy_id
+from streams.store.ledger.epochs import Epoch
 from streams.store.state.redis_primaries import Primaries, translated
 
 _PREFIX = "streams:2:"
@@ -73,6 +74,9 @@ class RedisServer:
         tag = f"{place.feed}/{place.epoch}/{place.partition}/{deltas_topic_id}"
         prefix = f"{_PREFIX}{{{tag}}}"
         return RedisState(self.primaries.client_for(prefix), prefix)
+
+    def states(self, epoch: Epoch) -> list["RedisState"]:
+        return self.states(epoch)
 
     def gather(self, report: Report) -> list[Report] | None:
         """All of a poll's reports, for the differ that brings the last of them."""

@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from zlib import crc32
 
-import msgspec
-
 from streams.core.errors import Fenced
 from streams.core.protocol import digests
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Step
 from streams.core.protocol.records import PartitionId
 from streams.core.rows.policy import policy_id
-from streams.store.db.database import Database, Row
+from streams.store.db.database import Database, Row, json_text
 from streams.store.ledger.stored_entries import keys_of
 
 _ERASED_AT_ONCE = 100
@@ -48,7 +46,7 @@ class SqliteState:
         return list(map(last.get, keys))
 
     def _last_entries(self, sql: str, scope: str, keys: Sequence[bytes]) -> dict[bytes, Entry]:
-        crcs = msgspec.json.encode(sorted(map(crc32, keys))).decode()
+        crcs = json_text(sorted(map(crc32, keys)))
         rows = self._database.query(sql, crcs, *self._epoch, scope)
         if not rows:
             return {}

@@ -1,11 +1,10 @@
 """The `dead_letters` table: the places of the deltas that a sink or a group has passed over."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from streams.core.protocol.records import DeltaRecord, PartitionId
-from streams.core.rows.instants import time_text
+from streams.service.deadline import now_text
 from streams.store.db.database import Database
 from streams.store.ledger import timeline
 
@@ -38,7 +37,7 @@ def add(database: Database, subscriber: str, place: PartitionId, seq: int, reaso
         ON CONFLICT (feed, subscriber, epoch, partition, seq)
         DO UPDATE SET reason = excluded.reason, resend = 0""",
         *(place.feed, subscriber, place.epoch, place.partition, seq),
-        *(time_text(datetime.now(UTC)), reason),
+        *(now_text(), reason),
     )
 
 

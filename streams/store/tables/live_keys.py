@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import entries, lineage
 from streams.store.ledger.epochs import Epoch
 
@@ -25,11 +25,10 @@ class LiveKeys:
     def refresh(self, database: Database, keys_max: int) -> bool:
         """Whether anything came or went. It stops early once it knows over `keys_max` keys."""
         sql = f"""SELECT scope, key, op FROM entries
-            WHERE {entries.AT_PLACE} AND seq > ? AND seq <= ? AND op <> 'changed' ORDER BY seq"""
-        head = f"SELECT max(seq) FROM entries WHERE {entries.AT_PLACE}"
+            WHERE {AT_PARTITION} AND seq > ? AND seq <= ? AND op <> 'changed' ORDER BY seq"""
         moved = False
         for place in self._seqs:
-            last = database.query(head, *place.columns)[0][0] or 0
+            last = entries.head(database, place).seq
             while (after := self._seqs[place]) < last and len(self) <= keys_max:
                 until = min(after + _PAGE_ENTRIES, last)
                 for scope, key, op in database.query(sql, *place.columns, after, until):

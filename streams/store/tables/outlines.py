@@ -14,7 +14,7 @@ from streams.feed.row_settings import TransformSettings
 from streams.feed.sink_settings import SinkTable
 from streams.feed.source_settings import Cursor, Scopes
 from streams.feed.tables import Duration
-from streams.store.db.database import Database
+from streams.store.db.database import Database, json_text
 from streams.store.ledger import epochs, polls
 from streams.store.tables import scopes, sink_states
 
@@ -86,7 +86,7 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def save(database: Database, feed: Feed) -> None:
     """Store the feed's outline, unless it is stored already."""
-    text = msgspec.json.encode(Outline.of(feed)).decode()
+    text = json_text(Outline.of(feed))
     if _stored(database, feed.name) != text:
         sql = """INSERT INTO outlines VALUES (?, ?)
             ON CONFLICT (feed) DO UPDATE SET record = excluded.record"""

@@ -1,14 +1,13 @@
 """The `quarantine` table, and the rows in it that a cursor feed will not offer again."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
 from itertools import islice
 
 import msgspec
 
 from streams.core.protocol.records import Quarantined, identity
-from streams.core.rows.instants import time_text
-from streams.store.db.database import Database
+from streams.service.deadline import now_text
+from streams.store.db.database import Database, json_text
 from streams.store.ledger import decisions, entries, gates, polls
 from streams.store.ledger.epochs import Epoch
 
@@ -46,7 +45,7 @@ def record(database: Database, records: Sequence[Quarantined]) -> None:
 
     A message's first record stands, though after a loss its next may lack the scope and the key.
     """
-    feed, now = records[0].feed, time_text(datetime.now(UTC))
+    feed, now = records[0].feed, now_text()
     with database.transaction(f"quarantine {feed}"):
         kept = gates.inward_records(database, records)
         database.execute_many(
@@ -54,7 +53,7 @@ def record(database: Database, records: Sequence[Quarantined]) -> None:
             [
                 (
                     *(item.id, item.feed, item.epoch, item.poll_id, item.polled_at or now),
-                    *(_subject(item), msgspec.json.encode(item).decode()),
+                    *(_subject(item), json_text(item)),
                     *(item.polled_at or now, item.source_offset, item.row_index, item.id),
                 )
                 for item in _within_bound(database, kept)

@@ -9,7 +9,7 @@ import msgspec
 from streams.core.health import moment_text
 from streams.core.protocol.records import COMPLETE, ERASURE_POLL, Report
 from streams.feed.file import Feed
-from streams.store.db.database import Database
+from streams.store.db.database import AT_SCOPE, Database
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import quarantine
 
@@ -17,7 +17,6 @@ RECENT_POLLS = 20
 """So many of a scope's latest polls are all kept."""
 _REPORTS_AT_ONCE = 20_000
 _RECENT, _UNTIL_RETENTION, _FOR_GOOD = 0, 1, 2
-_AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
 _HOUR = slice(len("2026-01-01T00"))
 _decode = msgspec.json.Decoder(Report).decode
 
@@ -28,7 +27,7 @@ def apply(database: Database, feed: Feed, epoch: Epoch, scope: str, width: int) 
     `width` is the number of reports that a poll of this scope gets.
     """
     where, now = (epoch.feed, epoch.number, scope), time.time()
-    recent = f"FROM polls WHERE {_AT_SCOPE} AND kept = {_RECENT} ORDER BY finished_at"
+    recent = f"FROM polls WHERE {AT_SCOPE} AND kept = {_RECENT} ORDER BY finished_at"
     if not database.query(f"SELECT 1 {recent} LIMIT 1 OFFSET ?", *where, 2 * RECENT_POLLS * width):
         return
     polls: defaultdict[str, list[Report]] = defaultdict(list)
@@ -46,7 +45,7 @@ def apply(database: Database, feed: Feed, epoch: Epoch, scope: str, width: int) 
             [(kept, poll_id) for poll_id, kept in verdicts.items() if kept],
         )
         sql = (
-            f"DELETE FROM polls WHERE {_AT_SCOPE} AND kept = {_UNTIL_RETENTION} AND finished_at < ?"
+            f"DELETE FROM polls WHERE {AT_SCOPE} AND kept = {_UNTIL_RETENTION} AND finished_at < ?"
         )
         database.execute(sql, *where, moment_text(now - feed.ledger.polls_retention))
     quarantine.remove_older(

@@ -17,7 +17,7 @@ from streams.core.guard.mass_change import Example
 from streams.core.guard.rules import Verdict
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import identity
-from streams.store.db.database import Database
+from streams.store.db.database import AT_SCOPE, Database, json_text
 from streams.store.ledger.epochs import Epoch
 
 Kind = Literal["deletes", "changes"]
@@ -25,7 +25,6 @@ State = Literal["waiting", "shown", "approved"]
 CHUNK_KEYS = 1000
 _KEY_CHUNKS, _MARK_CHUNKS = range(2**31), range(-1, -(2**31), -1)
 _ID_CHARS = 16
-_AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
 
 
 class Review(msgspec.Struct, frozen=True, kw_only=True):
@@ -137,14 +136,14 @@ def put(database: Database, epoch: Epoch, state: State, reviews: Iterable[Review
             (epoch.feed, epoch.number, one.scope, one.kind, state, one.id, text)
             for one in reviews
             for kept in [one if state == "waiting" else msgspec.structs.replace(one, values={})]
-            for text in [msgspec.json.encode(kept).decode()]
+            for text in [json_text(kept)]
         ],
     )
 
 
 def remove(database: Database, epoch: Epoch, state: State, reviews: Iterable[Review]) -> None:
     database.execute_many(
-        f"DELETE FROM reviews WHERE {_AT_SCOPE} AND kind = ? AND state = ? AND id = ?",
+        f"DELETE FROM reviews WHERE {AT_SCOPE} AND kind = ? AND state = ? AND id = ?",
         [(epoch.feed, epoch.number, one.scope, one.kind, state, one.id) for one in reviews],
     )
 
@@ -167,7 +166,7 @@ def forget(database: Database, epoch: Epoch, scope: str, key: dict[str, str]) ->
 
 def key_chunk(database: Database, epoch: Epoch, review: Review, number: int) -> list[bytes]:
     """Read one chunk of a review's keys. It is empty beyond the last, or if the review is gone."""
-    sql = f"SELECT keys FROM review_keys WHERE {_AT_SCOPE} AND id = ? AND chunk = ?"
+    sql = f"SELECT keys FROM review_keys WHERE {AT_SCOPE} AND id = ? AND chunk = ?"
     rows = database.query(sql, epoch.feed, epoch.number, review.scope, review.id, number)
     return bytes(rows[0][0]).split(b"\n") if rows else []
 
@@ -216,7 +215,7 @@ class ScopeReviews:
             return
         with locked(database, self._epoch):
             # What was shown stays, or an approval would cover whatever is withheld next.
-            sql = f"DELETE FROM reviews WHERE {_AT_SCOPE} AND kind = ? AND state = ?"
+            sql = f"DELETE FROM reviews WHERE {AT_SCOPE} AND kind = ? AND state = ?"
             for (kind, state), review in self._read().items():
                 is_late = waiting.get(kind) and self._judged_with.get((kind, state)) != review
                 if (state == "waiting" and kind in waiting) or (
@@ -224,12 +223,12 @@ class ScopeReviews:
                 ):
                     database.execute(sql, *where, kind, state)
             put(database, self._epoch, "waiting", filter(None, waiting.values()))
-            in_use = f"SELECT id FROM reviews WHERE {_AT_SCOPE}"
-            sql = f"DELETE FROM review_keys WHERE {_AT_SCOPE} AND id NOT IN ({in_use})"
+            in_use = f"SELECT id FROM reviews WHERE {AT_SCOPE}"
+            sql = f"DELETE FROM review_keys WHERE {AT_SCOPE} AND id NOT IN ({in_use})"
             database.execute(sql, *where, *where)
 
     def _read(self) -> dict[tuple[Kind, State], Review]:
-        sql = f"SELECT kind, state, record FROM reviews WHERE {_AT_SCOPE}"
+        sql = f"SELECT kind, state, record FROM reviews WHERE {AT_SCOPE}"
         rows = self._database.query(sql, *self._where)
         return {(kind, state): _decode(text) for kind, state, text in rows}
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from streams.core.protocol.position import SinkPosition
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database, json_text
 from streams.store.ledger import entries, lineage
 from streams.store.ledger.epochs import Epoch
 
@@ -67,7 +67,7 @@ def move(database: Database, feed: str, name: str, old: SinkPosition, new: SinkP
 
 
 def set_failure(database: Database, feed: str, name: str, failure: Failure | None) -> None:
-    text = failure and msgspec.json.encode(failure).decode()
+    text = failure and json_text(failure)
     database.execute(f"UPDATE sinks SET failure = ? WHERE {_AT_SINK}", text, feed, name)
 
 
@@ -83,7 +83,7 @@ def remove(database: Database, feed: str, name: str) -> bool:
 def has_work(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
     """Whether the ledger has an entry beyond `position`. It asks once, for all partitions."""
     lookups = " UNION ALL ".join(
-        f"SELECT 1 FROM entries WHERE {entries.AT_PLACE} AND seq = ?" for _ in position.seqs
+        f"SELECT 1 FROM entries WHERE {AT_PARTITION} AND seq = ?" for _ in position.seqs
     )
     wanted = zip(epoch.places, position.seqs, strict=True)
     return bool(database.query(lookups, *(x for at, seq in wanted for x in (*at.columns, seq + 1))))
@@ -97,12 +97,10 @@ def first_of_lineage(database: Database, epoch: Epoch, moves: int = 0) -> SinkPo
 
 def is_in_ledger(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
     """Whether the ledger holds all that a position has passed. After a restore it may not."""
-    heads = [entries.head(database, place).seq for place in epoch.places]
+    heads = entries.head_seqs(database, epoch)
     if any(seq > head for seq, head in zip(position.seqs, heads, strict=True)):
         return False
     if position.last is None:
         return True
     partition, delta_id = position.last
-    sql = f"SELECT id FROM entries WHERE {entries.AT_PLACE} AND seq = ?"
-    found = database.query(sql, *epoch.place(partition).columns, position.seqs[partition])
-    return found == [(delta_id,)]
+    return lineage.id_at(database, epoch.place(partition), position.seqs[partition]) == delta_id

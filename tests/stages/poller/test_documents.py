@@ -9,7 +9,7 @@ from sources.rig import Reply, Server, http_feed, make_feed, reading
 from streams.core.errors import BadRow, PollFailed
 from streams.feed.file import Feed
 from streams.sources.registry import open_source
-from streams.stages.poller.document_store import Stored, stored_hash
+from streams.stages.poller.document_store import DocumentStore, Stored
 from streams.stages.poller.documents import Documents, open_documents
 
 TABLE = 'auth = {type = "bearer", token = "t"}\n[documents]\nfield = "doc"\nstore = "store"\n'
@@ -36,10 +36,10 @@ def test_a_document_is_fetched_once(tmp_path: Path, server: Server, store: str) 
     server.on("/d/1", Reply(b"de", headers={"Content-Length": "4"}), b"deed")
     assert [fetch(feed, "d/1"), fetch(feed, "d/1"), fetch(feed, None)] == [DEED, DEED, None]
     assert [request.headers["Authorization"] for request in server.requests] == ["Bearer t"] * 2
-    assert stored_hash(feed, DEED.place) == HASH
+    assert DocumentStore(feed).hash_at(DEED.place) == HASH
     assert list((tmp_path / "store/partial").iterdir()) == []
     (tmp_path / "store" / DEED.place).unlink()
-    assert stored_hash(feed, DEED.place) is None
+    assert DocumentStore(feed).hash_at(DEED.place) is None
     assert fetch(feed, "d/1") == DEED
     assert (tmp_path / "store" / DEED.place).read_bytes() == b"deed"
 
