@@ -18,8 +18,7 @@ from streams.runtime.services import Launch, Makers
 from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline
 from streams.service.log import log
-from streams.store.audit import audits, heads
-from streams.store.audit.audits import Audit
+from streams.store.audit import heads
 from streams.store.audit.verify import (
     Break,
     DecisionChain,
@@ -31,6 +30,7 @@ from streams.store.audit.verify import (
 )
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs, findings
+from streams.store.ledger.findings import Audit
 
 TURN_SECONDS = 2.0
 _NEW_ENTRIES_A_TURN = 50_000
@@ -68,7 +68,7 @@ class Checks:
         self._name = name = launch.feed.name
         self._settings = launch.feed.audit or AuditSettings()
         self._database = database
-        self._last = audits.load(database, name)
+        self._last = findings.last_audits(database, name)
         # Before its first turn, what is there counts as old.
         self._new = Sweep(name, self._marks("new") or marks_of(current_heads(database, name)))
         self._old = Sweep(name, self._marks("old"))
@@ -195,7 +195,7 @@ class Checks:
 
     def _save(self, name: str, at: float, result: dict[str, object]) -> None:
         self._last[name] = Audit(at, result)
-        audits.save(self._database, self._name, name, self._last[name])
+        findings.save_audit(self._database, self._name, name, self._last[name])
 
 
 AUDIT_SERVICES: dict[str, Callable[[Feed, Mode], Makers]] = {

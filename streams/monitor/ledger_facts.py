@@ -1,8 +1,11 @@
-"""What the ledger knows of a feed's polls, audits and sinks."""
+"""What the ledger knows of a feed's polls, audits and sinks, and the findings that only it
+shows.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from statistics import median
 
 import msgspec
@@ -11,12 +14,12 @@ from streams.core.health import Finding, Group, Lag, Polls, Scope, Status, momen
 from streams.core.protocol.records import COMPLETE, Report
 from streams.core.protocol.summary import Summary, is_whole
 from streams.feed.file import Feed
-from streams.monitor.verdicts import command
-from streams.store.audit.audits import Audit
+from streams.monitor.verdicts import command, with_path
 from streams.store.db.database import Database
-from streams.store.ledger import entries, polls
+from streams.store.ledger import entries, erasures, poll_times, polls, timeline
 from streams.store.ledger.epochs import Epoch
-from streams.store.tables import dead_letters, sink_states, storms
+from streams.store.ledger.findings import Audit
+from streams.store.tables import dead_letters, quarantine, sink_states
 from streams.store.tables.sink_states import SinkState
 
 REMEMBERED_SECONDS = 86_400
@@ -32,6 +35,7 @@ _SCOPES = f"""
         ({_LATEST.format("poll_id", "outcome = 'finished'")})
     FROM scopes WHERE feed = ? AND epoch = ? ORDER BY scope"""
 _GRACE_SECONDS = 60
+_COUNTED_MAX = 100
 
 
 def read_polls(database: Database, feed: Feed, epoch: Epoch, now: float) -> Polls:
@@ -66,7 +70,7 @@ def read_polls(database: Database, feed: Feed, epoch: Epoch, now: float) -> Poll
     since = moment_text(now - REMEMBERED_SECONDS)
     strays = """SELECT count(*) FROM quarantine
         WHERE poll_id IS NULL AND feed || '' = ? AND epoch = ? AND recorded_at >= ?"""
-    storm = storms.of_reports(database, epoch.key_fields, reports)
+    storm = timeline.storm_of(database, epoch.key_fields, reports)
     return Polls(
         epoch_began_at=moment(epoch.began_at),
         scopes=scopes,
@@ -160,3 +164,44 @@ def _lag(
         goal = position.replay_to[partition] if position.replay_to else 0
     lag = entries.lag_of(database, epoch.place(partition), seq, head, now)
     return replace(lag, replay_to=goal if seq < goal else None)
+
+
+def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> Iterator[Finding]:
+    """Call it after `status.groups` was read, so that a running writer raises no false alarm."""
+    if missing := _missing_entries(database, epoch, status):
+        yield Finding(
+            "ledger_behind",
+            f"the ledger lacks {missing:,} deltas that were written to it",
+            "it was restored from a backup: the ledger writer reads them from the topic again",
+            command("ledger write", feed),
+        )
+    if ahead := poll_times.ahead_of(database, epoch, status.at):
+        yield Finding(
+            "clock_wrong",
+            f"a poll is dated {span(moment(ahead) - status.at)} in the future",
+            "its poller's clock was wrong, or this machine's is. Its deltas keep that date",
+            "timedatectl status  # on each machine",
+        )
+    named = {found.subject for found in status.findings if found.code == "erasure_unfinished"}
+    for it in islice(erasures.still_live(database, feed.name), _COUNTED_MAX):
+        if (found := erasures.unfinished(it, erasures.RETURNED)).subject not in named:
+            yield with_path(found, feed.path)
+    if feed.cursor and (rows := list(islice(quarantine.listed(database, epoch), _COUNTED_MAX))):
+        count = f"{len(rows)}{' or more' if len(rows) == _COUNTED_MAX else ''}"
+        yield Finding(
+            "rows_quarantined",
+            f"{count} rows were set aside, and never delivered",
+            f"{rows[0].latest.reason}. Fix them at the source, fix the feed file and poll with "
+            "--rewind, or give them up with `streams quarantine dismiss`",
+            command("quarantine list", feed),
+        )
+
+
+def _missing_entries(database: Database, epoch: Epoch, status: Status) -> int:
+    writers = (group for group in status.groups if group.role == "ledger writer")
+    return sum(
+        max(lag.written - entries.head(database, epoch.place(lag.partition)).seq, 0)
+        for writer in writers
+        for lag in writer.partitions
+        if lag.topic.endswith(".deltas")
+    )

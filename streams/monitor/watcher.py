@@ -15,13 +15,11 @@ from streams.feed.file import Feed
 from streams.feed.folder import BrokenFile, FeedFolder
 from streams.modes.mode import LagWatch, Mode
 from streams.monitor import ledger_facts, verdicts
-from streams.monitor.history_findings import of_history
-from streams.monitor.ledger_facts import add_sinks, stale_head
+from streams.monitor.ledger_facts import add_sinks, of_history, stale_head
 from streams.service.deadline import Deadline
 from streams.stages.poller.schedule import lease_name
 from streams.stages.poller.scope_list import ScopeList
 from streams.store import moves
-from streams.store.audit import audits
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs, findings, life
 from streams.store.ledger.epochs import Epoch
@@ -130,7 +128,7 @@ class Watcher:
         if verdicts.stale_scopes(self.feed, polls, status.at):
             polls = replace(polls, scopes=self._with_leases(database, polls.scopes))
         status.polls, status.next_poll_at = polls, verdicts.next_poll(self.feed, polls, status.at)
-        last = audits.load(database, self.feed.name)
+        last = findings.last_audits(database, self.feed.name)
         status.audited_at = {name: audit.at for name, audit in last.items() if audit.at}
         status.findings += stale_head(self.feed, last, polls.epoch_began_at, status.at)
         epoch.check(self.feed)

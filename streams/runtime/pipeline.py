@@ -17,8 +17,8 @@ from streams.sources.registry import open_source
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.poller import Poller, check_past
 from streams.stages.poller.schedule import unpaused
-from streams.store.ledger import decisions, life, polls
-from streams.store.tables import outlines, quarantine, storms
+from streams.store.ledger import decisions, life, polls, timeline
+from streams.store.tables import outlines, quarantine
 
 _QUARANTINE_REASONS_MAX = 5
 
@@ -66,7 +66,7 @@ def run_once(
             for poll_id in sorted(troubled)[:_QUARANTINE_REASONS_MAX]
             for record in quarantine.of_poll(poller.database, poll_id, _QUARANTINE_REASONS_MAX)
         ]
-        storm = storms.of_reports(poller.database, feed.key, reports)
+        storm = timeline.storm_of(poller.database, feed.key, reports)
     if storm:
         log_storm(feed.name, storm)
     distinct = list(dict.fromkeys(examples))[:_QUARANTINE_REASONS_MAX]

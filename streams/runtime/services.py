@@ -24,8 +24,7 @@ from streams.service.deadline import now_text
 from streams.service.poll_log import log_storm
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import Schedule
-from streams.store.ledger import epochs
-from streams.store.tables import storms
+from streams.store.ledger import epochs, timeline
 
 _WAITING_MAX = 16
 _LEDGER_SECONDS = 120
@@ -52,11 +51,11 @@ class StormWatch:
     def _explain(self, reports: Sequence[Report]) -> None:
         first, deadline = reports[0], time.monotonic() + _LEDGER_SECONDS
         with self._mode.open_database() as database:
-            while not storms.have_arrived(database, reports):
+            while not timeline.have_arrived(database, reports):
                 if self._stop.wait(0.5) or time.monotonic() > deadline:
                     return
             key = epochs.required(database, first.feed, first.epoch).key_fields
-            if storm := storms.of_reports(database, key, reports):
+            if storm := timeline.storm_of(database, key, reports):
                 log_storm(first.feed, storm, scope=first.scope, poll_id=first.poll_id)
 
 

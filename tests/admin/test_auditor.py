@@ -14,7 +14,7 @@ from streams.admin.auditor import Checks
 from streams.monitor.ledger_facts import stale_head
 from streams.runtime.services import Launch
 from streams.stages.poller.poll import PollOptions
-from streams.store.audit import audits, heads
+from streams.store.audit import heads
 from streams.store.audit.verify import verify
 from streams.store.ledger import findings
 
@@ -95,7 +95,7 @@ def test_heads_are_written_on_schedule_and_a_stale_one_is_a_finding(embedded, da
     kept = [heads.read(path) for path in embedded.folder.glob("kept/*/*.json")]
     assert len(kept) == 2
     assert verify(database, embedded.name, kept).ok
-    last = audits.load(database, embedded.name)
+    last = findings.last_audits(database, embedded.name)
     assert not list(stale_head(embedded.feed, last, 0, HOUR + 60 * 30))
     status = streams.status(embedded.file, connections=embedded.connections)
     assert [finding.code for finding in status.findings] == ["head_stale"]
@@ -115,7 +115,7 @@ def test_only_a_discrepancy_that_outlasts_a_poll_is_a_finding(embedded, database
     auditor.turn(later := time.time() + 25 * HOUR)
     auditor.turn(later + 1)
     assert standing(embedded, database)["discrepancy"].startswith("extra")
-    assert audits.load(database, embedded.name)["reconcile"].result["extra"] == 27
+    assert findings.last_audits(database, embedded.name)["reconcile"].result["extra"] == 27
 
 
 def test_run_starts_it(embedded):

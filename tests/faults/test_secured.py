@@ -34,7 +34,7 @@ from psycopg.errors import DuplicateObject
 from ops.servers import Kafka, ScramOverTls
 from streams import subscribe
 from streams.core.errors import SettingsError, StreamsError
-from streams.store.audit import audits
+from streams.store.ledger import findings
 
 STAGES = ("poller", "differ", "ledger_writer", "reader")
 PASSWORD = f"p@ss/{secrets.token_hex(8)}"
@@ -272,7 +272,9 @@ def test_a_sink_and_the_auditor_work_in_their_roles(kafka, own_postgres):
     log_in_as(kafka, own_postgres, "auditor")
     auditor = kafka.start("ledger watch")
     with kafka.database() as database:
-        eventually(lambda: len(audits.load(database, kafka.name)) == 4 or auditor.process.poll())
+        eventually(
+            lambda: len(findings.last_audits(database, kafka.name)) == 4 or auditor.process.poll()
+        )
     assert (auditor.stop(), len(list(kafka.folder.glob("heads/*/*.json")))) == (0, 1)
 
     log_in_as(kafka, own_postgres, "eraser")

@@ -8,7 +8,7 @@ from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.queries.changes import changes
 from streams.queries.net_changes import net_changes
 from streams.queries.page import every_item
-from streams.store.tables.live_keys import LiveKeys
+from streams.store.ledger.last_rows import LiveKeys
 
 
 def test_queries_reach_back_across_a_move(kafka):

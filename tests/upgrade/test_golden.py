@@ -13,9 +13,9 @@ from streams.core.protocol.chain import Decision, Statement
 from streams.core.protocol.position import FeedPosition, ReaderPosition, SinkPosition
 from streams.core.rows.reshaping import masked
 from streams.store.audit import archive, heads, proofs
-from streams.store.audit.audits import Audit
 from streams.store.ledger.chained_tables import ChainedRows
 from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.findings import Audit
 from streams.store.moves import Seal
 from streams.store.tables.reviews import Review
 from streams.store.tables.sink_states import Failure

@@ -17,12 +17,11 @@ from streams.feed.secrets import uncut
 from streams.feed.source_settings import Formatted
 from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.columns import Columns
-from streams.sources.formats.content import Allowance, Content
+from streams.sources.formats.content import Allowance, Content, SourceFile
 from streams.sources.formats.csv_dialect import CsvTable
 from streams.sources.formats.delimited import read_delimited
 from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, pick, reported_failure
 from streams.sources.formats.registry import FORMATS, format_of, read_as
-from streams.sources.formats.source_file import SourceFile
 from streams.sources.formats.workbook import SHEETS, read_workbook
 from streams.sources.formats.xml_document import RowsNotFound, read_xml
 

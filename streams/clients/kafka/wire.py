@@ -16,8 +16,15 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from streams.clients.kafka.avro import NotOurs, Schema, Versions, length_prefix
-from streams.core.columns import Piece, joined, optional, spelled
-from streams.core.protocol.delta_batch import DeltaBatch, Origin, batches_of
+from streams.core.protocol.delta_batch import (
+    DeltaBatch,
+    Origin,
+    Piece,
+    batches_of,
+    joined,
+    optional,
+    spelled,
+)
 from streams.core.protocol.messages import Document, Undecodable
 from streams.core.protocol.records import DeltaRecord, Op, PartitionId, Quarantined, Report
 from streams.core.rows.instants import time_text

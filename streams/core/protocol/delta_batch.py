@@ -1,22 +1,24 @@
 """Deltas by column: what a differ hands to the ledger and to the deltas topic."""
 
 from binascii import hexlify
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from hashlib import sha256
 from itertools import groupby, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from streams.core.columns import Piece, joined, optional, spelled
 from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, Op, PartitionId
 
 _encode = msgspec.json.Encoder(order="sorted").encode
 _decode_keys = msgspec.json.Decoder(tuple[str, ...]).decode_lines
 _DERIVED = ("ops", "before_hashes", "after_hashes", "ids")
+T = TypeVar("T")
+Piece = bytes | Iterable[bytes]
+"""A part of each text: the same bytes in all of them, or a column."""
 
 
 class Origin(NamedTuple):
@@ -199,3 +201,38 @@ def from_hex(hashes: Iterable[str | None]) -> list[bytes | None]:
 
 def _hex_json(hashes: Sequence[bytes | None]) -> list[Piece]:
     return optional(hashes, lambda present: [b'"', map(hexlify, present), b'"'], b"null")
+
+
+def is_uniform(column: Sequence[Any]) -> bool:
+    """Whether a column that is not empty holds one value only."""
+    return bool(column[0] == column[-1]) and column.count(column[0]) == len(column)
+
+
+def spelled(column: Sequence[T], spell: Callable[[T], bytes]) -> Piece:
+    """Spell each value, or only the first if all are the same."""
+    return spell(column[0]) if is_uniform(column) else map(spell, column)
+
+
+def optional(
+    column: Sequence[Any], spell: Callable[[Any], list[Piece]], null: bytes
+) -> list[Piece]:
+    """The pieces that `spell` makes of a column's values, with `null` for each None."""
+    if all(column):
+        return spell(column)
+    if column.count(None) == len(column):
+        return [null]
+    present = [value for value in column if value is not None]
+    texts = joined(len(present), *spell(present))
+    return [[null if value is None else next(texts) for value in column]]
+
+
+def joined(count: int, *pieces: Piece) -> Iterator[bytes]:
+    """Join the pieces into `count` texts."""
+    merged: list[Piece] = []
+    for piece in pieces:
+        if merged and isinstance(piece, bytes) and isinstance(merged[-1], bytes):
+            merged[-1] += piece
+        else:
+            merged.append(piece)
+    columns = [repeat(piece, count) if isinstance(piece, bytes) else piece for piece in merged]
+    return map(b"".join, zip(*columns, strict=True))

@@ -24,7 +24,7 @@ from streams.store.ledger import entries, epochs, polls
 from streams.store.ledger.chained_tables import chain_policy
 from streams.store.ledger.epochs import Epoch
 from streams.store.state.sqlite_state import SqliteState
-from streams.store.tables import open_polls, quarantine
+from streams.store.tables import quarantine
 
 _SCOPES_AT_ONCE = 8
 _TURN_SECONDS = 0.5
@@ -90,7 +90,7 @@ class _LedgerStore:
         with self._database.transaction("embedded"):
             checkpoint = self.state.load()
             superseded = None if self._written else self._take_scope(checkpoint)
-            if self._written and not open_polls.is_open(self._database, self._begin):
+            if self._written and not polls.is_open(self._database, self._begin):
                 raise Fenced("another poll has taken the scope over")
             yield checkpoint
         step = self._written or Step()
@@ -106,7 +106,7 @@ class _LedgerStore:
         """Store the policy, and report the scope's earlier poll if its process died in it."""
         moves.refuse_sealed(self._database, self._begin.feed, self._begin.epoch)
         chain_policy(self._database, self._begin.feed, self._begin.policy)
-        if report := open_polls.unfinished(self._database, self._begin):
+        if report := polls.report_if_open(self._database, self._begin):
             at = checkpoint.offset
             report = replace(report, seq=checkpoint.seq, next_offset=at, resume_offset=at)
             polls.record(self._database, [report])
@@ -127,6 +127,6 @@ class _LedgerStore:
             entries.append(self._database, self._place, step.batches)
         if step.report:
             polls.record(self._database, [step.report])
-        open_polls.keep(self._database, self._begin, unfinished)
+        polls.keep_open(self._database, self._begin, unfinished)
         self.state.write(step)
         self._written = step

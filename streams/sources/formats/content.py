@@ -1,15 +1,19 @@
-"""The bytes of a file or a reply: decompressed, counted against limits, and read as lines."""
+"""A file or a reply as a format is given it: decompressed, within limits, and read as lines."""
 
 import codecs
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import IO
+from typing import IO, Any
 
 from streams.core.errors import PollFailed
+from streams.core.source_memory import SourceMemory
+from streams.feed.source_settings import Formatted
 from streams.sources.formats.blocks import ENCODING_HINT
+from streams.sources.formats.columns import Columns
 from streams.sources.formats.items import ReadRequest
 from streams.sources.formats.packing import unpacked
 
@@ -166,3 +170,24 @@ class Lines:
         self._at += count
         self.number += count
         return self._lines[self._at - count : self._at]
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """One file or reply, with the settings that say how to read it."""
+
+    content: Content
+    settings: Formatted
+    columns: Columns
+    wanted: Sequence[str] = ()
+    """Paths outside the rows, such as the next page's cursor."""
+    found: dict[str, Any] = field(default_factory=dict)
+    """The reader puts the value at each of the `wanted` paths here."""
+
+    @property
+    def spellings(self) -> list[str]:
+        return self.content.allowance.reading.spellings
+
+    @property
+    def memory(self) -> SourceMemory:
+        return self.content.allowance.reading.memory

@@ -24,10 +24,9 @@ from streams.sources.formats.columns import (
     skipper,
     totals_among,
 )
-from streams.sources.formats.content import HELD_BYTES_MAX, Lines
+from streams.sources.formats.content import HELD_BYTES_MAX, Lines, SourceFile
 from streams.sources.formats.csv_dialect import CsvTable, Dialect
 from streams.sources.formats.items import Items, NoLineEnd
-from streams.sources.formats.source_file import SourceFile
 
 _HEADER_SEARCH_BYTES = 1 << 20
 _CELLS_MAX = 1 << 20

@@ -9,12 +9,11 @@ import msgspec
 
 from streams.sources.formats.blocks import RowBlock, Unreadable, in_blocks
 from streams.sources.formats.columns import skipper
-from streams.sources.formats.content import LINE_ENDS
+from streams.sources.formats.content import LINE_ENDS, SourceFile
 from streams.sources.formats.items import Contradiction, Item, Items, NoLineEnd
 from streams.sources.formats.json_scanner import Scanner
 from streams.sources.formats.json_shapes import Shape
 from streams.sources.formats.json_walk import JsonWalk, Run
-from streams.sources.formats.source_file import SourceFile
 
 _GAPS_MAX = 4096
 _SINGLE = "there is one object in place of a list of rows: if that is right, set single_row = true"

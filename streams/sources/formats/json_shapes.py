@@ -9,8 +9,8 @@ from streams.core.errors import BadRow, PollFailed
 from streams.core.rows.canonical import decode_exact, encode_exact
 from streams.core.rows.paths import EACH
 from streams.sources.formats.blocks import Unreadable
+from streams.sources.formats.content import SourceFile
 from streams.sources.formats.json_walk import Run
-from streams.sources.formats.source_file import SourceFile
 
 _NAMING = ("fieldName", "name", "id", "label", "title")
 _INVALID = (msgspec.DecodeError, UnicodeError, RecursionError, ArithmeticError)

@@ -9,8 +9,8 @@ from typing import Any
 from streams.core.errors import PollFailed, needing_extra
 from streams.sources.formats.arrow import arrow_items
 from streams.sources.formats.blocks import BLOCK_ROWS
+from streams.sources.formats.content import SourceFile
 from streams.sources.formats.items import Items, PageEnd
-from streams.sources.formats.source_file import SourceFile
 
 with needing_extra("parquet"):
     import pyarrow as pa

@@ -17,8 +17,8 @@ from streams.sources.formats.columns import (
     skipper,
     totals_among,
 )
+from streams.sources.formats.content import SourceFile
 from streams.sources.formats.items import Items
-from streams.sources.formats.source_file import SourceFile
 from streams.sources.formats.workbook_cells import CELLS_MAX, prepared
 
 SHEETS = "sheets"

@@ -12,10 +12,9 @@ from xml.parsers import expat
 from streams.core.errors import BadRow, PollFailed
 from streams.core.rows.canonical import NESTING_MAX, encode_exact
 from streams.sources.formats.blocks import ENCODING_HINT, Unreadable, in_blocks
-from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
+from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG, SourceFile
 from streams.sources.formats.envelope import ENVELOPE, ERROR_REPLY_NAMES, ROOT, is_about_pages
 from streams.sources.formats.items import Items, Partial
-from streams.sources.formats.source_file import SourceFile
 from streams.sources.formats.xml_rows import Prefixes, RowMaker, attribute_fields, declared, local
 
 _FEEDS = {"rss": "rss.channel.item", "feed": "feed.entry", "RDF": "RDF.item"}

@@ -11,8 +11,8 @@ from streams.sources.scopes import SCOPES_MAX, declared_scopes, is_scope_name
 from streams.store.db.database import Database
 from streams.store.ledger import epochs, polls
 from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.last_rows import LiveKeys
 from streams.store.tables import scopes
-from streams.store.tables.live_keys import LiveKeys
 
 _KEYS_MAX = 10 * SCOPES_MAX
 

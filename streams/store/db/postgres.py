@@ -15,8 +15,8 @@ from typing import Any
 
 import psycopg
 
-from streams.core.columns import Piece, is_uniform, joined, optional, spelled
 from streams.core.errors import SettingsError, StreamsError
+from streams.core.protocol.delta_batch import Piece, is_uniform, joined, optional, spelled
 from streams.service.deadline import Deadline
 from streams.store.db.database import Column, Database, Row
 from streams.store.db.postgres_connection import READ_ONLY, Connection, Pool

@@ -20,8 +20,9 @@ SILENCE_SECONDS = 10.0
 _OLDEST_VERSION = 13
 # One system call, where the default takes four.
 _Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
-_DEFAULTS = {
+CONNECTION_DEFAULTS = {
     "application_name": "snapshot-streams",
+    "client_encoding": "UTF8",
     "connect_timeout": "5",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
@@ -58,7 +59,7 @@ def settings_from(url: str | None) -> Settings:
         raise SettingsError(
             "STREAMS_DATABASE_URL should look like postgresql://user:password@host:5432/name"
         ) from None
-    return _DEFAULTS | given | {"client_encoding": "UTF8", "autocommit": True}
+    return CONNECTION_DEFAULTS | given | {"client_encoding": "UTF8", "autocommit": True}
 
 
 class Connection(psycopg.Connection[Row]):

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from streams.core.columns import is_uniform
 from streams.core.errors import SettingsError, StreamsError, Unavailable
+from streams.core.protocol.delta_batch import is_uniform
 from streams.store.db.database import Column, Database, NoLedger, Row
 
 FILE_NAME = "streams.db"

@@ -1,6 +1,7 @@
-"""The `findings` table: problems that a service has found, and that `status` cannot see itself."""
+"""The `findings` and `audits` tables: what the services have found, and `status` cannot see."""
 
 import time
+from typing import Any
 
 import msgspec
 
@@ -61,3 +62,20 @@ def standing(database: Database, feed: str, code: Code | None = None) -> list[Fi
         message, cause, step = msgspec.json.decode(text, type=list[str])
         listed.append(Finding(kind, message, cause, step, subject=subject, since=since))
     return listed
+
+
+class Audit(msgspec.Struct, frozen=True):
+    at: float
+    """When the check was last finished, in seconds since 1970. Zero if it never was."""
+    result: dict[str, Any]
+
+
+def last_audits(database: Database, feed: str) -> dict[str, Audit]:
+    rows = database.query("SELECT name, record FROM audits WHERE feed = ?", feed)
+    return {name: msgspec.json.decode(text, type=Audit) for name, text in rows}
+
+
+def save_audit(database: Database, feed: str, name: str, audit: Audit) -> None:
+    sql = """INSERT INTO audits VALUES (?, ?, ?)
+        ON CONFLICT (feed, name) DO UPDATE SET record = excluded.record"""
+    database.execute(sql, feed, name, json_text(audit))

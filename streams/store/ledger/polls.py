@@ -1,4 +1,7 @@
-"""The `polls` table. The first copy of a report stands."""
+"""The `polls` table, in which the first copy of a report stands.
+
+By embedded mode's `open_polls` table, a poll whose process died still gets a report.
+"""
 
 import time
 from collections.abc import Sequence
@@ -7,8 +10,9 @@ from typing import Any
 import msgspec
 
 from streams.core.health import moment_text
+from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import ERASURE_POLL, PartitionId, Report
-from streams.store.db.database import AT_PARTITION, Database, json_text, marks
+from streams.store.db.database import AT_PARTITION, AT_SCOPE, Database, json_text, marks
 from streams.store.ledger.chained_tables import chain_policy
 from streams.store.ledger.epochs import Epoch
 
@@ -112,3 +116,27 @@ def latest_within(database: Database, place: PartitionId, seq: int) -> list[Repo
 def losses_since(database: Database, epoch: Epoch, time: str) -> list[Report]:
     condition = "feed = ? AND epoch = ? AND outcome = 'lost' AND finished_at >= ?"
     return where(database, condition, epoch.feed, epoch.number, time)
+
+
+def report_if_open(database: Database, begin: Begin) -> Report | None:
+    """The report of the poll that is open on the scope of `begin`, as of its last step."""
+    rows = database.query(f"SELECT record FROM open_polls WHERE {AT_SCOPE}", *_scope_of(begin))
+    return msgspec.json.decode(rows[0][0], type=Report) if rows else None
+
+
+def is_open(database: Database, begin: Begin) -> bool:
+    sql = f"SELECT 1 FROM open_polls WHERE {AT_SCOPE} AND poll_id = ?"
+    return bool(database.query(sql, *_scope_of(begin), begin.poll_id))
+
+
+def keep_open(database: Database, begin: Begin, report: Report | None) -> None:
+    """Store the report that a poll gets if it goes no further, or None once it has ended."""
+    if report is None:
+        database.execute(f"DELETE FROM open_polls WHERE {AT_SCOPE}", *_scope_of(begin))
+    else:
+        sql = "INSERT OR REPLACE INTO open_polls VALUES (?, ?, ?, ?, ?)"
+        database.execute(sql, *_scope_of(begin), begin.poll_id, json_text(report))
+
+
+def _scope_of(begin: Begin) -> tuple[str, int, str]:
+    return begin.feed, begin.epoch, begin.scope

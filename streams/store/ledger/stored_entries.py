@@ -7,8 +7,7 @@ from zlib import crc32
 
 import msgspec
 
-from streams.core.columns import Piece, is_uniform, joined
-from streams.core.protocol.delta_batch import DeltaBatch, Origin
+from streams.core.protocol.delta_batch import DeltaBatch, Origin, Piece, is_uniform, joined
 from streams.store.db.database import Column, Database, marks
 
 MARKS = b"\x01", b"\x02", b"\x03", b"\x04"

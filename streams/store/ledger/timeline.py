@@ -1,11 +1,14 @@
-"""What the entries add up to: at a time, for all keys, or for one."""
+"""What the entries add up to: at a time, for all keys, for one, or as a change storm."""
 
 from array import array
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from hashlib import sha256
 
 from streams.core.protocol.chain import LedgerEntry
-from streams.core.protocol.records import PartitionId
+from streams.core.protocol.records import DeltaRecord, PartitionId, Report
+from streams.core.protocol.storm import SAMPLE_DELTAS, Storm, explain, is_storm
+from streams.core.protocol.summary import Summary
+from streams.core.rows.policy import compiled_policy
 from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import entries, pages, poll_times, polls
 from streams.store.ledger.epochs import Epoch
@@ -118,3 +121,32 @@ def seqs_of_key(
     sql = f"SELECT epoch, partition, seq FROM entries WHERE {condition}"
     found = sorted(row[1:] for row in database.query(sql, *parameters) if row[0] == epoch.number)
     return found[0][0] if found else 0, [seq for _, seq in found]
+
+
+def storm_of(database: Database, key: Sequence[str], reports: Sequence[Report]) -> Storm | None:
+    """Explain a storm from a sample of its entries. Without one, the database is not asked."""
+    counts = Summary.of("", reports).counts
+    if not is_storm(counts):
+        return None
+    policy = compiled_policy(max(reports, key=lambda report: report.polled_at).policy).policy
+    return explain(counts, key, policy, _sample(database, reports))
+
+
+def have_arrived(database: Database, reports: Sequence[Report]) -> bool:
+    return all(entries.head(database, _place(report)).seq >= report.seq for report in reports)
+
+
+def _place(report: Report) -> PartitionId:
+    return PartitionId(report.feed, report.epoch, report.partition)
+
+
+def _sample(database: Database, reports: Sequence[Report]) -> Iterator[DeltaRecord]:
+    """Evenly spaced over each report's deltas. Its deletes come last, and are left out."""
+    changed = [report for report in reports if report.counts.changed][:SAMPLE_DELTAS]
+    total = sum(report.counts.changed for report in changed)
+    for report in changed:
+        counts = report.counts
+        last, span = report.seq - counts.deleted, counts.new + counts.changed
+        wanted = min(span, max(1, SAMPLE_DELTAS * span // total), SAMPLE_DELTAS)
+        seqs = [last - turn * span // wanted for turn in range(wanted)]
+        yield from entries.deltas_at(database, _place(report), sorted(seqs))

@@ -10,15 +10,7 @@ from psycopg.conninfo import conninfo_to_dict
 from streams.core.errors import SettingsError
 from streams.delivery.sinks.sql.dialect import Columns, Dialect, Rows
 from streams.feed.sink_settings import ColumnType
-
-_DEFAULTS = {
-    "application_name": "snapshot-streams",
-    "client_encoding": "UTF8",
-    "connect_timeout": "5",
-    "keepalives_idle": "10",
-    "keepalives_interval": "5",
-    "tcp_user_timeout": "30000",
-}
+from streams.store.db.postgres_connection import CONNECTION_DEFAULTS
 
 _GRANTEE = "CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END"
 _DEPENDENT_VIEWS = f"""
@@ -76,7 +68,7 @@ class Target(Dialect):
 
     def __init__(self, url: str) -> None:
         try:
-            given: dict[str, Any] = _DEFAULTS | conninfo_to_dict(
+            given: dict[str, Any] = CONNECTION_DEFAULTS | conninfo_to_dict(
                 f"postgresql://{url.partition('://')[2]}"
             )
         except psycopg.Error:
