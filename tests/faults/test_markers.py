@@ -40,11 +40,12 @@ def test_embedded(embedded, server, seed):
 
 @pytest.mark.parametrize("seed", range(SEEDS or 1))
 def test_on_kafka(kafka, own_postgres, server, seed):
-    """Every other pair of seeds begins embedded."""
+    """Every other pair of seeds begins embedded. The short run has the steps that differ here."""
     chance, moves = random.Random(seed), seed % 4 > 1
     scene = Scene(kafka, server, chance, own_postgres, cursor=seed % 2 == 0, starts_embedded=moves)
     first = [*chance.sample(STEPS, 3), "move"] if moves else []
-    play(scene, first + shuffled(chance, [*STEPS, "move", "reprocess"]))
+    steps = STEPS if SEEDS else ["restore", "erase_under_a_slow_subscriber", "replay"]
+    play(scene, first + shuffled(chance, [*steps, "move", "reprocess"]))
 
 
 @pytest.mark.parametrize(
