@@ -76,7 +76,7 @@ class RedisServer:
         return RedisState(self.primaries.client_for(prefix), prefix)
 
     def states(self, epoch: Epoch) -> list["RedisState"]:
-        return self.states(epoch)
+        return [self.state(place, epoch.topic_id("deltas")) for place in epoch.places]
 
     def gather(self, report: Report) -> list[Report] | None:
         """All of a poll's reports, for the differ that brings the last of them."""
