@@ -4,7 +4,6 @@ shows.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import islice
 from statistics import median
 
@@ -163,7 +162,7 @@ def _lag(
         seq = position.seqs[partition]
         goal = position.replay_to[partition] if position.replay_to else 0
     lag = entries.lag_of(database, epoch.place(partition), seq, head, now)
-    return replace(lag, replay_to=goal if seq < goal else None)
+    return msgspec.structs.replace(lag, replay_to=goal if seq < goal else None)
 
 
 def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> Iterator[Finding]:

@@ -166,7 +166,6 @@ class Delivery:
                 else:
                     send = self._ready(self._position.undelivered(batch.deltas), self._position)
                     under_way.append(_UnderWay(batch, keys, in_thread(send)))
-                    self._note_taken(under_way, to_the_end=False)
             while under_way:
                 self._collect(under_way)
         except (StreamsError, Expired):
@@ -174,12 +173,13 @@ class Delivery:
             raise
 
     def _collect(self, under_way: deque[_UnderWay]) -> None:
-        """Wait for an answer, and deal with the oldest batch if that has failed."""
-        answers = [sent.answer for sent in under_way if not sent.answer.done()]
-        if not under_way[0].answer.done():
-            futures.wait(answers, return_when=futures.FIRST_COMPLETED)
-        self._note_taken(under_way, to_the_end=False)
-        if under_way and under_way[0].answer.done() and (error := under_way[0].answer.exception()):
+        """Deal with the oldest batch if it has its answer, and else wait for any answer."""
+        unanswered = [sent.answer for sent in under_way if not sent.answer.done()]
+        if under_way[0].answer in unanswered:
+            futures.wait(unanswered, return_when=futures.FIRST_COMPLETED)
+        elif (error := under_way[0].answer.exception()) is None:
+            self._note_taken(under_way, to_the_end=False)
+        else:
             self._note_taken(under_way, to_the_end=True)
             batch = under_way.popleft().batch
             try:
