@@ -24,14 +24,16 @@ from streams.service.poll_log import listening, tell_listeners
 from streams.stages.poller.poll import PollOptions
 
 LARGE_ROWS = 15_000
+_LARGE_SECONDS = 2
 SIZING_SECONDS = 10
+"""How long the stages of a single poll wait to learn whether it is large."""
 _TELL_SECONDS = 0.2
 _READY = None, True
 """A stage's `cause` and `started` when it has reached its servers."""
 
 
 class FeedSize:
-    """Watches a poller. Its feed is large once it has read `LARGE_ROWS` in `SIZING_SECONDS`."""
+    """Watches a poller. Its feed is large once it has read `LARGE_ROWS` in two seconds."""
 
     def __init__(self) -> None:
         self.is_large = False
@@ -43,7 +45,7 @@ class FeedSize:
         """The same options, under which a poll's rows are counted here too."""
 
         def count(rows: int) -> None:
-            if time.monotonic() - self._since > SIZING_SECONDS:
+            if time.monotonic() - self._since > _LARGE_SECONDS:
                 self._rows, self._since = 0, time.monotonic()
             self._rows += rows
             if self._rows >= LARGE_ROWS:
