@@ -116,3 +116,12 @@ def test_a_service_outlives_a_secret_that_is_empty_for_a_while(embedded):
     secret.write_text("rows")
     eventually(lambda: len(embedded.ledger()) == 2)
     assert service.stop() == 0
+
+
+def test_bad_rows_that_are_alike_in_one_block_are_each_accounted_for(project):
+    rows = [{"id": 1, "v": 1}, {"no": "key"}, {"no": "key"}, {"id": 1, "v": 2}, {"id": 1, "v": 3}]
+    summary = project.poll(rows)
+    assert counts(summary) == {"new": 1, "quarantined": 2, "duplicates": 2}
+    with project.database() as database:
+        sql = "SELECT times_in_poll FROM quarantine WHERE feed = ?"
+        assert database.query(sql, project.name) == [(2,), (2,)]
