@@ -14,7 +14,7 @@ from streams.core.protocol.chain import Head, flaw
 from streams.core.protocol.checkpoint import Entry
 from streams.core.protocol.digests import live_keys
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, Report, key_row
-from streams.core.rows.keys import encode_key
+from streams.core.rows.keys import decode_key, encode_key
 from streams.store.ledger import entries, polls
 
 _NO_DELTA = ("unchanged", "duplicates", "quarantined")
@@ -163,9 +163,16 @@ class Checks:
         for scope in self._world.scopes:
             ours = {key: entry for (its, key), entry in last.items() if its == scope}
             live = {key for keys in live_keys(state.segments(scope)) for key in keys}
-            same = state.entries(scope, list(ours)) == list(ours.values())
+            stored = state.entries(scope, list(ours))
+            same = all(map(self._is_entry, ours, stored, ours.values()))
             same = same and live == {key for key, entry in ours.items() if entry.row}
-            require(same, "the state is not what the deltas add up to")
+            require(same, "the state is not what the deltas add up to", stored, ours, live)
+
+    def _is_entry(self, key: bytes, stored: Entry | None, right: Entry) -> bool:
+        """A key whose erasure has begun may have been rebuilt from a blank ledger entry."""
+        scope, (name,) = decode_key(key)
+        blank = msgspec.structs.replace(right, row=right.row and key_row({"id": name}).encode())
+        return stored == right or ((scope, name) in self._world.erasing and stored == blank)
 
     def _check_quarantine(self) -> None:
         records = self._world.records("quarantine", self._number)

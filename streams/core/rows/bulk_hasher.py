@@ -8,6 +8,7 @@ whose results these must equal.
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
 from itertools import compress, count, repeat
 from operator import attrgetter, ne
@@ -41,20 +42,28 @@ class Hashed(NamedTuple):
     fingerprints: list[bytes]
 
 
+@lru_cache(maxsize=256)
+def _struct_for(
+    names: tuple[str, ...],
+) -> tuple[dict[str, str], Callable[[list[bytes]], list[Any]]]:
+    """Each name's attribute in a struct, and the struct's decoder."""
+    attributes = {name: f"field_{number}" for number, name in enumerate(names)}
+    struct = msgspec.defstruct(
+        "Shape",
+        [(attribute, Any, UNSET) for attribute in attributes.values()],
+        rename={attribute: name for name, attribute in attributes.items()},
+        forbid_unknown_fields=True,
+        gc=False,
+    )
+    return attributes, canonical.block_decoder(struct)
+
+
 class _Shape:
     """A struct for rows that have no other names than these, and the policy on its columns."""
 
     def __init__(self, names: list[str], comparer: CompiledPolicy) -> None:
         self._comparer = comparer
-        self.attributes = {name: f"field_{number}" for number, name in enumerate(names)}
-        struct = msgspec.defstruct(
-            "Shape",
-            [(attribute, Any, UNSET) for attribute in self.attributes.values()],
-            rename={attribute: name for name, attribute in self.attributes.items()},
-            forbid_unknown_fields=True,
-            gc=False,
-        )
-        self.decode = canonical.block_decoder(struct)
+        self.attributes, self.decode = _struct_for(tuple(names))
 
     def column(self, views: list[Any], name: str) -> list[Any]:
         if name not in self.attributes:

@@ -76,6 +76,7 @@ def decoders(kind: Any) -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]
     return short, long
 
 
+@lru_cache(maxsize=256)
 def block_decoder(kind: Any) -> Callable[[list[bytes]], list[Any]]:
     """Decodes each row of a block as `kind`, or raises `BadRow` if any one may not be a sound row.
 

@@ -27,6 +27,9 @@ from streams.stages.differ.differ import Differ
 
 _PAGE_ROWS = 200
 
+_THREAD_ROWS_MIN = 500
+"""A smaller block is not worth a thread."""
+
 
 class PollStore(Protocol):
     """Where the steps of one poll go."""
@@ -73,9 +76,10 @@ class InProcessPoll:
             self._handle(lambda offset: dataclasses.replace(rows, offset=offset))
 
         self._rows += len(rows.keys)
-        if rows.keys and self._background:
+        if self._background and len(rows.keys) >= _THREAD_ROWS_MIN:
             self._background.submit(handle)
         elif rows.keys:
+            self.flush()
             handle()
 
     def flush(self) -> None:
