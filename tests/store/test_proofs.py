@@ -16,7 +16,7 @@ from streams.store.audit.verify import verify
 def grown(tmp_path_factory):
     """A head within the second block, a later one, and key 7's proof."""
     with closing(Project(tmp_path_factory.mktemp("grown"), {})) as project:
-        project.poll(rows(1100))
+        project.poll(rows(1100, value="first"))
         with project.database() as database:
             first = heads.take(database, project.name)
             project.poll(rows(1100, value="second"))

@@ -18,8 +18,8 @@ ROWS_MIN = 10
 EMPTY = "empty"
 _COMMON = 0.25
 """A column that a sample shows in this share of the rows may be in more than half of them."""
-_NOTICEABLE = 0.05
-"""A sample would not have missed a column that is in this share of the rows."""
+_NOTICEABLE = 8
+"""An earlier sample would not have missed a column that so many sampled rows have."""
 _TYPES = {str: "text", bool: "boolean", dict: "object", list: "list"}
 _NO_VALUES: tuple[object, ...] = (None, "", [], {})
 _Choice = Literal["accept", "hold"]
@@ -83,6 +83,7 @@ class Profile:
 
     def __init__(self, policy: Policy) -> None:
         self.rows = 0.0
+        self.parsed = 0
         self.types: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.is_exact = True
         self._policy = policy
@@ -91,6 +92,7 @@ class Profile:
     def add(self, rows: list[dict[str, Any]], weight: float = 1) -> None:
         """Count parsed rows, each of which stands for `weight` rows."""
         self.rows += len(rows) * weight
+        self.parsed += len(rows)
         self.is_exact = self.is_exact and weight == 1
         self._add_objects("", dict(enumerate(rows)).items(), weight, repeats=False)
 
@@ -217,7 +219,9 @@ def remember(
         share, usual, last = now.filled(path) / now.rows, now.usual_type(path), known.get(path)
         is_back = last is not None and last.gone and last.share > 0.5
         is_new = last is None or not last.last_seen
-        if is_back or (is_new and (was_exact or types.total() > _NOTICEABLE * now.rows)):
+        if is_back or (
+            is_new and (was_exact or types.total() * now.parsed >= _NOTICEABLE * now.rows)
+        ):
             added.append(path)
         if last and (usual == EMPTY or not is_whole):
             usual = usual if last.type == EMPTY else last.type

@@ -15,11 +15,11 @@ from streams.feed.file import Feed
 from streams.store.tables.scopes import Memory
 
 _EXACT_ROWS = 1024
-_EXACT_ROWS_OF_A_SCOPE = 128
+_EXACT_ROWS_OF_A_SCOPE = 12
 _EXACT_BYTES = 1 << 20
 _RUN_ROWS = 128
-_STRIDE_MIN = 127
-"""One row in so many is sampled, and fewer as the poll grows."""
+_SAMPLED_MIN, _SAMPLED = 12, 127
+"""The rest is sampled evenly: about so many rows of a small poll, and of a large one."""
 
 
 def parsed(texts: Iterable[bytes]) -> list[dict[str, Any]]:
@@ -73,10 +73,11 @@ class ColumnWatch:
     def watch(self, rows: Rows, *, every_row: bool) -> None:
         profile, start, size = self.profile, 0, len(rows.keys)
         while start < size and (every_row or self._needs_next_rows()):
-            texts = rows.contents[start : start + _RUN_ROWS]
+            run = _RUN_ROWS if start or every_row else min(_RUN_ROWS, self._exact_rows)
+            texts = rows.contents[start : start + run]
             self._bytes += sum(map(len, texts))
             profile.add(parsed(texts))
-            start += _RUN_ROWS
+            start += run
             self.absent = [path for path in self.absent if path not in profile.types]
             self.awaited = {
                 path: kind
@@ -84,7 +85,8 @@ class ColumnWatch:
                 if not (profile.has(path, kind) if kind else profile.filled(path))
             }
         if start < size:
-            stride = max(_STRIDE_MIN, int(profile.rows) // _STRIDE_MIN) | 1
+            so_far = int(profile.rows) + size - start
+            stride = max(min(so_far // _SAMPLED_MIN, _SAMPLED), so_far // _SAMPLED) | 1
             first = start + self._random.randrange(stride)
             profile.add(parsed(rows.contents[first::stride]), stride)
 

@@ -84,6 +84,15 @@ def test_more_than_half_and_more_than_ten_rows_must_have_had_a_value(
     assert (embedded.poll(rows(known))["outcome"] == "held_back") == is_held
 
 
+def test_a_scope_knows_a_column_that_its_first_rows_lack(embedded):
+    source = '[source]\ntype = "file"\npath = "{scope}.jsonl"'
+    embedded.configure('[scopes]\nlist = ["rows"]', source=source)
+    embedded.poll(rows(100, note=lambda n: "x" if n >= 49 else None))
+    held_back(embedded.poll(rows(100)))
+    embedded.poll(rows(100, note=lambda n: "x" if n >= 49 else None, tag=str))
+    assert events(embedded) == ["`tag` was added"]
+
+
 def test_one_value_in_the_last_of_many_rows_keeps_a_column(embedded):
     embedded.poll(rows(6000, note=lambda n: "x" if n > 2000 else None))
     held_back(embedded.poll(rows(6000, note=lambda n: None)))
