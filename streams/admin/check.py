@@ -172,8 +172,7 @@ class _Observer:
     def watch(self, step: Step) -> None:
         self.reports += [step.report] if step.report else []
         for record in step.quarantine[: max(_SHOWN_MAX - len(self.reasons), 0)]:
-            line = f" (line {record.line})" if record.line else ""
-            self.reasons[f"quarantined{line}: {record.reason}"] = None
+            self.reasons[record.in_words] = None
         for batch in step.batches:
             self._note(batch)
 

@@ -116,7 +116,7 @@ def _load(database: Database, places: list[tuple[PartitionId, int]]) -> list[Led
 
 
 def _flaw(database: Database, entry: LedgerEntry) -> str | None:
-    place = PartitionId(entry.delta.feed, entry.delta.epoch, entry.delta.partition)
+    place = PartitionId.of(entry.delta)
     delta = entry.delta
     if delta.content_erased and not erasures_of(database, delta.feed).hides(delta):
         return UNCOVERED

@@ -62,7 +62,7 @@ def run_once(
         summary = Summary.of(feed.name, reports)
         troubled = {r.poll_id for r in reports if r.counts.quarantined or r.counts.conflicts}
         examples = [
-            f"quarantined{f' (line {record.line})' if record.line else ''}: {record.reason}"
+            record.in_words
             for poll_id in sorted(troubled)[:_QUARANTINE_REASONS_MAX]
             for record in quarantine.of_poll(poller.database, poll_id, _QUARANTINE_REASONS_MAX)
         ]

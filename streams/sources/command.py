@@ -136,7 +136,7 @@ class CommandReader(Source):
 
     def read(self, reading: ReadRequest) -> Items:
         settings, secrets = self._settings, self._secrets
-        values = reading.placeholders | {"cursor": reading.cursor or ""}
+        values = reading.placeholders_and_cursor
         with (
             secrets.naming(settings.command[0]),
             failing_poll(secrets, "cannot read"),

@@ -10,7 +10,7 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from streams.core.errors import PollFailed
-from streams.service.deadline import Deadline, Expired
+from streams.service.deadline import Expired
 from streams.sources.formats.items import Item, Items, ReadRequest, Source
 
 STUCK_MAX = 32
@@ -44,7 +44,7 @@ def detached(
             target=_serve, args=(read(source, reading), requests), name="source", daemon=True
         )
         thread.start()
-        deadline = Deadline(reading.deadline, reading.stop)
+        deadline = reading.as_deadline
         try:
             while True:
                 answer: Future[Item | None] = Future()

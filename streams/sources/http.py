@@ -1,6 +1,5 @@
 """A source that is an HTTP address, read page by page."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from email.utils import formatdate
 from functools import partial
@@ -36,7 +35,13 @@ from streams.sources.formats.items import (
 )
 from streams.sources.formats.registry import RowReader, format_of, hash_of, may_be_cut
 from streams.sources.http_paging import Page, PagePointer, Pager, next_link
-from streams.sources.http_requests import Revalidation, open_client, page_call, requesting
+from streams.sources.http_requests import (
+    Revalidation,
+    keep_body,
+    open_client,
+    page_call,
+    requesting,
+)
 
 _IN_MEMORY_BYTES = 4 << 20
 # Stands in until the source gives a token, or the poller would send an `order` value as one.
@@ -100,7 +105,8 @@ class HttpReader(Source):
                 also = (304,)
             # The whole page first: it can then be asked for again, and never waits on the broker.
             with SpooledTemporaryFile(_IN_MEMORY_BYTES) as body:
-                page = self.client.fetch(call, deadline, partial(_keep, body, allowance), also)
+                keep = partial(keep_body, body, allowance)
+                page = Page(self.client.fetch(call, deadline, keep, also))
                 if page.response.status_code == 304:
                     if not call.conditions(page.response.url):
                         raise PollFailed("the server answered 304 to a request without a condition")
@@ -165,18 +171,6 @@ class HttpReader(Source):
             return key_of(parse_only(row, self._feed.key), "", self._feed.key)
         except BadRow:
             return sha256(row).digest()
-
-
-def _keep(
-    body: IO[bytes], allowance: Allowance, response: httpx2.Response, chunks: Iterator[bytes]
-) -> Page:
-    body.seek(0)
-    body.truncate()
-    for chunk in chunks:
-        allowance.check(body.tell() + len(chunk))
-        body.write(chunk)
-    body.seek(0)
-    return Page(response)
 
 
 def _version(

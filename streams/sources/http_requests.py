@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from html import escape
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 import httpx2
@@ -21,6 +21,7 @@ from streams.feed.secrets import PLACEHOLDER, Secrets
 from streams.feed.source_settings import Cursor, HttpSource
 from streams.service.deadline import Deadline, Expired
 from streams.service.log import log
+from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import ReadRequest
 from streams.sources.http_paging import PagePointer
 
@@ -57,16 +58,11 @@ def open_client(feed: Feed, settings: HttpSource) -> Client:
     return Client(options, secrets, log_retry)
 
 
-def template_values(reading: ReadRequest) -> dict[str, str]:
-    """Return what the placeholders in an address, header, parameter or body stand for."""
-    return reading.placeholders | {"cursor": reading.cursor or ""}
-
-
 @contextmanager
 def requesting(reading: ReadRequest) -> Iterator[Deadline]:
     """Yield the poll's deadline, and fail the poll if a request does."""
     try:
-        yield Deadline(reading.deadline, reading.stop)
+        yield reading.as_deadline
     except Expired:
         reading.check()
         raise PollFailed("the poll ran out of time: raise `poll_time` under [limits]") from None
@@ -74,6 +70,19 @@ def requesting(reading: ReadRequest) -> Iterator[Deadline]:
         raise PollFailed(f"{error}, which is past `poll_time` under [limits]") from None
     except RequestFailed as error:
         raise PollFailed(str(error)) from None
+
+
+def keep_body(
+    body: IO[bytes], allowance: Allowance, response: httpx2.Response, chunks: Iterator[bytes]
+) -> httpx2.Response:
+    """Write a reply's body to a file, over that of an earlier try."""
+    body.seek(0)
+    body.truncate()
+    for chunk in chunks:
+        allowance.check(body.tell() + len(chunk))
+        body.write(chunk)
+    body.seek(0)
+    return response
 
 
 class Revalidation:
@@ -111,7 +120,7 @@ def page_call(
     position: PagePointer,
     reading: ReadRequest,
 ) -> Call:
-    paging, values = settings.paging, template_values(reading)
+    paging, values = settings.paging, reading.placeholders_and_cursor
     table = settings.body if isinstance(settings.body, dict) else {}
     params, body = client.secrets.fill_all([settings.params, table], values)
     moves: list[tuple[str, str, object]] = []

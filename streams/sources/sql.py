@@ -129,9 +129,7 @@ def _cut_off(
     driver: Any = connection.connection.driver_connection
     if not hasattr(driver, "fileno"):
         return nullcontext()
-    return Deadline(reading.deadline, reading.stop).interrupting(
-        lambda: cut_socket(driver.fileno())
-    )
+    return reading.as_deadline.interrupting(lambda: cut_socket(driver.fileno()))
 
 
 def _isolate(connection: sqlalchemy.Connection, isolation: str | None) -> None:

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from streams.admin import approvals, feed_life, subscribers
 from streams.admin.approvals import Approval
@@ -24,10 +24,9 @@ _Filled = Annotated[
 ]
 
 
-class Order(BaseModel):
+class Order(BaseModel, extra="forbid"):
     """For one scope, or else for all of the feed. The reason is recorded, with who and when."""
 
-    model_config = ConfigDict(extra="forbid")
     scope: _Text = ""
     reason: _Text = ""
     pause: int | None = Field(
@@ -35,28 +34,25 @@ class Order(BaseModel):
     )
 
 
-class Consent(BaseModel):
+class Consent(BaseModel, extra="forbid"):
     """For exactly the review that was listed with this `seen`, in this scope."""
 
-    model_config = ConfigDict(extra="forbid")
     scope: _Text = ""
     seen: _Text
     reason: _Filled
 
 
-class SinkOrder(BaseModel):
+class SinkOrder(BaseModel, extra="forbid"):
     """For the delta that a sink is stuck at, or for some of its dead letters."""
 
-    model_config = ConfigDict(extra="forbid")
     sink: _Filled
     deltas: list[_Filled] = Field([], description="Their ids. Only `resend` takes none, for all.")
     reason: _Text = ""
 
 
-class Dismissal(BaseModel):
+class Dismissal(BaseModel, extra="forbid"):
     """For some of a cursor feed's quarantined rows."""
 
-    model_config = ConfigDict(extra="forbid")
     rows: list[_Filled] = Field(description="Their ids.")
     reason: _Filled
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -130,19 +131,9 @@ def _look_at_reply(
     allowance: Allowance,
     given: dict[str, Any],
 ) -> Layout:
-    from streams.sources.http_requests import open_client, page_call, requesting
+    from streams.sources.http_requests import keep_body, open_client, page_call, requesting
 
     with closing(open_client(feed, settings)) as client, TemporaryFile() as body:
-
-        def keep(response: Any, chunks: Iterator[bytes]) -> Any:
-            body.seek(0)
-            body.truncate()
-            for chunk in chunks:
-                allowance.check(body.tell() + len(chunk))
-                body.write(chunk)
-            body.seek(0)
-            return response
-
         secrets = client.secrets
         with (
             secrets.naming(shown(settings.url)),
@@ -150,7 +141,7 @@ def _look_at_reply(
             requesting(reading) as deadline,
         ):
             call = page_call(client, settings, None, None, reading)
-            response = client.fetch(call, deadline, keep)
+            response = client.fetch(call, deadline, partial(keep_body, body, allowance))
             named = format_of(Formatted(), settings.url.partition("?")[0])
             layout = find_layout(body, allowance, named, given)
     if layout.format == "json":

@@ -183,6 +183,10 @@ class Quarantined(msgspec.Struct, frozen=True, kw_only=True):
     row_index: int = 0
     """Which row of the block at `source_offset` it was."""
 
+    @property
+    def in_words(self) -> str:
+        return f"quarantined{f' (line {self.line})' if self.line else ''}: {self.reason}"
+
 
 class PartitionId(msgspec.Struct, frozen=True):
     """One partition of one epoch of a feed."""
@@ -190,6 +194,10 @@ class PartitionId(msgspec.Struct, frozen=True):
     feed: str
     epoch: int
     partition: int
+
+    @classmethod
+    def of(cls, record: DeltaRecord | Report) -> "PartitionId":
+        return cls(record.feed, record.epoch, record.partition)
 
     @property
     def columns(self) -> tuple[str, int, int]:

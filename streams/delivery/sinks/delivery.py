@@ -248,7 +248,7 @@ class Delivery:
 
     def _set_aside(self, delta: DeltaRecord, refusal: Refused) -> None:
         feed, name = self._names
-        partition = PartitionId(feed, delta.epoch, delta.partition)
+        partition = PartitionId.of(delta)
         dead_letters.add(self._database, name, partition, delta.seq, str(refusal))
         self._dead.add((delta.partition, delta.seq))
         where = {"partition": delta.partition, "seq": delta.seq}

@@ -78,7 +78,7 @@ class FilesSink(Sink):
         A file counts only if the ledger has its last id. One that was restored or made anew gives
         the same numbers to other deltas.
         """
-        place = PartitionId(first.feed, first.epoch, first.partition)
+        place = PartitionId.of(first)
         pattern = re.compile(rf"{re.escape(prefix)}-(\d+)-(\d+)-(\w+)\.{self._extension}")
         for match in filter(None, map(pattern.fullmatch, self._listings[folder])):
             start, end = int(match[1]), int(match[2])
@@ -91,7 +91,7 @@ class FilesSink(Sink):
             return _parquet(deltas)
         if self._settings.format == "jsonl":
             return _encode_lines(map(delta_object, deltas))
-        place = PartitionId(deltas[0].feed, deltas[0].epoch, deltas[0].partition)
+        place = PartitionId.of(deltas[0])
         found = timeline.at_seqs(self._ledger, place, (delta.seq for delta in deltas))
         return _encode_lines(map(archive.line, found))
 

@@ -112,10 +112,8 @@ def _typed(delta: DeltaRecord, name: str, raw: msgspec.Raw | None, kind: str) ->
 
 def _declared_types(feed: Feed) -> dict[str, str]:
     """From the top-level `properties` of the feed's JSON Schema."""
-    properties = None
-    if open_validator(feed) and feed.schema:
-        text = (feed.folder / feed.schema).read_text(encoding="utf-8-sig")
-        properties = decode_exact(text).get("properties")
+    validator = open_validator(feed)
+    properties = validator.schema.get("properties") if validator else None
     if not properties:
         raise SettingsError(
             f"{feed.path}: Connect's schema needs the fields' types: set `schema` to a JSON Schema "

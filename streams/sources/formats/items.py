@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from streams.core.errors import PollFailed
 from streams.core.source_memory import SourceMemory
+from streams.service.deadline import Deadline
 from streams.sources.formats.blocks import RowBlock, Unreadable
 
 
@@ -37,6 +38,14 @@ class ReadRequest:
     def placeholders(self) -> dict[str, str]:
         """What {scope}, {from} and {to} stand for."""
         return {"scope": self.scope, **self.days}
+
+    @property
+    def placeholders_and_cursor(self) -> dict[str, str]:
+        return self.placeholders | {"cursor": self.cursor or ""}
+
+    @property
+    def as_deadline(self) -> Deadline:
+        return Deadline(self.deadline, self.stop)
 
     def check(self) -> None:
         """Fail the poll if its time is up, or its process is stopping."""

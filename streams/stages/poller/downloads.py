@@ -11,7 +11,7 @@ from streams.feed.file import Feed
 from streams.feed.source_settings import DocumentSettings, HttpSource
 from streams.sources.formats.items import ReadRequest, Source
 from streams.sources.http import HttpReader
-from streams.sources.http_requests import open_client, requesting, template_values
+from streams.sources.http_requests import open_client, requesting
 
 Result = TypeVar("Result")
 
@@ -33,7 +33,7 @@ class Downloads:
     def read(
         self, pointer: str, reading: ReadRequest, use: Callable[[Iterator[bytes]], Result]
     ) -> Result:
-        client, values = self._client, template_values(reading)
+        client, values = self._client, reading.placeholders_and_cursor
         try:
             with requesting(reading) as deadline:
                 call = Call(self._address(pointer, values), values=values)

@@ -19,7 +19,6 @@ from streams.core.protocol.records import COMPLETE, DeltaRecord, identity
 from streams.core.protocol.summary import Summary, is_whole
 from streams.core.rows.policy import CompiledPolicy
 from streams.feed.source_settings import is_partial
-from streams.service.deadline import Deadline
 from streams.service.log import log
 from streams.sources.formats.items import CacheValidators, Contradiction, NoLineEnd, NotModified
 from streams.stages.poller.batcher import Batch
@@ -156,7 +155,7 @@ class SnapshotPoll(Poll):
     def _is_cut(self, writer: PollWriter, rows: Rows) -> bool:
         """Say whether a row is only the start of the known one, or may be."""
         deltas: list[DeltaRecord] = []
-        wait = Deadline(self._reading.deadline, self._reading.stop).within(DIFFER_SECONDS)
+        wait = self._reading.as_deadline.within(DIFFER_SECONDS)
         try:
             with writer.dry_run(lambda step: deltas.extend(step.deltas), wait) as dry:
                 dry.send(rows)

@@ -18,7 +18,7 @@ from streams.core.rows.reshaping import LEFT_OUT, Condition, Row
 from streams.feed.file import Feed
 from streams.feed.row_settings import TransformSettings, flattened
 from streams.feed.secrets import Secrets
-from streams.service.deadline import Deadline, Expired
+from streams.service.deadline import Expired
 from streams.service.log import log
 from streams.sources.formats.blocks import BLOCK_ROWS, RowBlock, Unreadable, in_blocks
 from streams.sources.formats.items import Item, ReadRequest
@@ -140,7 +140,7 @@ class Transform:
         if self._function is None:
             yield from rows
             return
-        deadline = Deadline(reading.deadline, reading.stop)
+        deadline = reading.as_deadline
         try:
             while some := deadline.call(lambda: list(islice(rows, BLOCK_ROWS))):
                 yield from some

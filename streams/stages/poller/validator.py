@@ -34,6 +34,7 @@ class SchemaValidator:
             raise SettingsError(f"{path}: the schema is not JSON in UTF-8: {error}") from None
         if not isinstance(schema, dict):
             raise SettingsError(f"{path}: the schema must be a JSON object")
+        self.schema: dict[str, Any] = schema
         self.digest = sha256(text.encode()).hexdigest()
         self._validator = _compiled(schema, path)
 

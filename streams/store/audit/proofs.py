@@ -96,7 +96,7 @@ def _check_entries(proof: Proof, ends: dict[PartitionId, ChainEnd]) -> Iterator[
     last = proof.entries[0].entry
     for version, item in enumerate(proof.entries, 1):
         line = item.entry
-        end = ends.get(PartitionId(line.feed, line.epoch, line.partition))
+        end = ends.get(PartitionId.of(line))
         reason = content_flaw(archive.entry(line))
         follows = line.before_sha256 == last.after_sha256 or line.poll_id.startswith(ERASURE_POLL)
         was_moved = line.epoch > last.epoch and follows

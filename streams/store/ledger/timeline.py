@@ -133,11 +133,9 @@ def storm_of(database: Database, key: Sequence[str], reports: Sequence[Report]) 
 
 
 def have_arrived(database: Database, reports: Sequence[Report]) -> bool:
-    return all(entries.head(database, _place(report)).seq >= report.seq for report in reports)
-
-
-def _place(report: Report) -> PartitionId:
-    return PartitionId(report.feed, report.epoch, report.partition)
+    return all(
+        entries.head(database, PartitionId.of(report)).seq >= report.seq for report in reports
+    )
 
 
 def _sample(database: Database, reports: Sequence[Report]) -> Iterator[DeltaRecord]:
@@ -149,4 +147,4 @@ def _sample(database: Database, reports: Sequence[Report]) -> Iterator[DeltaReco
         last, span = report.seq - counts.deleted, counts.new + counts.changed
         wanted = min(span, max(1, SAMPLE_DELTAS * span // total), SAMPLE_DELTAS)
         seqs = [last - turn * span // wanted for turn in range(wanted)]
-        yield from entries.deltas_at(database, _place(report), sorted(seqs))
+        yield from entries.deltas_at(database, PartitionId.of(report), sorted(seqs))

@@ -12,12 +12,11 @@ from streams.core.guard.deletes import EVERY_KEY, Sample
 from streams.core.protocol.messages import Window
 from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.sources.formats.items import FileVersion
-from streams.store.db.database import Database
+from streams.store.db.database import AT_SCOPE, Database, json_text
 from streams.store.ledger.epochs import Epoch
 
 COLUMNS_CHANGED = "columns.changed"
 """The kind of decision that records an accepted change of a scope's columns."""
-_AT_SCOPE = "feed = ? AND epoch = ? AND scope = ?"
 _PAGE_ROWS = 100
 _TAKEN_OVER = "another poller has taken the scope over"
 
@@ -98,16 +97,16 @@ class ScopeRecord:
         self._poll_id = ""
 
     def polled_at(self) -> str | None:
-        rows = self._database.query(f"SELECT polled_at FROM scopes WHERE {_AT_SCOPE}", *self._where)
+        rows = self._database.query(f"SELECT polled_at FROM scopes WHERE {AT_SCOPE}", *self._where)
         return rows[0][0] if rows else None
 
     def settled_at(self) -> str | None:
         """When the last poll began, unless it is still open or its poller died."""
-        sql = f"SELECT polled_at FROM scopes WHERE {_AT_SCOPE} AND settled = 1"
+        sql = f"SELECT polled_at FROM scopes WHERE {AT_SCOPE} AND settled = 1"
         return next((at for (at,) in self._database.query(sql, *self._where)), None)
 
     def read(self) -> Memory | None:
-        sql = f"SELECT settled, memory FROM scopes WHERE {_AT_SCOPE}"
+        sql = f"SELECT settled, memory FROM scopes WHERE {AT_SCOPE}"
         for settled, text in self._database.query(sql, *self._where):
             memory = msgspec.json.decode(text, type=Memory)
             if (stored := msgspec.json.decode(text)) and "source" not in stored:
@@ -137,8 +136,8 @@ class ScopeRecord:
         return memory
 
     def save(self, memory: Memory, *, settled: bool) -> None:
-        sql = f"UPDATE scopes SET memory = ?, settled = ? WHERE {_AT_SCOPE} AND poll_id = ?"
-        text = msgspec.json.encode(memory).decode()
+        sql = f"UPDATE scopes SET memory = ?, settled = ? WHERE {AT_SCOPE} AND poll_id = ?"
+        text = json_text(memory)
         if not self._database.execute(sql, text, int(settled), *self._where, self._poll_id):
             raise PollFailed(_TAKEN_OVER)
 
@@ -150,12 +149,12 @@ class ScopeRecord:
 
     def forget(self) -> None:
         with self._database.transaction(f"scope {self._where}"):
-            self._database.execute(f"DELETE FROM scopes WHERE {_AT_SCOPE}", *self._where)
-            self._database.execute(f"DELETE FROM parked WHERE {_AT_SCOPE}", *self._where)
+            self._database.execute(f"DELETE FROM scopes WHERE {AT_SCOPE}", *self._where)
+            self._database.execute(f"DELETE FROM parked WHERE {AT_SCOPE}", *self._where)
 
     def parked(self) -> Iterator[bytes]:
         """A cursor feed's rows that could not be delivered, and that the source will not repeat."""
-        sql = f"""SELECT key_sha256, content FROM parked WHERE {_AT_SCOPE} AND key_sha256 > ?
+        sql = f"""SELECT key_sha256, content FROM parked WHERE {AT_SCOPE} AND key_sha256 > ?
             ORDER BY key_sha256 LIMIT {_PAGE_ROWS}"""
         after = ""
         while rows := self._database.query(sql, *self._where, after):
@@ -168,12 +167,12 @@ class ScopeRecord:
         self._while_ours(sql, sha256(key).hexdigest(), content)
 
     def unpark(self, key: bytes) -> None:
-        sql = f"DELETE FROM parked WHERE {_AT_SCOPE} AND key_sha256 = ?"
+        sql = f"DELETE FROM parked WHERE {AT_SCOPE} AND key_sha256 = ?"
         self._while_ours(sql, sha256(key).hexdigest())
 
     def _while_ours(self, sql: str, *parameters: str | bytes) -> None:
         """A poll that has lost the scope must not replace or drop a later poll's newer row."""
-        owner = f"SELECT poll_id FROM scopes WHERE {_AT_SCOPE}"
+        owner = f"SELECT poll_id FROM scopes WHERE {AT_SCOPE}"
         with self._database.transaction(f"scope {self._where}"):
             if self._database.query(owner, *self._where) != [(self._poll_id,)]:
                 raise PollFailed(_TAKEN_OVER)
@@ -203,7 +202,7 @@ def _without_last_poll(text: str) -> str:
     """A memory without what rests on reports, since the next ones are in another epoch."""
     memory = msgspec.json.decode(text, type=Memory)
     memory.last_finished, memory.candidate, memory.validators = None, None, {}
-    return msgspec.json.encode(memory).decode()
+    return json_text(memory)
 
 
 def polled(database: Database, epoch: Epoch) -> dict[str, str]:
@@ -230,7 +229,7 @@ def unfinished(database: Database, epoch: Epoch) -> list[str]:
 def remove_parked(
     database: Database, epoch: Epoch, scope: str, unwanted: Callable[[bytes], bool]
 ) -> None:
-    sql = f"DELETE FROM parked WHERE {_AT_SCOPE} AND content = ?"
+    sql = f"DELETE FROM parked WHERE {AT_SCOPE} AND content = ?"
     for row in filter(unwanted, ScopeRecord(database, epoch, scope).parked()):
         database.execute(sql, epoch.feed, epoch.number, scope, row)
 

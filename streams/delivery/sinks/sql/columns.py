@@ -174,9 +174,8 @@ def _misfit(field: str, kind: ColumnType, values: list[Any]) -> Refused:
 def hinted_types(feed: Feed) -> Columns:
     """Return the types that the policy and the feed's JSON Schema suggest."""
     hints: Columns = {}
-    if feed.schema and open_validator(feed):
-        schema = decode_exact((feed.folder / feed.schema).read_text(encoding="utf-8-sig"))
-        for name, rule in (schema.get("properties", {}) if type(schema) is dict else {}).items():
+    if validator := open_validator(feed):
+        for name, rule in validator.schema.get("properties", {}).items():
             given = rule.get("type", []) if type(rule) is dict else []
             kinds = {given} if type(given) is str else set(given) - {"null"}
             if len(kinds) == 1 and (kind := _SCHEMA_TYPES.get(kinds.pop())):

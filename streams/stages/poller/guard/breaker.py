@@ -179,7 +179,7 @@ class Breaker:
         if not (is_grave or self._watch.awaited or self._has_respelled_keys(writer)):
             return None
         rehearsal = _Rehearsal(approved)
-        wait = Deadline(self._reading.deadline, self._reading.stop).within(DIFFER_SECONDS)
+        wait = self._reading.as_deadline.within(DIFFER_SECONDS)
         try:
             with writer.dry_run(rehearsal.watch, wait) as dry:
                 difference = keys.difference(dry)
