@@ -12,11 +12,14 @@ from ops.simulation.safeguards import SAFEGUARDS
 ROOT = Path(__file__).parents[2]
 # Where the search begins, for safeguards that few seeds need. From 0 it only takes longer.
 FIRST_SEEDS = {
-    "erasure-on-topic": 135,
+    "block-checksum": 130,
+    "erasure-on-topic": 470,
     "cursor-keys-once": 80,
     "forecast": 100,
     "inherited-in-fence": 27,
+    "kept-out": 427,
     "lookback": 50,
+    "outdated-memory": 91,
     "overlapping-deltas": 200,
     "shifted-pages": 66,
     "unsorted-pages": 175,
