@@ -146,7 +146,7 @@ class Project:
         with self.database() as database:
             return [
                 delta
-                for place in (epoch.places if epoch else [])
+                for place in (epoch.partition_ids if epoch else [])
                 for page in entries.deltas_after(database, place, 0)
                 for delta in page
             ]

@@ -55,7 +55,7 @@ def _proof(database: Database, count: int) -> list[str]:
             *("0" * 64, None, "0" * 16, "0" * 32, moment_text(0), seq),
         )
         delta.id = delta.expected_id()
-        entries.append(database, epoch.place(0), batches_of([delta]))
+        entries.append(database, epoch.partition_id(0), batches_of([delta]))
     times = [time.perf_counter()]
     for _ in range(2):
         head = heads.take(database, epoch.feed)

@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from streams.cli import main
-from streams.clients.kafka.producer import Outgoing, Sender
+from streams.clients.kafka.producer import KafkaProducer, Outgoing
 from streams.core.protocol.checkpoint import Step
 from streams.store.state.redis_state import RedisState
 
-_send, _write = Sender.send, RedisState.write
+_send, _write = KafkaProducer.send, RedisState.write
 
 
 def _trip(moment: str) -> None:
@@ -31,7 +31,7 @@ def _trip(moment: str) -> None:
             signal.raise_signal(signal.Signals[name])
 
 
-def _tripped_send(sender: Sender, topic: str, messages: Iterable[Outgoing]) -> None:
+def _tripped_send(sender: KafkaProducer, topic: str, messages: Iterable[Outgoing]) -> None:
     listed = list(messages)
     has_deltas = listed and topic.endswith(".deltas")
     if has_deltas:
@@ -49,6 +49,6 @@ def _tripped_write(state: RedisState, step: Step) -> None:
 
 
 if __name__ == "__main__":
-    Sender.send = _tripped_send  # type: ignore[method-assign, assignment]
+    KafkaProducer.send = _tripped_send  # type: ignore[method-assign, assignment]
     RedisState.write = _tripped_write  # type: ignore[method-assign, assignment]
     main()

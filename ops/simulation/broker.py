@@ -76,7 +76,7 @@ class Receiver:
         """It holds nothing."""
 
 
-class Sender:
+class KafkaProducer:
     """Each partition gets its messages in order, but a rejected one does not stop later ones."""
 
     def __init__(self, broker: Broker) -> None:

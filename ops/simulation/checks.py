@@ -26,7 +26,7 @@ class Checks:
     def __init__(self, world: World, number: int) -> None:
         self._world = world
         self._number = number
-        self._place = world.epoch.place(number)
+        self._partition = world.epoch.partition_id(number)
         self._reports: list[Report] = world.records("polls", number)
         self._losses = [(r.resume_offset, r.seq) for r in self._reports if r.outcome == "lost"]
         self._lost_below = max((first for first, _ in self._losses), default=0)
@@ -126,7 +126,7 @@ class Checks:
                 copy = msgspec.structs.replace(copy, resume_offset=first.resume_offset)
             require(copy == first, "a report's copy differs from the first", first, report)
         stored = polls.where(
-            self._world.database, "epoch = ? AND partition = ?", *self._place.columns[1:]
+            self._world.database, "epoch = ? AND partition = ?", *self._partition.columns[1:]
         )
         for report in stored:
             require(report == firsts.get(report.id, report), "a report was replaced", report)
@@ -134,7 +134,9 @@ class Checks:
 
     def _check_ledger(self, deltas: list[DeltaRecord]) -> None:
         rows = [
-            row for page in entries.rows_after(self._world.database, self._place) for row in page
+            row
+            for page in entries.rows_after(self._world.database, self._partition)
+            for row in page
         ]
         chain = list(map(entries.from_row, rows))
         once = same_but_for_erasures(self._world, [entry.delta for entry in chain], deltas)

@@ -16,7 +16,7 @@ from streams.store.db.database import json_text
 from streams.store.ledger import entries, erasures, findings, polls
 
 _NEVER = threading.Event()
-_PATIENCE_TURNS = 600
+_TURNS_ALLOWED = 600
 
 
 def start_erasure(world: World, scope: str, name: str) -> bool:
@@ -104,11 +104,11 @@ class _Mode:
     ) -> list[Polled]:
         world, scheduler = self.world, self.world.scheduler
         polled = poller.poll(scopes[0], options)
-        give_up_at = scheduler.turn + _PATIENCE_TURNS
+        give_up_at = scheduler.turn + _TURNS_ALLOWED
 
         def in_ledger() -> bool:
             reports = polls.of_polls(world.database, [polled.poll_id])
-            heads = [entries.head(world.database, place).seq for place in world.epoch.places]
+            heads = [entries.head(world.database, place).seq for place in world.epoch.partition_ids]
             whole = reports and len(reports) == reports[0].partitions
             return bool(whole) and all(heads[it.partition] >= it.seq for it in reports)
 

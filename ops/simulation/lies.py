@@ -118,7 +118,9 @@ def run_seed(seed: int, told: Counter[str]) -> str | None:
                 truth = {row["id"]: row for row in source.rows}
                 for source.lie in [lie, None] if lie else [None]:
                     poller.poll("", PollOptions())
-                    for page in entries.deltas_after(poller.database, poller.epoch.place(0), seq):
+                    for page in entries.deltas_after(
+                        poller.database, poller.epoch.partition_id(0), seq
+                    ):
                         for delta in page:
                             seq, key = delta.seq, delta.key["id"]
                             after = json.loads(delta.after or "null")

@@ -19,7 +19,7 @@ from streams.core.protocol.follower import Follower
 from streams.core.protocol.records import DeltaRecord
 from streams.core.rows.policy import CompiledPolicy, compiled_policy
 from streams.sources.formats.items import Contradiction
-from streams.stages.differ.open_poll import OpenPoll, PollLife
+from streams.stages.differ.open_poll import BegunPoll, OpenPoll
 from streams.stages.differ.partition_log import PartitionLog
 from streams.stages.differ.recovery import Recovery
 from streams.stages.differ.step_builder import Rereader
@@ -202,8 +202,8 @@ def _never_doubt(_doubt: Any, *_arguments: Any) -> None:
     return None
 
 
-@_instead("damage-forbids-deletes", PollLife, "_ended")
-def _forget_damage(end: Any, self: PollLife, *arguments: Any) -> Any:
+@_instead("damage-forbids-deletes", BegunPoll, "_ended")
+def _forget_damage(end: Any, self: BegunPoll, *arguments: Any) -> Any:
     self.damaged = 0
     return end(self, *arguments)
 

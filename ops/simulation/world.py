@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ops.simulation.broker import Broker, Sender
+from ops.simulation.broker import Broker, KafkaProducer
 from ops.simulation.model import Model
 from ops.simulation.redis_client import Client
 from ops.simulation.scheduler import Process, Scheduler
@@ -109,7 +109,7 @@ class World:
         self.written = {slot: 0 for slot in self.broker.partitions if slot[0] in _WRITTEN}
         """The ledger writer's committed offsets."""
         self.backup: Backup | None = None
-        self.received: list[list[DeltaRecord]] = [[] for _ in epoch.places]
+        self.received: list[list[DeltaRecord]] = [[] for _ in epoch.partition_ids]
         """What the subscriber has handled."""
         self._subscribed = [0] * epoch.partitions
 
@@ -156,7 +156,7 @@ class World:
         name = self.scheduler.current.name
         self.pollers[begin.poll_id] = Started(name, self._starting.pop(name), begin)
         snapshot_log: Any = self
-        sender: Any = Sender(self.broker)
+        sender: Any = KafkaProducer(self.broker)
         with closing(sender):
             writer = _PollWriter(snapshot_log, sender, begin)
             if (
@@ -213,15 +213,16 @@ class World:
         ):
             name = topic, message.value()
             if name not in self._records:
-                self._records[name] = decode_all(kind, self.epoch.place(number), [message])[0]
+                partition = self.epoch.partition_id(number)
+                self._records[name] = decode_all(kind, partition, [message])[0]
             found += self._records[name]
         return found
 
     def _diff(self, number: int) -> None:
         """It ends at its first failure. Evicted, it goes on as if it still had the partition."""
-        scheduler, place = self.scheduler, self.epoch.place(number)
+        scheduler, place = self.scheduler, self.epoch.partition_id(number)
         messages = self.broker.partitions["snapshots", number].messages
-        sender = Sender(self.broker)
+        sender = KafkaProducer(self.broker)
         parts: tuple[Any, ...] = (
             self.broker,
             place,
@@ -251,7 +252,7 @@ class World:
                     scheduler.pause()
 
     def _write_ledger(self, number: int) -> None:
-        database, place = self.database, self.epoch.place(number)
+        database, place = self.database, self.epoch.partition_id(number)
         partitions = {topic: self.broker.partitions[topic, number] for topic in _WRITTEN}
         offsets = {t: max(self.written[t, number], partitions[t].first) for t in _WRITTEN}
         follower = Follower()
@@ -279,7 +280,7 @@ class World:
     def _subscribe(self, number: int) -> None:
         received, partition = self.received[number], self.broker.partitions["deltas", number]
         follower = Follower(received[-1].seq if received else 0, self._subscribed[number])
-        place = self.epoch.place(number)
+        place = self.epoch.partition_id(number)
         ledger_after = partial(entries.deltas_after, self.database, place)
         offset = max(follower.offset, partition.first)
         if follower.offset < offset:

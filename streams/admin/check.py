@@ -114,8 +114,10 @@ def check_feed(
 
 
 def _is_behind(database: Database, epoch: Epoch, states: Sequence[StoredState]) -> bool:
-    pairs = zip(epoch.places, states, strict=True)
-    return any(entries.head(database, place).seq > state.load().seq for place, state in pairs)
+    pairs = zip(epoch.partition_ids, states, strict=True)
+    return any(
+        entries.head(database, partition).seq > state.load().seq for partition, state in pairs
+    )
 
 
 def _poll(

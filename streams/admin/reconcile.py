@@ -146,16 +146,19 @@ def reconcile(feed: Feed, mode: Mode, stop: threading.Event, *, documents: bool)
 
 
 def _of_partition(
-    database: Database, epoch: Epoch, place: PartitionId, last: Mapping[PartitionId, Sequence[int]]
+    database: Database,
+    epoch: Epoch,
+    partition: PartitionId,
+    last: Mapping[PartitionId, Sequence[int]],
 ) -> Iterator[KeyPage]:
     """Each key's last delta, for the keys that are on this partition now."""
     for stored_at, seqs in last.items():
-        if stored_at != place and stored_at.epoch == epoch.number:
+        if stored_at != partition and stored_at.epoch == epoch.number:
             continue
         for page in pages.holding(database, stored_at, seqs):
             deltas = gates.outward(database, pages.deltas_in(database, stored_at, page))
-            if stored_at != place:
-                deltas = list(lineage.routed_to(epoch, place.partition, deltas))
+            if stored_at != partition:
+                deltas = list(lineage.routed_to(epoch, partition.number, deltas))
             for scope, same_scope in groupby(sorted(deltas, key=_scope_of), _scope_of):
                 ours = list(same_scope)
                 yield KeyPage(scope, [delta.key_bytes for delta in ours], ours)
@@ -199,10 +202,10 @@ class _Reconciliation:
         seqs = entries.head_seqs(database, epoch)
         last = lineage.last_seqs(database, epoch, seqs, deleted=True)
         with DiskQueue[tuple[list[bytes], list[bytes]]]() as digests:  # one map in memory at a time
-            for place in epoch.places:
-                noted = self._noting(_of_partition(database, epoch, place, last), digests)
+            for partition in epoch.partition_ids:
+                noted = self._noting(_of_partition(database, epoch, partition, last), digests)
                 with mode.open_states(database, epoch) as states:
-                    given = states[place.partition], place, noted, listed, self._comparer.id
+                    given = states[partition.number], partition, noted, listed, self._comparer.id
                     wrong = check_state(database, *given, has_rows="differ" in mode.stages)
                 for key, detail in wrong:
                     self._findings.add("state", key, detail)
@@ -212,8 +215,8 @@ class _Reconciliation:
         for scope in listed:
             self._compare(scope)
         self._note_unserved(set(listed))
-        for place, seq in zip(epoch.places, seqs, strict=True):
-            for later in entries.deltas_after(database, place, seq):
+        for partition, seq in zip(epoch.partition_ids, seqs, strict=True):
+            for later in entries.deltas_after(database, partition, seq):
                 self._findings.excuse(delta.key_bytes for delta in later)
         if self._feed.cursor:
             self._note_undelivered()
@@ -398,8 +401,8 @@ class _Reconciliation:
         """Check every document that the epoch's entries name, not only the latest."""
         hash_at = lru_cache(maxsize=10_000)(DocumentStore(self._feed).hash_at)
         line = lineage.of(self._database, self._epoch)
-        for place in (place for epoch in line for place in epoch.places):
-            for page in entries.deltas_after(self._database, place, 0):
+        for partition in (partition for epoch in line for partition in epoch.partition_ids):
+            for page in entries.deltas_after(self._database, partition, 0):
                 for delta in page:
                     self._reading("").check()
                     document = None if delta.content_erased else delta.document

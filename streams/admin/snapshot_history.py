@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from streams.clients.kafka.consumer import Receiver, Slot
+from streams.clients.kafka.consumer import KafkaPartition, Receiver
 from streams.clients.kafka.snapshot_wire import BLOCK_BYTES, decode_snapshots
 from streams.core.errors import StreamsError
 from streams.core.protocol.messages import Approved, Begin, End, Forecast, Input, Marker, Rows
 from streams.core.rows.keys import KeyReader
-from streams.stages.differ.open_poll import PollLife, closed_by, opened_by
+from streams.stages.differ.open_poll import BegunPoll, closed_by, opened_by
 from streams.store.topology import Topology
 
 
-class Part(PollLife):
+class Part(BegunPoll):
     """One poll on one partition, up to where the differ closed it."""
 
     last = 0
@@ -62,11 +62,11 @@ def retained_polls(topology: Topology) -> dict[str, list[RetainedPoll]]:
     """
     by_id: dict[str, RetainedPoll] = {}
     with receiver_for(topology) as receiver:
-        for place in topology.epoch.places:
-            first, end = topology.admin.bounds(topology.topic("snapshots"), place.partition)
-            items = _scan(receiver, topology, place.partition, first, end - 1)
+        for partition in topology.epoch.partition_ids:
+            first, end = topology.admin.bounds(topology.topic("snapshots"), partition.number)
+            items = _scan(receiver, topology, partition.number, first, end - 1)
             for part in _parts(items):
-                by_id.setdefault(part.begin.poll_id, RetainedPoll()).parts[place.partition] = part
+                by_id.setdefault(part.begin.poll_id, RetainedPoll()).parts[partition.number] = part
     by_scope: dict[str, list[RetainedPoll]] = {}
     whole = (poll for poll in by_id.values() if len(poll.parts) == poll.begin.partitions)
     for poll in sorted(whole, key=lambda poll: poll.parts[min(poll.parts)].offset):
@@ -119,12 +119,12 @@ def _scan(
 ) -> Iterator[Input]:
     if first > last:
         return
-    slot = Slot(topology.topic("snapshots"), partition)
-    for messages in receiver.scan(slot, first):
+    topic_partition = KafkaPartition(topology.topic("snapshots"), partition)
+    for messages in receiver.scan(topic_partition, first):
         wanted = [message for message in messages if (message.offset() or 0) <= last]
-        yield from decode_snapshots(topology.epoch.place(partition), wanted)
+        yield from decode_snapshots(topology.epoch.partition_id(partition), wanted)
         if (messages[-1].offset() or 0) >= last:
-            receiver.unassign(slot)
+            receiver.unassign(topic_partition)
             return
 
 

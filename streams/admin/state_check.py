@@ -35,7 +35,7 @@ class KeyPage(NamedTuple):
 def check_state(
     database: Database,
     state: StoredState,
-    place: PartitionId,
+    partition: PartitionId,
     last: Iterator[KeyPage],
     scopes: Iterable[str],
     policy_id: bytes,
@@ -50,7 +50,7 @@ def check_state(
     A running differ changes the state meanwhile. We return once the ledger has those changes too,
     so that the caller can excuse their keys.
     """
-    head = entries.head(database, place).seq
+    head = entries.head(database, partition).seq
     reached = _awaited(lambda: state.load().seq, head)
     try:
         wrong = list(_differences(state, last, scopes, policy_id, has_rows))
@@ -58,11 +58,11 @@ def check_state(
         wrong = [(KEYLESS, f"{error}: a differ rebuilds them when it next needs them")]
         deque(last, maxlen=0)
     seq = state.load().seq
-    where = f"on partition {place.partition}"
+    where = f"on partition {partition.number}"
     if reached < head:
         detail = f"{where} the state is at seq {reached}, and the ledger at {head}: run a differ"
         return [(KEYLESS, detail)]
-    if (head := _awaited(lambda: entries.head(database, place).seq, seq)) < seq:
+    if (head := _awaited(lambda: entries.head(database, partition).seq, seq)) < seq:
         detail = f"{where} the ledger is at seq {head}, and the state at {seq}: run a ledger writer"
         return [(KEYLESS, detail)]
     return wrong

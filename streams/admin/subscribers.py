@@ -34,7 +34,7 @@ def unknown(feed: str, name: str) -> SettingsError:
 def next_deltas(database: Database, epoch: Epoch, seqs: dict[int, int]) -> list[DeltaRecord]:
     """Return the delta that follows `seqs` on each partition that has one."""
     by_partition = (
-        timeline.at_seqs(database, epoch.place(n), [seq + 1]) for n, seq in seqs.items()
+        timeline.at_seqs(database, epoch.partition_id(n), [seq + 1]) for n, seq in seqs.items()
     )
     return [entry.delta for entries in by_partition for entry in entries]
 
@@ -95,7 +95,7 @@ def _record_skip(
 ) -> None:
     detail = {"epoch": delta.epoch, "partition": delta.partition, "seq": delta.seq, "id": delta.id}
     with decisions.locked(database, delta.feed):
-        dead_letters.add(database, name, epoch.place(delta.partition), delta.seq, SKIPPED)
+        dead_letters.add(database, name, epoch.partition_id(delta.partition), delta.seq, SKIPPED)
         decisions.record(
             database, delta.feed, "subscriber.skipped", detail, reason=reason, by=by, subject=name
         )
@@ -204,8 +204,10 @@ def _record_letters(
     why: str,
     by: str | None,
 ) -> None:
-    places = msgspec.to_builtins([letter[2:5] for letter in letters])
-    decisions.record(database, feed, kind, {"places": places}, reason=why, by=by, subject=name)
+    entries_named = msgspec.to_builtins([letter[2:5] for letter in letters])
+    decisions.record(
+        database, feed, kind, {"places": entries_named}, reason=why, by=by, subject=name
+    )
 
 
 class Move(msgspec.Struct, frozen=True):

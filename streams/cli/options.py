@@ -15,7 +15,9 @@ def find_home(given: Any) -> Any:
     if os.environ.get("STREAMS_HOME", "").strip() or os.path.exists(f"{_HOME}/streams.db"):
         return given
     paths = map(Path, given if isinstance(given, list | tuple) else [given] if given else [])
-    homes = {os.path.abspath((it if os.path.isdir(it) else it.parent) / _HOME) for it in paths}
+    homes = {
+        os.path.abspath((path if os.path.isdir(path) else path.parent) / _HOME) for path in paths
+    }
     if len(homes) == 1 and os.path.exists(f"{(home := homes.pop())}/streams.db"):
         os.environ["STREAMS_HOME"] = home
     return given

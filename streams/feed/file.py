@@ -258,19 +258,19 @@ def _read_table(path: Path) -> dict[str, Any]:
 
 def _explain(message: str, table: dict[str, Any]) -> str:
     """One of msgspec's messages, in the words of a feed file."""
-    problem, _, place = message.partition(" - at `$.")
-    place = place.rstrip("`")
-    under = f" under [{place}]" if place else ""
-    if numbered := re.fullmatch(r"sink\[(\d+)\]", place):
+    problem, _, where = message.partition(" - at `$.")
+    where = where.rstrip("`")
+    under = f" under [{where}]" if where else ""
+    if numbered := re.fullmatch(r"sink\[(\d+)\]", where):
         under = f" in [[sink]] number {int(numbered[1]) + 1}"
-    if place == "sink" and "`array`" in problem:
+    if where == "sink" and "`array`" in problem:
         return "write [[sink]], with two brackets, above each sink"
     if match := re.fullmatch(r"Object missing required field `(.*)`", problem):
         return f"`{match[1]}` is missing{under}"
     if match := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        return f"unknown setting `{match[1]}`{under}: {_suggest(match[1], place, table)}"
+        return f"unknown setting `{match[1]}`{under}: {_suggest(match[1], where, table)}"
     if re.match(r"Invalid (enum )?value", problem):
-        choices = ", ".join(f'"{choice}"' for choice in _choices(place))
+        choices = ", ".join(f'"{choice}"' for choice in _choices(where))
         problem = f"{problem.replace('enum ', '')}; choose from {choices}"
     for theirs, ours in (
         ("`array`", 'a list, as in ["a"]'),
@@ -278,40 +278,40 @@ def _explain(message: str, table: dict[str, Any]) -> str:
         (" | null", ""),
     ):
         problem = problem.replace(theirs, ours)
-    return f"{place}: {problem[0].lower()}{problem[1:]}" if place else problem
+    return f"{where}: {problem[0].lower()}{problem[1:]}" if where else problem
 
 
-def _tables(kind: Any = None, place: str = "") -> Iterator[tuple[str, Any]]:
+def _tables(kind: Any = None, where: str = "") -> Iterator[tuple[str, Any]]:
     """Every table that a feed file can hold, with its place."""
     kind = kind or msgspec.inspect.type_info(Settings)
     for option in getattr(kind, "types", [kind]):
         if isinstance(option, msgspec.inspect.VarTupleType):
-            yield from _tables(option.item_type, place)
+            yield from _tables(option.item_type, where)
         elif isinstance(option, msgspec.inspect.StructType):
-            yield place, option
+            yield where, option
             for field in option.fields:
-                yield from _tables(field.type, f"{place}.{field.encode_name}".lstrip("."))
+                yield from _tables(field.type, f"{where}.{field.encode_name}".lstrip("."))
 
 
-def _unnumbered(place: str) -> str:
-    return re.sub(r"\[[\d.]+\]", "", place)
+def _unnumbered(where: str) -> str:
+    return re.sub(r"\[[\d.]+\]", "", where)
 
 
-def _suggest(name: str, place: str, table: Any) -> str:
-    for index, step in re.findall(r"\[(\d+)\]|([^.[]+)", place):
+def _suggest(name: str, where: str, table: Any) -> str:
+    for index, step in re.findall(r"\[(\d+)\]|([^.[]+)", where):
         table = table[step or int(index)]
-    place = _unnumbered(place)
+    where = _unnumbered(where)
     names = [
         (at, field.encode_name)
         for at, kind in _tables()
         for field in kind.fields
-        if at != place or kind.tag in (None, table.get("type"))
+        if at != where or kind.tag in (None, table.get("type"))
     ]
-    known = [known for at, known in names if at == place]
+    known = [known for at, known in names if at == where]
     homes = [at for at, known in names if known == name]
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     if homes and not (nearest and homes[0] == "sink"):
-        if "sink" in (homes[0], place):
+        if "sink" in (homes[0], where):
             return f"the settings here are {', '.join(known)}"
         return f"it belongs under [{homes[0]}]" if homes[0] else "it belongs above the first table"
     if nearest:
@@ -319,8 +319,8 @@ def _suggest(name: str, place: str, table: Any) -> str:
     return f"the settings here are {', '.join(known)}"
 
 
-def _choices(place: str) -> list[Any]:
-    parent, _, name = _unnumbered(place).rpartition(".")
+def _choices(where: str) -> list[Any]:
+    parent, _, name = _unnumbered(where).rpartition(".")
     tables = [kind for at, kind in _tables() if at == parent]
     kinds = [field.type for kind in tables for field in kind.fields if field.encode_name == name]
     options = [option for kind in kinds for option in getattr(kind, "types", [kind])]

@@ -110,11 +110,11 @@ def is_feed_folder(path: Path) -> bool:
 
 def _files_at(path: Path) -> list[Path]:
     """Hidden files in a folder are editors' locks and the like."""
-    found = [path]
+    files = [path]
     with suppress(OSError):
         if path.is_dir():
-            found = sorted(file for file in path.glob("*.toml") if not file.name.startswith("."))
-    return [file for file in found if file.name != DEFAULTS_FILE]
+            files = sorted(file for file in path.glob("*.toml") if not file.name.startswith("."))
+    return [file for file in files if file.name != DEFAULTS_FILE]
 
 
 def _version(path: Path) -> _Version:
@@ -123,8 +123,8 @@ def _version(path: Path) -> _Version:
 
 def _stat(path: Path) -> tuple[int, int, int] | None:
     with suppress(OSError):
-        found = path.stat()
-        return found.st_ino, found.st_size, max(found.st_mtime_ns, found.st_ctime_ns)
+        status = path.stat()
+        return status.st_ino, status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)
     return None
 
 

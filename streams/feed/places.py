@@ -11,8 +11,8 @@ from streams.feed.secrets import Secrets, shown
 _SILENCE_SECONDS = 30
 
 
-def is_remote(place: str) -> bool:
-    return "://" in place
+def is_remote(path: str) -> bool:
+    return "://" in path
 
 
 def filesystem(address: str, options: dict[str, Any], secrets: Secrets) -> tuple[Any, str]:
@@ -39,8 +39,8 @@ def filesystem(address: str, options: dict[str, Any], secrets: Secrets) -> tuple
             system.clear_instance_cache()
             system, path = url_to_fs(address, **options)
     except (ImportError, ValueError, TypeError) as error:
-        place = secrets.scrub(shown(address))
-        raise SettingsError(f"{place}: {secrets.describe(error)}") from None
+        where = secrets.scrub(shown(address))
+        raise SettingsError(f"{where}: {secrets.describe(error)}") from None
     system.invalidate_cache()
     return system, path
 

@@ -97,12 +97,12 @@ class Secrets:
         return " ".join(self.scrub(text).split())[:500]
 
     @contextmanager
-    def naming(self, place: str) -> Iterator[None]:
-        """Put `place` before the message of a poll that fails."""
+    def naming(self, where: str) -> Iterator[None]:
+        """Put `where` before the message of a poll that fails."""
         try:
             yield
         except PollFailed as error:
-            raise PollFailed(f"{place}: {self.scrub(str(error))}") from None
+            raise PollFailed(f"{where}: {self.scrub(str(error))}") from None
 
     def _read_scoped(self, name: str, scope: str) -> str:
         """A scope that lacks its secret fails its own poll, and no other scope's."""

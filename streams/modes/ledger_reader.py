@@ -68,15 +68,15 @@ class LedgerReader(Reader):
         start = self.request.start
         self.history = epoch.history
         if start and start.last_id and start.epoch == epoch.number and not self._stored:
-            found = lineage.id_at(database, epoch.place(0), start.seqs[0])
-            if found and not found.startswith(start.last_id):
+            stored_id = lineage.id_at(database, epoch.partition_id(0), start.seqs[0])
+            if stored_id and not stored_id.startswith(start.last_id):
                 raise start.foreign()
 
     def _read(self, database: Database) -> Iterator[list[DeltaRecord]]:
         feed = self.request.feed
         seqs = {PartitionId(feed, at.epoch, n): at.seq for n, at in self.finished.items()}
-        for place, seq in seqs.items():
-            if seq > (last := entries.head(database, place).seq):
+        for partition_id, seq in seqs.items():
+            if seq > (last := entries.head(database, partition_id).seq):
                 raise Gap(
                     f"{feed}: this reader is at seq {seq}, and the ledger ends at {last}."
                     " Was it restored, or made anew? Start again from an export"
@@ -86,9 +86,9 @@ class LedgerReader(Reader):
         while True:
             latest = epochs.required(database, feed).number
             yield []
-            for place, seq in seqs.items():
-                for deltas in entries.unbroken_after(database, place, seq):
-                    seqs[place] = deltas[-1].seq
+            for partition_id, seq in seqs.items():
+                for deltas in entries.unbroken_after(database, partition_id, seq):
+                    seqs[partition_id] = deltas[-1].seq
                     yield deltas
             yield []
             if self._closed:

@@ -161,7 +161,7 @@ def _lag(
     if position.began_at == epoch.began_at:
         seq = position.seqs[partition]
         goal = position.replay_to[partition] if position.replay_to else 0
-    lag = entries.lag_of(database, epoch.place(partition), seq, head, now)
+    lag = entries.lag_of(database, epoch.partition_id(partition), seq, head, now)
     return msgspec.structs.replace(lag, replay_to=goal if seq < goal else None)
 
 
@@ -181,10 +181,10 @@ def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> 
             "its poller's clock was wrong, or this machine's is. Its deltas keep that date",
             "timedatectl status  # on each machine",
         )
-    named = {found.subject for found in status.findings if found.code == "erasure_unfinished"}
-    for it in islice(erasures.still_live(database, feed.name), _COUNTED_MAX):
-        if (found := erasures.unfinished(it, erasures.RETURNED)).subject not in named:
-            yield with_path(found, feed.path)
+    named = {finding.subject for finding in status.findings if finding.code == "erasure_unfinished"}
+    for exclusion in islice(erasures.still_live(database, feed.name), _COUNTED_MAX):
+        if (finding := erasures.unfinished(exclusion, erasures.RETURNED)).subject not in named:
+            yield with_path(finding, feed.path)
     if feed.cursor and (rows := list(islice(quarantine.listed(database, epoch), _COUNTED_MAX))):
         count = f"{len(rows)}{' or more' if len(rows) == _COUNTED_MAX else ''}"
         yield Finding(
@@ -199,7 +199,7 @@ def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> 
 def _missing_entries(database: Database, epoch: Epoch, status: Status) -> int:
     writers = (group for group in status.groups if group.role == "ledger writer")
     return sum(
-        max(lag.written - entries.head(database, epoch.place(lag.partition)).seq, 0)
+        max(lag.written - entries.head(database, epoch.partition_id(lag.partition)).seq, 0)
         for writer in writers
         for lag in writer.partitions
         if lag.topic.endswith(".deltas")

@@ -198,11 +198,11 @@ def _samples(status: Status) -> Iterator[tuple[Metric, list[str], float | None]]
         yield REPLAYING, names, group.replaying
         yield CATCH_UP, names, group.catch_up_seconds
         for lag in group.partitions:
-            place = [*names, lag.topic, str(lag.partition)]
-            yield LAG, place, lag.messages
-            yield LAG_ROWS, place, lag.rows
-            yield LAG_TIME, place, lag.seconds
-            yield RETENTION, place, lag.retention_left if lag.messages else lag.retention
+            labels = [*names, lag.topic, str(lag.partition)]
+            yield LAG, labels, lag.messages
+            yield LAG_ROWS, labels, lag.rows
+            yield LAG_TIME, labels, lag.seconds
+            yield RETENTION, labels, lag.retention_left if lag.messages else lag.retention
 
 
 @contextmanager

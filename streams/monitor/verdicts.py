@@ -17,7 +17,7 @@ WATCH_SECONDS_MIN = 6.0
 """No group is called slow before we have watched it for this long."""
 STILL_SECONDS_MIN = 20.0
 """No group is called stuck before we have seen it stand still for this long."""
-_PATIENCE_SECONDS = (10.0, 300.0)
+_WAIT_ALLOWED_SECONDS = (10.0, 300.0)
 _RETENTION_SHARE = 0.25
 _CRON_GRACE_SECONDS = 300
 _STAGE_COMMANDS = {"differ": "diff", "ledger writer": "ledger write"}
@@ -25,12 +25,12 @@ _STAGE_COMMANDS = {"differ": "diff", "ledger writer": "ledger write"}
 
 def window(feed: Feed) -> float:
     """The time of three polls."""
-    return MISSED_POLLS * feed.timetable.period if feed.timetable else _PATIENCE_SECONDS[1]
+    return MISSED_POLLS * feed.timetable.period if feed.timetable else _WAIT_ALLOWED_SECONDS[1]
 
 
-def patience(feed: Feed) -> float:
+def wait_allowed(feed: Feed) -> float:
     """For how long a message may wait for a consumer that does not move."""
-    return min(max(window(feed), _PATIENCE_SECONDS[0]), _PATIENCE_SECONDS[1])
+    return min(max(window(feed), _WAIT_ALLOWED_SECONDS[0]), _WAIT_ALLOWED_SECONDS[1])
 
 
 def command(words: str, feed: Feed, *rest: str) -> str:
@@ -226,7 +226,7 @@ def may_be_stuck(feed: Feed, group: Group) -> bool:
     return (
         bool(group.members)
         and not group.reading
-        and any(lag.seconds > patience(feed) for lag in waiting)
+        and any(lag.seconds > wait_allowed(feed) for lag in waiting)
         and max(lag.still_seconds for lag in waiting) < STILL_SECONDS_MIN
     )
 
@@ -236,11 +236,11 @@ def _stuck(feed: Feed, group: Group, behind: list[Lag]) -> list[Lag]:
     overdue = [
         lag
         for lag in behind
-        if lag.seconds > patience(feed) and lag.still_seconds >= STILL_SECONDS_MIN
+        if lag.seconds > wait_allowed(feed) and lag.still_seconds >= STILL_SECONDS_MIN
     ]
-    if not group.reading or min(lag.still_seconds for lag in behind) > patience(feed):
+    if not group.reading or min(lag.still_seconds for lag in behind) > wait_allowed(feed):
         return overdue
-    limit = max(window(feed), patience(feed))
+    limit = max(window(feed), wait_allowed(feed))
     return [lag for lag in overdue if (group.members or 0) > 1 and lag.still_seconds > limit]
 
 

@@ -30,7 +30,7 @@ _JOIN_SECONDS = 10
 _LOOKS_KEPT = 600
 _LEASES_ASKED_MAX = 16
 _LISTING_SECONDS = 10
-_Place = tuple[str, str, int]
+_Reader = tuple[str, str, int]
 """A group, a topic and a partition."""
 _THREADS_MAX = 16
 _SCAN_SECONDS = 1
@@ -44,7 +44,7 @@ class Watcher:
         self._mode = mode
         self._lag: LagWatch | None = None
         self._progress: dict[str, deque[tuple[float, int]]] = {}
-        self._still_since: dict[_Place, tuple[int, float]] = {}
+        self._still_since: dict[_Reader, tuple[int, float]] = {}
 
     def seconds_to_second_look(self, status: Status, *, for_rates: bool) -> float | None:
         """How long after a first look to make another, or None if it would tell nothing.
@@ -52,7 +52,7 @@ class Watcher:
         Without `for_rates`, only a look that could change the verdict is worth the wait.
         """
         behind = [group for group in status.groups if group.messages]
-        limit = min(verdicts.patience(self.feed), verdicts.window(self.feed))
+        limit = min(verdicts.wait_allowed(self.feed), verdicts.window(self.feed))
         if any(group.members and group.seconds > limit for group in behind):
             return verdicts.WATCH_SECONDS_MIN
         joining = any(not group.members and group.seconds < _JOIN_SECONDS for group in behind)
@@ -76,7 +76,7 @@ class Watcher:
                         status.findings.append(self._left(epoch))
                         return status
                     stored = findings.standing(database, feed.name)
-                    status.findings += [verdicts.with_path(found, feed.path) for found in stored]
+                    status.findings += [verdicts.with_path(one, feed.path) for one in stored]
                 if database and epoch:
                     self._read_ledger(status, database, epoch)
                 else:
@@ -161,9 +161,9 @@ class Watcher:
         """A replay that nobody runs must not hide for ever the deltas that came after it."""
         for lag in (lag for group in status.groups for lag in group.partitions):
             if lag.replay_to is not None:
-                place = epoch.place(lag.partition)
-                age = entries.age(database, place, lag.replay_to + 1, status.at)
-                lag.excused = age <= verdicts.patience(self.feed)
+                partition = epoch.partition_id(lag.partition)
+                age = entries.age(database, partition, lag.replay_to + 1, status.at)
+                lag.excused = age <= verdicts.wait_allowed(self.feed)
 
     def _listed(self, status: Status) -> set[str] | None:
         """Listing may ask a database, so it is done only when some scope is stale."""
@@ -175,7 +175,7 @@ class Watcher:
     def _compare(self, groups: list[Group]) -> dict[str, float]:
         """Fill in what takes two looks. Gives for how long we have watched each group."""
         now, watched, still_since = time.monotonic(), {}, {}
-        memory = max(verdicts.window(self.feed), verdicts.patience(self.feed))
+        memory = max(verdicts.window(self.feed), verdicts.wait_allowed(self.feed))
         self._progress = {
             group.name: self._progress.get(group.name, deque(maxlen=_LOOKS_KEPT))
             for group in groups
@@ -190,10 +190,10 @@ class Watcher:
             watched[group.name] = seconds = now - looks[0][0]
             group.reading = (done - looks[0][1]) / seconds if seconds else None
             for lag in (lag for lag in group.partitions if lag.messages):
-                place = group.name, lag.topic, lag.partition
-                was, since = self._still_since.get(place, (lag.done, now))
-                still_since[place] = lag.done, since if was == lag.done else now
-                lag.still_seconds = now - still_since[place][1]
+                reader = group.name, lag.topic, lag.partition
+                was, since = self._still_since.get(reader, (lag.done, now))
+                still_since[reader] = lag.done, since if was == lag.done else now
+                lag.still_seconds = now - still_since[reader][1]
         self._still_since = still_since
         return watched
 

@@ -72,10 +72,10 @@ def changes(
 def busiest_fields(database: Database, epoch: Epoch, limit: int = 10) -> list[FieldCount]:
     """The fields that changed most often in the latest `RECENT_ENTRIES` entries, with counts."""
     counts: Counter[str] = Counter()
-    for place in epoch.places:
-        last = entries.head(database, place).seq
+    for partition in epoch.partition_ids:
+        last = entries.head(database, partition).seq
         after = last - RECENT_ENTRIES // epoch.partitions
-        counts += blocks.field_counts(database, place, after, last)
+        counts += blocks.field_counts(database, partition, after, last)
     return ranked(counts, limit)
 
 
@@ -100,10 +100,10 @@ def _find(
     loaded after another's present.
     """
     unread = [
-        (_Mark(span.last_at, place.partition, span.last + 1), span)
-        for place in epoch.places
-        for span in blocks.spans(database, place, heads[place.partition], only)
-        if (span.first_at, place.partition, span.after + 1) < before
+        (_Mark(span.last_at, partition.number, span.last + 1), span)
+        for partition in epoch.partition_ids
+        for span in blocks.spans(database, partition, heads[partition.number], only)
+        if (span.first_at, partition.number, span.after + 1) < before
     ]
     best: list[_Mark] = []
     blocks_left = BLOCKS_A_PAGE + epoch.partitions
@@ -113,19 +113,19 @@ def _find(
         if bound < before and (blocks_left := blocks_left - 1) < 0:
             certain = [mark for mark in best if mark >= bound][:limit]
             return certain, certain[-1] if len(certain) == limit else bound
-        passing = _marks(database, epoch.place(bound.partition), span, only)
+        passing = _marks(database, epoch.partition_id(bound.partition), span, only)
         best = heapq.nlargest(limit + 1, [*best, *(mark for mark in passing if mark < before)])
     return best[:limit], best[limit - 1] if len(best) > limit else None
 
 
 def _marks(
-    database: Database, place: PartitionId, span: blocks.Span, only: DeltaFilter
+    database: Database, partition: PartitionId, span: blocks.Span, only: DeltaFilter
 ) -> list[_Mark]:
-    matches: Iterable[blocks.Match | DeltaRecord] = blocks.search(database, place, span, only)
+    matches: Iterable[blocks.Match | DeltaRecord] = blocks.search(database, partition, span, only)
     if only.when is not None:
-        read = timeline.at_seqs(database, place, sorted(one.seq for one in matches))
+        read = timeline.at_seqs(database, partition, sorted(one.seq for one in matches))
         matches = only.passing([entry.delta for entry in read])
-    return [_Mark(one.polled_at, place.partition, one.seq) for one in matches]
+    return [_Mark(one.polled_at, partition.number, one.seq) for one in matches]
 
 
 def _load(database: Database, epoch: Epoch, marks: list[_Mark]) -> list[DeltaRecord]:
@@ -135,7 +135,7 @@ def _load(database: Database, epoch: Epoch, marks: list[_Mark]) -> list[DeltaRec
     deltas = {
         (partition, entry.delta.seq): entry.delta
         for partition, listed in seqs.items()
-        for entry in timeline.at_seqs(database, epoch.place(partition), listed)
+        for entry in timeline.at_seqs(database, epoch.partition_id(partition), listed)
     }
     return [deltas[mark.partition, mark.seq] for mark in marks]
 
@@ -154,7 +154,9 @@ def _of_key(
         marks += reversed(
             [
                 _Mark(entry.delta.polled_at, partition, entry.delta.seq)
-                for entry in timeline.at_seqs(database, epoch.place(partition), batch[-wanted:])
+                for entry in timeline.at_seqs(
+                    database, epoch.partition_id(partition), batch[-wanted:]
+                )
                 if only.passes(entry.delta)
             ]
         )

@@ -35,7 +35,7 @@ class Export:
 
     def __init__(self, database: Database, epoch: Epoch, as_of: str | None) -> None:
         epoch, seqs = lineage.position_before(database, epoch, as_of)
-        last_id = lineage.id_at(database, epoch.place(0), seqs[0])
+        last_id = lineage.id_at(database, epoch.partition_id(0), seqs[0])
         self.position = FeedPosition.at(epoch.feed, epoch.number, seqs, epoch.history, last_id)
         self._live = lineage.last_seqs(database, epoch, seqs, as_of=as_of)
 
@@ -43,8 +43,8 @@ class Export:
         return sum(map(len, self._live.values()))
 
     def rows(self, database: Database) -> Iterator[bytes]:
-        for place, seqs in self._live.items():
-            for delta in entries.deltas_at(database, place, seqs):
+        for partition, seqs in self._live.items():
+            for delta in entries.deltas_at(database, partition, seqs):
                 yield with_scope(delta.scope, delta.after or "{}")
 
     def table(self, database: Database) -> Iterator[list[str]]:

@@ -55,7 +55,7 @@ def history(
     """A page of the key's entries. `key` has the epoch's key fields, in their order."""
     check_limit(limit)
     query = f"history {epoch.number} {newest_first}"
-    every = _places(database, epoch, scope, key)
+    every = _entry_ids(database, epoch, scope, key)
     # A key's entries are only added to, so an index among them stays valid.
     wanted = list(range(len(every)))[:: -1 if newest_first else 1]
     if cursor is not None:
@@ -69,18 +69,18 @@ def version_at(
     database: Database, epoch: Epoch, scope: str, key: dict[str, str], time: str
 ) -> Version | None:
     """The key's last entry from a poll that began by `time`, if it had one."""
-    every = _places(database, epoch, scope, key)
+    every = _entry_ids(database, epoch, scope, key)
     count = bisect_right(every, time, key=lambda at: _load(database, [at])[0].delta.polled_at)
     return _versions(database, epoch, every, [count - 1])[0] if count else None
 
 
-def _places(
+def _entry_ids(
     database: Database, epoch: Epoch, scope: str, key: dict[str, str]
 ) -> list[tuple[PartitionId, int]]:
     return [
-        (its_epoch.place(partition), seq)
-        for its_epoch in lineage.of(database, epoch)
-        for partition, seqs in [timeline.seqs_of_key(database, its_epoch, scope, key)]
+        (one_epoch.partition_id(partition), seq)
+        for one_epoch in lineage.of(database, epoch)
+        for partition, seqs in [timeline.seqs_of_key(database, one_epoch, scope, key)]
         for seq in seqs
     ]
 
@@ -88,12 +88,12 @@ def _places(
 def _versions(
     database: Database, epoch: Epoch, every: list[tuple[PartitionId, int]], indexes: list[int]
 ) -> list[Version]:
-    found = _load(database, [every[index] for index in indexes])
+    loaded = _load(database, [every[index] for index in indexes])
     seen = {}
     if len(every) - 1 in indexes:
         deltas = [entry.delta for entry in _load(database, every[-2:])]
         seen[deltas[-1].id] = last_seen(database, epoch, deltas)
-    reports = polls.of_polls(database, list({entry.delta.poll_id for entry in found}))
+    reports = polls.of_polls(database, list({entry.delta.poll_id for entry in loaded}))
     backfilled = {report.poll_id: report.backfilled_at for report in reports}
     return [
         Version(
@@ -103,24 +103,24 @@ def _versions(
             backfilled_at=backfilled.get(entry.delta.poll_id),
             last_seen_at=seen.get(entry.delta.id),
         )
-        for entry in found
+        for entry in loaded
     ]
 
 
-def _load(database: Database, places: list[tuple[PartitionId, int]]) -> list[LedgerEntry]:
+def _load(database: Database, wanted: list[tuple[PartitionId, int]]) -> list[LedgerEntry]:
     return [
         entry
-        for place, its in groupby(places, itemgetter(0))
-        for entry in timeline.at_seqs(database, place, map(itemgetter(1), its))
+        for partition, run in groupby(wanted, itemgetter(0))
+        for entry in timeline.at_seqs(database, partition, map(itemgetter(1), run))
     ]
 
 
 def _flaw(database: Database, entry: LedgerEntry) -> str | None:
-    place = PartitionId.of(entry.delta)
+    partition = PartitionId.of(entry.delta)
     delta = entry.delta
     if delta.content_erased and not erasures_of(database, delta.feed).hides(delta):
         return UNCOVERED
-    return flaw(entries.hash_before(database, place, entry.delta.seq), entry)
+    return flaw(entries.hash_before(database, partition, entry.delta.seq), entry)
 
 
 def whole_history(

@@ -43,9 +43,11 @@ class NearKeys(msgspec.Struct, frozen=True):
 def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str]) -> NearKeys:
     """Find the keys that have these parts, but for blanks, punctuation, case and accents."""
     wanted = {name: _folded(text) for name, text in parts.items() if text}
-    places = [place for one in lineage.of(database, epoch) for place in one.places]
-    last, runs = ENTRIES_SEARCHED // len(places), _stable_runs(parts.values())
-    searched = (key for at in places for key in blocks.keys_with(database, at, last, runs))
+    partition_ids = [
+        partition for one in lineage.of(database, epoch) for partition in one.partition_ids
+    ]
+    last, runs = ENTRIES_SEARCHED // len(partition_ids), _stable_runs(parts.values())
+    searched = (key for at in partition_ids for key in blocks.keys_with(database, at, last, runs))
     respelled = (
         (scope, key)
         for key in ({name: spell(text) for name, text in parts.items()} for spell in _SPELLINGS)
@@ -60,7 +62,9 @@ def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str
                 if len(near) == _NEAR_KEYS_MAX:
                     return NearKeys(near, whole=False)
                 near.append(candidate)
-    return NearKeys(near, all(entries.head(database, place).seq <= last for place in places))
+    return NearKeys(
+        near, all(entries.head(database, partition).seq <= last for partition in partition_ids)
+    )
 
 
 def _folded(text: str) -> str:

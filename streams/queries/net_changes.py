@@ -96,18 +96,22 @@ def net_of(
 def _deltas_of(database: Database, spans: list[KeySpan]) -> Iterator[Sequence[DeltaRecord]]:
     """Each span's first and last delta. Spans with long rows are read a few at a time."""
     wanted = defaultdict(set)
-    for place, seq in set(chain(*spans)):
-        wanted[place].add(seq)
+    for partition, seq in set(chain(*spans)):
+        wanted[partition].add(seq)
     paged = {at: list(pages.holding(database, at, sorted(seqs))) for at, seqs in wanted.items()}
     if len(spans) > 1 and any(len(conditions) > 1 for conditions in paged.values()):
         for half in (spans[: len(spans) // 2], spans[len(spans) // 2 :]):
             yield from _deltas_of(database, half)
         return
     stored = {
-        place: {d.seq: d for page in conditions for d in pages.deltas_in(database, place, page)}
-        for place, conditions in paged.items()
+        partition: {
+            d.seq: d for page in conditions for d in pages.deltas_in(database, partition, page)
+        }
+        for partition, conditions in paged.items()
     }
-    ends = gates.outward_each(database, [stored[place][seq] for place, seq in chain(*spans)])
+    ends = gates.outward_each(
+        database, [stored[partition][seq] for partition, seq in chain(*spans)]
+    )
     yield from zip(ends, ends, strict=True)
 
 
@@ -125,25 +129,25 @@ def key_spans(database: Database, epoch: Epoch, only: DeltaFilter) -> list[KeySp
     """Where each key's first and last delta are, in the order of the first."""
     only = DeltaFilter(since=only.since, until=only.until, scope=only.scope, key=only.key)
     newest_first = [
-        (place, *_seqs_and_crcs(database, place, span, only))
+        (partition, *_seqs_and_crcs(database, partition, span, only))
         for one in reversed(lineage.of(database, epoch))
-        for place in reversed(one.places)
-        for span in blocks.spans(database, place, entries.head(database, place).seq, only)
+        for partition in reversed(one.partition_ids)
+        for span in blocks.spans(database, partition, entries.head(database, partition).seq, only)
     ]
     uses = Counter(chain.from_iterable(crcs for _, _, crcs in newest_first))
     ends: dict[int, KeySpan] = {}
-    for place, seqs, crcs in newest_first:
+    for partition, seqs, crcs in newest_first:
         # A CRC that occurs once stands for its key. The other keys are looked up.
         repeated = [seq for seq, crc in zip(seqs, crcs, strict=True) if uses[crc] > 1]
-        names = dict(timeline.key_names(database, place, repeated))
+        names = dict(timeline.key_names(database, partition, repeated))
         for seq, name in zip(seqs, map(names.get, seqs, crcs), strict=True):
-            at, later = (place, seq), ends.pop(name, None)
+            at, later = (partition, seq), ends.pop(name, None)
             ends[name] = at, later[1] if later else at
     return list(reversed(ends.values()))
 
 
 def _seqs_and_crcs(
-    database: Database, place: PartitionId, span: blocks.Span, only: DeltaFilter
+    database: Database, partition: PartitionId, span: blocks.Span, only: DeltaFilter
 ) -> tuple[Sequence[int], Sequence[int]]:
     """A span's entries in the filter's time, scope and key, newest first, with their keys' CRCs."""
     conditions = {
@@ -154,9 +158,9 @@ def _seqs_and_crcs(
     given = {sql: value for sql, value in conditions.items() if value is not None}
     sql = f"""SELECT seq, key_crc FROM entries WHERE {AT_PARTITION} AND seq > ? AND seq <= ?
         AND {" AND ".join(given) or "TRUE"} ORDER BY seq DESC"""
-    rows = database.query(sql, *place.columns, span.after, span.last, *given.values())
+    rows = database.query(sql, *partition.columns, span.after, span.last, *given.values())
     if only.key:
-        matching = {match.seq for match in blocks.search(database, place, span, only)}
+        matching = {match.seq for match in blocks.search(database, partition, span, only)}
         rows = [row for row in rows if row[0] in matching]
     return array("q", map(itemgetter(0), rows)), array("q", map(itemgetter(1), rows))
 

@@ -22,7 +22,7 @@ from streams.stages.poller.transform import mask_key
 ITEMS_MAX = 1000
 _BAD_CURSOR = "the cursor is not from this query: ask for the first page again"
 Item = TypeVar("Item")
-Place = TypeVar("Place")
+Position = TypeVar("Position")
 
 
 class Page(msgspec.Struct, Generic[Item], frozen=True):
@@ -37,17 +37,17 @@ def check_limit(limit: int) -> None:
         raise SettingsError(f"a page holds from 1 to {ITEMS_MAX:,} items")
 
 
-def write_cursor(query: str, place: Any) -> str:
+def write_cursor(query: str, position: Any) -> str:
     """`query` names the kind of page and its epoch, so that a cursor fits no other."""
-    return urlsafe_b64encode(msgspec.json.encode([query, place])).decode().rstrip("=")
+    return urlsafe_b64encode(msgspec.json.encode([query, position])).decode().rstrip("=")
 
 
-def read_cursor(query: str, cursor: str, kind: type[Place]) -> Place:
+def read_cursor(query: str, cursor: str, kind: type[Position]) -> Position:
     try:
         text = urlsafe_b64decode(cursor + "==")
-        its_query, place = msgspec.json.decode(text, type=tuple[str, Any])
-        if its_query == query and b"\\u0000" not in text:
-            return msgspec.convert(place, kind)
+        asked, position = msgspec.json.decode(text, type=tuple[str, Any])
+        if asked == query and b"\\u0000" not in text:
+            return msgspec.convert(position, kind)
     except (ValueError, RecursionError, msgspec.DecodeError):
         pass
     raise SettingsError(_BAD_CURSOR)

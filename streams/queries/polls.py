@@ -52,7 +52,7 @@ def polls(
     items = [_poll(reports[poll_id]) for poll_id in poll_ids[:limit]]
     if len(poll_ids) <= limit:
         return Page(items)
-    last = next(place for place in latest if place[1] == poll_ids[limit - 1])
+    last = next(pair for pair in latest if pair[1] == poll_ids[limit - 1])
     return Page(items, write_cursor(query, last))
 
 

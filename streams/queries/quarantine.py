@@ -137,8 +137,10 @@ def stuck_sinks(database: Database, feed: Feed) -> list[StuckSink]:
         if (state := sink_states.load(database, feed.name, name)) and state.failure:
             delta = None
             if at := state.failure.delta:
-                place = PartitionId(feed.name, state.position.epoch, at[0])
-                delta = next((one.delta for one in timeline.at_seqs(database, place, at[1:])), None)
+                partition = PartitionId(feed.name, state.position.epoch, at[0])
+                delta = next(
+                    (one.delta for one in timeline.at_seqs(database, partition, at[1:])), None
+                )
             stuck.append(StuckSink(sink=name, reason=state.failure.reason, delta=delta))
     return stuck
 
@@ -148,10 +150,10 @@ def dead_letters(
 ) -> Page[Letter]:
     """A page of dead letters, by group and then in the ledger's order."""
     check_limit(limit)
-    found = sorted(letters.listed(database, feed))
+    listed = sorted(letters.listed(database, feed))
     if cursor is not None:
         after = read_cursor("dead letters", cursor, tuple[str, int, int, int])
-        found = [one for one in found if one[1:5] > after]
+        listed = [one for one in listed if one[1:5] > after]
     items = [
         Letter(
             group=one.subscriber,
@@ -160,7 +162,7 @@ def dead_letters(
             delta=one.delta(database),
             resend=bool(one.resend),
         )
-        for one in found[:limit]
+        for one in listed[:limit]
     ]
-    more = len(found) > limit
-    return Page(items, write_cursor("dead letters", found[limit - 1][1:5]) if more else None)
+    more = len(listed) > limit
+    return Page(items, write_cursor("dead letters", listed[limit - 1][1:5]) if more else None)

@@ -42,13 +42,13 @@ def waiting(
     check_limit(limit)
     query = f"waiting {kind} {epoch.number}"
     after = None if cursor is None else read_cursor(query, cursor, str)
-    found = stored.listed(database, epoch, kind, "waiting", scope, after=after, limit=limit + 1)
+    reviews = stored.listed(database, epoch, kind, "waiting", scope, after=after, limit=limit + 1)
     approved = stored.listed(database, epoch, kind, "approved", scope, after=after)
     done = {(one.scope, one.id) for one in approved}
-    items = [Waiting(one, stored.joint_id([one]), (one.scope, one.id) in done) for one in found]
-    if len(found) <= limit:
+    items = [Waiting(one, stored.joint_id([one]), (one.scope, one.id) in done) for one in reviews]
+    if len(reviews) <= limit:
         return Page(items)
-    return Page(items[:limit], write_cursor(query, found[limit - 1].scope))
+    return Page(items[:limit], write_cursor(query, reviews[limit - 1].scope))
 
 
 def withheld_keys(

@@ -164,8 +164,10 @@ def serve(
         raise folder.broken[0].error if folder.broken else life.removed_error(min(folder.feeds))
 
     def start(feed: Feed) -> Supervisor:
-        its = replace(options, progress=partial(on_rows, feed.name)) if on_rows else options
-        launch = Launch(feed=feed, mode=mode, stop=threading.Event(), options=its, rebuild=rebuild)
+        given = replace(options, progress=partial(on_rows, feed.name)) if on_rows else options
+        launch = Launch(
+            feed=feed, mode=mode, stop=threading.Event(), options=given, rebuild=rebuild
+        )
         launch = replace(launch, delay=_delay(feed, len(folder.feeds)))
         # The command's flags were not meant for a feed that is added or edited later.
         supervisor = Supervisor(

@@ -40,13 +40,13 @@ class DiskMap:
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """The values of those keys that have one."""
-        found: dict[bytes, bytes] = {}
+        values: dict[bytes, bytes] = {}
         remaining = iter(keys)
         while not self._is_empty and (chunk := list(islice(remaining, _PAGE_KEYS))):
             sql = f"SELECT key, value FROM map WHERE key IN ({', '.join('?' * len(chunk))})"
             with _explained():
-                found.update(self._connection.execute(sql, chunk))
-        return found
+                values.update(self._connection.execute(sql, chunk))
+        return values
 
     def pages(self) -> Iterator[dict[bytes, bytes]]:
         """Yield all keys and values, in key order."""

@@ -34,8 +34,8 @@ def explain(error: BaseException) -> str:
     if isinstance(error, StreamsError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)[-3:]
-    places = " < ".join(f"{PurePath(at.filename).name}:{at.lineno}" for at in reversed(frames))
-    return f"an unexpected {type(error).__name__} at {places}"
+    lines = " < ".join(f"{PurePath(at.filename).name}:{at.lineno}" for at in reversed(frames))
+    return f"an unexpected {type(error).__name__} at {lines}"
 
 
 def _plain(start: str, fields: MutableMapping[str, Any]) -> str:

@@ -153,13 +153,13 @@ class HttpReader(Source):
         first: RowBlock | Unreadable | None = None
         last = first
         for item in self._reader.rows(
-            body, kind, allowance, page.found, page.response.charset_encoding
+            body, kind, allowance, page.picked, page.response.charset_encoding
         ):
             if isinstance(item, RowBlock | Unreadable):
                 page.rows += record_count(item)
                 first, last = first or item, item
             yield item
-        page.parents = page.found.get(PARENTS) if self._settings.carry else None
+        page.parents = page.picked.get(PARENTS) if self._settings.carry else None
         if first and last and self._settings.paging:
             page.edges = self._key(first, 0), self._key(last, -1)
 

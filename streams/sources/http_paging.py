@@ -35,7 +35,7 @@ _NO_SUCH_PAGE = (204, 404, 416)
 @dataclass
 class Page:
     response: httpx2.Response
-    found: dict[str, Any] = field(default_factory=dict)
+    picked: dict[str, Any] = field(default_factory=dict)
     rows: int = 0
     parents: int | None = None
     """How many items it has, where the rows are nested in them and the source pages by them."""
@@ -49,7 +49,7 @@ class Page:
     def value_at(self, path: str) -> Any:
         if path.startswith(_HEADER):
             return self.response.headers.get(path.removeprefix(_HEADER).strip())
-        return self.found.get(path)
+        return self.picked.get(path)
 
 
 class Count:
@@ -116,7 +116,7 @@ class Pager:
 
     def advance(self, page: Page) -> bool:
         """Move past `page`. False if it was the last; a cursor then stays where to resume."""
-        paging, envelope = self._paging, page.found.get(ENVELOPE, {})
+        paging, envelope = self._paging, page.picked.get(ENVELOPE, {})
         self._rows.add(page, page.rows)
         self._items.add(page, page.size)
         self._pages.add(page, 1)

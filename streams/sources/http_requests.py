@@ -129,11 +129,11 @@ def page_call(
     is_in_text = isinstance(settings.body, str) and "{page}" in settings.body
     if paging and isinstance(position, str | int) and not is_in_text:
         moves.append((paging.send_in, paging.param or paging.type, position))
-    for place, name, value in moves:
-        if place == "body" and settings.body_format == "json":
+    for send_in, name, value in moves:
+        if send_in == "body" and settings.body_format == "json":
             _put(body, name, value)
         else:
-            (body if place == "body" else params)[name] = value
+            (body if send_in == "body" else params)[name] = value
     url = position if isinstance(position, httpx2.URL) else with_params(client.home(values), params)
     if isinstance(settings.body, str):
         media_type = _media_type(settings.body, settings.headers)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from streams.clients.kafka.cluster import Cluster
-from streams.clients.kafka.consumer import Message, Receiver, Slot
+from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
 from streams.clients.kafka.merged import Stretches
 from streams.clients.kafka.topics import END, FIRST, Admin, may_be_same
 from streams.core.errors import BadRow, PollFailed, SettingsError, StreamsError
@@ -88,9 +88,12 @@ class KafkaReader(Source):
             with Receiver(self._cluster, f"{self._feed.name}.source") as receiver:
                 stretches = Stretches(receiver, spans, reading.check)
                 floors = dict(memory.topic_times)
-                timed = [_timed(stretches.messages(s), s.partition, cursor, floors) for s in spans]
+                timed = [_timed(stretches.messages(s), s.number, cursor, floors) for s in spans]
                 yield from self._merged(topic, timed, cursor, memory)
-            reached = {slot.partition: offset for slot, offset in stretches.reached.items()}
+            reached = {
+                topic_partition.number: offset
+                for topic_partition, offset in stretches.reached.items()
+            }
             if any(cursor.offsets[partition] < offset for partition, offset in reached.items()):
                 self._check_tombstones(topic, cursor)
             cursor.offsets |= reached
@@ -135,18 +138,18 @@ class KafkaReader(Source):
                 "or poll once with --rewind to go on without them"
             )
 
-    def _plan(self, topic: str, stored: str | None) -> tuple[_Cursor, dict[Slot, range]]:
+    def _plan(self, topic: str, stored: str | None) -> tuple[_Cursor, dict[KafkaPartition, range]]:
         """Return the cursor, and the offsets that are new in each partition."""
-        found = self._admin.topic(topic)
-        if found is None:
+        described = self._admin.topic(topic)
+        if described is None:
             raise PollFailed("there is no such topic")
-        cursor = _Cursor(found.id)
+        cursor = _Cursor(described.id)
         with suppress(msgspec.DecodeError):  # another source's, if the feed file has changed
             known = msgspec.json.decode(stored or "", type=_Cursor)
-            if may_be_same(known.topic_id, found.id):
-                cursor = _Cursor(found.id, known.offsets, known.times, known.caught_up_at)
+            if may_be_same(known.topic_id, described.id):
+                cursor = _Cursor(described.id, known.offsets, known.times, known.caught_up_at)
         firsts, ends = (
-            self._admin.offsets(topic, range(found.partitions), at) for at in (FIRST, END)
+            self._admin.offsets(topic, range(described.partitions), at) for at in (FIRST, END)
         )
         for partition, first in firsts.items():
             offset = cursor.offsets.setdefault(partition, first)
@@ -157,9 +160,10 @@ class KafkaReader(Source):
                     "once with --rewind"
                 )
         spans = {
-            Slot(topic, number): range(cursor.offsets[number], end) for number, end in ends.items()
+            KafkaPartition(topic, number): range(cursor.offsets[number], end)
+            for number, end in ends.items()
         }
-        return cursor, {slot: span for slot, span in spans.items() if span}
+        return cursor, {topic_partition: span for topic_partition, span in spans.items() if span}
 
     def _fields(self, message: Message) -> dict[str, Any]:
         value = message.value()

@@ -55,9 +55,9 @@ class UserFunction:
     def _described(self, error: BaseException, *, with_message: bool) -> str:
         frames = extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).is_relative_to(self._feed.folder)]
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         message = f": {self._secrets.describe(error)}" if with_message else ""
-        return f"{type(error).__name__}{message}{place}"
+        return f"{type(error).__name__}{message}{where}"
 
 
 def _load(folder: Path, name: str) -> ModuleType:

@@ -39,7 +39,7 @@ def covers(database: Database, feed: str, exclusion: Exclusion) -> list[Cover]:
 def _cover(database: Database, epoch: Epoch, scope: str, key: dict[str, str]) -> Cover:
     partition, seqs = timeline.seqs_of_key(database, epoch, scope, key)
     last, last_row = 0, None
-    for entry in timeline.at_seqs(database, epoch.place(partition), seqs):
+    for entry in timeline.at_seqs(database, epoch.partition_id(partition), seqs):
         # An erasure's delete holds only the key. If the row did too, the two share one copy.
         if not entry.delta.poll_id.startswith(ERASURE_POLL) or entry.before_sha256 == last_row:
             last, last_row = entry.delta.seq, entry.after_sha256
@@ -50,7 +50,7 @@ def covered_entries(database: Database, feed: str, cover: Cover) -> Iterator[Led
     epoch = epochs.required(database, feed, cover.epoch)
     _, seqs = timeline.seqs_of_key(database, epoch, cover.scope, cover.key)
     covered = (seq for seq in seqs if seq <= cover.seq)
-    return timeline.at_seqs(database, epoch.place(cover.partition), covered)
+    return timeline.at_seqs(database, epoch.partition_id(cover.partition), covered)
 
 
 def keys_in(database: Database, epoch: Epoch, exclusion: Exclusion) -> list[dict[str, str]]:
@@ -59,8 +59,8 @@ def keys_in(database: Database, epoch: Epoch, exclusion: Exclusion) -> list[dict
         return [{name: exclusion.key[name] for name in epoch.key_fields}]
     by_content = {
         delta.key_bytes: delta.key
-        for place in epoch.places
-        for page in entries.deltas_after(database, place, 0)
+        for partition in epoch.partition_ids
+        for page in entries.deltas_after(database, partition, 0)
         for delta in page
         if delta.scope == exclusion.scope and exclusion.is_key_of((delta.after or "").encode())
     }
@@ -184,9 +184,9 @@ def known_keys(database: Database, epoch: Epoch) -> Iterator[tuple[str, dict[str
     """The scope and key of each row that has an entry or is in quarantine. Some come twice."""
     sql = f"""SELECT seq, scope, key FROM entries
         WHERE {AT_PARTITION} AND seq > ? AND op <> 'changed' ORDER BY seq LIMIT 10000"""
-    for place in epoch.places:
+    for partition in epoch.partition_ids:
         after = 0
-        while rows := database.query(sql, *place.columns, after):
+        while rows := database.query(sql, *partition.columns, after):
             after = rows[-1][0]
             yield from ((scope, msgspec.json.decode(key)) for _, scope, key in rows)
     for subject in quarantine.subjects(database, epoch):

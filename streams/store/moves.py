@@ -32,9 +32,9 @@ def pause(database: Database, feed: str) -> None:
             decisions.record(database, feed, life.PAUSED, _OUR_PAUSE, reason="it is being moved")
 
 
-def seal(database: Database, old: Epoch, it: Seal, reason: str) -> None:
+def seal(database: Database, old: Epoch, plan: Seal, reason: str) -> None:
     """From now on the epoch takes no poll, and the move can only go forward."""
-    detail = msgspec.to_builtins(it)
+    detail = msgspec.to_builtins(plan)
     decisions.record(database, old.feed, SEALED, detail, reason=reason, subject=str(old.number))
 
 
@@ -69,7 +69,7 @@ def inherited_counts(database: Database, old: Epoch, new: Epoch) -> list[int]:
     return [counts[partition] for partition in range(new.partitions)]
 
 
-def positions_after(database: Database, old: Epoch, it: Seal) -> dict[str, ReaderPosition]:
+def positions_after(database: Database, old: Epoch, plan: Seal) -> dict[str, ReaderPosition]:
     """Each subscriber's position on every partition of the new epoch."""
     first = lineage.of(database, old)[0].number
     at_end = Earlier(old.number, entries.head_seqs(database, old))
@@ -77,11 +77,11 @@ def positions_after(database: Database, old: Epoch, it: Seal) -> dict[str, Reade
         group: ReaderPosition.first(at.epoch)  # it has yet to consent to an epoch of new rows
         if at.epoch < first
         else ReaderPosition.moved(old.number + 1, first, None if at == at_end else at)
-        for group, at in it.groups.items()
+        for group, at in plan.groups.items()
     }
 
 
-def finish(database: Database, old: Epoch, new: Epoch, it: Seal, *, cursor: bool) -> None:
+def finish(database: Database, old: Epoch, new: Epoch, plan: Seal, *, cursor: bool) -> None:
     """Begin the new epoch, with all that the poller remembered, in one transaction."""
     feed = old.feed
     with decisions.locked(database, feed):
@@ -90,7 +90,7 @@ def finish(database: Database, old: Epoch, new: Epoch, it: Seal, *, cursor: bool
         if cursor:  # a snapshot brings its bad rows again, and a cursor does not
             sql = "UPDATE quarantine SET epoch = ? WHERE feed = ? AND epoch = ?"
             database.execute(sql, new.number, feed, old.number)
-        for group, position in positions_after(database, old, it).items():
+        for group, position in positions_after(database, old, plan).items():
             positions.remove(database, feed, group)
             everywhere = dict.fromkeys(range(new.partitions), position)
             positions.save(database, feed, group, everywhere)

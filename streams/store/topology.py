@@ -59,13 +59,13 @@ class Topology:
         """Refuse topics that are not the epoch's. It asks the brokers every few seconds at most."""
         if not self.check_is_due:
             return
-        found = self.admin.describe(self.epoch.feed)
-        if any(self._mismatch(kind, found.get(kind)) for kind in KINDS):
+        topics = self.admin.describe(self.epoch.feed)
+        if any(self._mismatch(kind, topics.get(kind)) for kind in KINDS):
             refuse_other_cluster(self.admin, self.epoch)
             Deadline().sleep(2)  # a broker that has just started may not know all topics yet
-            found = self.admin.describe(self.epoch.feed)
+            topics = self.admin.describe(self.epoch.feed)
         for kind in KINDS:
-            if mismatch := self._mismatch(kind, found.get(kind)):
+            if mismatch := self._mismatch(kind, topics.get(kind)):
                 raise StreamsError(
                     f"{self.topic(kind)} {mismatch}, so epoch {self.epoch.number} cannot go on. If "
                     "STREAMS_KAFKA is right, stop the stages and run `streams epoch new FEED`; the "
@@ -90,12 +90,12 @@ class Topology:
 
 def refuse_other_cluster(admin: Admin, epoch: Epoch) -> None:
     """Refuse brokers that are not the epoch's: a new epoch there would end the real one."""
-    if epoch.cluster and epoch.cluster != (found := admin.cluster_id()):
+    if epoch.cluster and epoch.cluster != (actual := admin.cluster_id()):
         raise SettingsError(
             f"in this ledger, {epoch.feed} runs on the Kafka cluster {epoch.cluster}, and "
-            f"STREAMS_KAFKA leads to {found}. Each installation needs a database of its own: check "
-            "STREAMS_DATABASE_URL and STREAMS_KAFKA. If that cluster is gone for good, see "
-            "--leave-cluster in `streams epoch new --help`"
+            f"STREAMS_KAFKA leads to {actual}. Each installation needs a database of its "
+            "own: check STREAMS_DATABASE_URL and STREAMS_KAFKA. If that cluster is gone "
+            "for good, see --leave-cluster in `streams epoch new --help`"
         )
 
 

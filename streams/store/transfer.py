@@ -48,25 +48,25 @@ def copy_feed(source: Database, target: Database, feed: str) -> None:
             sql = "INSERT INTO policies VALUES (?, ?) ON CONFLICT DO NOTHING"
             target.execute_many(sql, source.query(used, feed))
     for epoch in epochs.listed(source, feed):
-        for place in epoch.places:
-            _copy_entries(source, target, place)
+        for partition in epoch.partition_ids:
+            _copy_entries(source, target, partition)
     for table in _OTHERS:
         _copy_table(source, target, table, feed)
 
 
-def _copy_entries(source: Database, target: Database, place: PartitionId) -> None:
-    for rows in entries.rows_after(source, place, entries.head(target, place).seq):
+def _copy_entries(source: Database, target: Database, partition: PartitionId) -> None:
+    for rows in entries.rows_after(source, partition, entries.head(target, partition).seq):
         page = list(map(entries.from_row, rows))
         first, last = page[0].delta.seq, page[-1].delta.seq
-        with target.transaction(f"entries {place.columns}"):
-            if first != entries.head(target, place).seq + 1 or last - first >= len(page):
+        with target.transaction(f"entries {partition.columns}"):
+            if first != entries.head(target, partition).seq + 1 or last - first >= len(page):
                 raise StreamsError(
-                    f"{place.feed}: the embedded ledger lacks an entry before seq {last}: run "
+                    f"{partition.feed}: the embedded ledger lacks an entry before seq {last}: run "
                     "`streams ledger verify` on it"
                 )
             hashes = [bytes.fromhex(entry.hash) for entry in page]
             stored_entries.insert(target, _as_batches(page), hashes)
-            blocks.summarise(target, place, last)
+            blocks.summarise(target, partition, last)
 
 
 def _as_batches(page: list[LedgerEntry]) -> list[DeltaBatch]:

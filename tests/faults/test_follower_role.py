@@ -22,7 +22,7 @@ def test_the_poller_reads_keys_and_no_rows(embedded, own_postgres):
     embedded.poll([{"id": "a"}])
     with migrated(PostgresServer(own_postgres.url).open(), create=True) as database:
         epoch = epochs.begin(database, Epoch(feed=embedded.name, number=1, key_fields=("id",)))
-        entries.append(database, epoch.place(0), batches_of(embedded.ledger()))
+        entries.append(database, epoch.partition_id(0), batches_of(embedded.ledger()))
     with psycopg.connect(own_postgres.url, autocommit=True) as connection:
         connection.execute((ROOT / "ops/grants.sql").read_text())
         connection.execute("CREATE ROLE poller LOGIN PASSWORD 'a-test' IN ROLE streams_poller")

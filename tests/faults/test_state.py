@@ -47,7 +47,7 @@ def test_the_other_partitions_go_on_while_one_recovers(kafka, monkeypatch):
     release, run = threading.Event(), Recovery.run
 
     def slow_on_the_first(recovery):
-        assert recovery._place.partition or release.wait(90)
+        assert recovery._partition.number or release.wait(90)
         run(recovery)
 
     monkeypatch.setattr(Recovery, "run", slow_on_the_first)

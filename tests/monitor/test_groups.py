@@ -63,7 +63,7 @@ def test_a_stopped_subscriber_is_flagged_once_something_waits_for_it(project, ou
 
 
 def test_a_subscriber_that_hangs_on_its_first_delta_is_stuck(project, outside, monkeypatch):
-    monkeypatch.setattr(verdicts, "patience", lambda feed: 1)
+    monkeypatch.setattr(verdicts, "wait_allowed", lambda feed: 1)
     monkeypatch.setattr(verdicts, "WATCH_SECONDS_MIN", 1)
     monkeypatch.setattr(verdicts, "STILL_SECONDS_MIN", 2)
     group = f"{project.name}-app"
@@ -72,7 +72,7 @@ def test_a_subscriber_that_hangs_on_its_first_delta_is_stuck(project, outside, m
     seen = outside(project)
     subscriber = seen.subscribe(group)
     eventually(lambda: subscriber.stdout)
-    time.sleep(1)  # the patience
+    time.sleep(1)  # the wait that is allowed
     [status] = examine([Watcher(project.feed, project.mode)], threading.Event())
     assert [(it.code, it.group) for it in status.findings] == [("consumer_stuck", group)]
     hang.unlink()
@@ -107,7 +107,7 @@ def test_a_replay_is_no_alarm_until_newer_deltas_have_waited(project, outside, m
     project.poll(rows(20))
     read_all(project, group)
     project.call("replay", "--group", group, "--from", "start")
-    monkeypatch.setattr(verdicts, "patience", lambda feed: 0)
+    monkeypatch.setattr(verdicts, "wait_allowed", lambda feed: 0)
     seen = outside(project)
     assert ("consumer_stopped", group) not in seen.look()
     assert (seen.group(group).replaying, seen.group(group).messages) == (True, 20)

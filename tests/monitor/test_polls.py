@@ -9,7 +9,7 @@ from harness import Project, eventually
 from ops.servers import Redis
 from ops.servers.ports import remembered_port
 from streams.clients.kafka.cluster import Cluster
-from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.producer import KafkaProducer
 from streams.clients.kafka.topics import Admin
 
 ROWS = [{"id": number, "price": 10} for number in range(40)]
@@ -104,7 +104,7 @@ def test_lost_snapshots_and_undecodable_messages_are_findings(kafka, outside):
     admin.result(*admin.client.delete_records([TopicPartition(topic, 0, -1)]).values())
     seen, differ = outside(kafka), f"{kafka.name}.differ"
     assert seen.look() == {("consumer_stopped", differ), ("retention_near", differ)}
-    with closing(Sender(cluster)) as sender:
+    with closing(KafkaProducer(cluster)) as sender:
         sender.send(topic, [(1, b"key", b"not ours")])
         sender.flush()
     kafka.start("diff")

@@ -19,7 +19,7 @@ def test_long_rows_after_many_short_ones_come_a_few_at_a_time(project, monkeypat
         project.poll({"id": n, "text": letter * (10_000 if n >= 600 else 1)} for n in range(620))
     monkeypatch.setattr(pages, "PAGE_BYTES", 50_000)
     with project.database() as database:
-        place = project.epoch().place(0)
+        place = project.epoch().partition_id(0)
         every = list(entries.deltas_after(database, place, 0))
         conditions = pages.holding(database, place, range(1, 1241, 2))
         odd = [pages.deltas_in(database, place, page) for page in conditions]
@@ -38,7 +38,7 @@ def test_deltas_and_each_keys_ends_are_those_of_the_view(project, monkeypatch):
         keys = (dict.fromkeys(names, f'{n}":\n') for n in chosen.sample(range(30), 12))
         project.poll([key | {"v": chosen.randrange(2)} for key in keys], allow_deletes=True)
     with project.database() as database:
-        place = project.epoch().place(0)
+        place = project.epoch().partition_id(0)
         rows = [row for page in entries.rows_after(database, place) for row in page]
         deltas = [entries.from_row(row).delta for row in rows]
         assert project.ledger() == deltas

@@ -221,7 +221,7 @@ def test_history_checks_what_it_shows(embedded):
 
 
 def test_a_rewritten_chain_shows_against_a_head(audited):
-    deltas, place = audited.ledger(), audited.epoch().place(0)
+    deltas, place = audited.ledger(), audited.epoch().partition_id(0)
     deltas[1].after = '{"id": 1, "value": "forged"}'
     deltas[1].id = deltas[1].expected_id()
 

@@ -93,7 +93,9 @@ def test_a_held_back_change_quarantine_and_dead_letters(embedded, console):
     embedded.poll([*rows(10, rate=2), *bad])
     with embedded.database() as database:
         for seq in (1, 2, 3):
-            dead_letters.add(database, "hook", embedded.epoch().place(0), seq, "it answered 410")
+            dead_letters.add(
+                database, "hook", embedded.epoch().partition_id(0), seq, "it answered 410"
+            )
     client = console(embedded)
 
     assert [len(one["rows"]) for one in every(client, "/quarantine")] == [2, 1]

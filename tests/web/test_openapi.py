@@ -24,7 +24,7 @@ def test_every_answer_is_as_described(embedded, console):
     embedded.poll([{"id": n, "rate": 1} for n in range(40)])
     embedded.poll([{"rate": 1}, *({"id": n, "rate": 2} for n in range(20))])
     with embedded.database() as database:
-        dead_letters.add(database, "hook", embedded.epoch().place(0), 1, "it answered 410")
+        dead_letters.add(database, "hook", embedded.epoch().partition_id(0), 1, "it answered 410")
     client = console(embedded)
     whole_key = '[[operations]]\ninclude-path-regex = "/row"\nparameters = { "query.key" = "1" }\n'
     settings = SETTINGS.format(feed=embedded.name) + whole_key

@@ -71,14 +71,14 @@ def draft(addresses: Sequence[str], options: InitOptions) -> Draft:
     layouts = samples.look_at_all(sources, options.settings)
     _skip_trailer(layouts)
     source, layout = sources[-1], layouts[-1]
-    place = shown(source.get("url") or source["path"])
+    where = shown(source.get("url") or source["path"])
     old = _read(sources[0], layouts[0])
     if len(sources) == 1:
-        time.sleep(2 * is_remote(place) if options.wait is None else options.wait)
+        time.sleep(2 * is_remote(where) if options.wait is None else options.wait)
     new = _read(source, layout)
     if not (old.rows and new.rows):
         cause = "".join(f" ({trouble})" for trouble in (old.troubles + new.troubles)[:1])
-        raise PollFailed(f"{place}: there are no rows to learn from{cause}")
+        raise PollFailed(f"{where}: there are no rows to learn from{cause}")
     if layout.format == "xml" and (lists := sorted(set(_list_paths(old.rows + new.rows)))):
         for each in layouts:
             each.settings["lists"] = lists
@@ -88,7 +88,7 @@ def draft(addresses: Sequence[str], options: InitOptions) -> Draft:
         what = (
             "--key names a field that the rows lack" if options.key else "no field can be the key"
         )
-        raise SettingsError(f"{place}: {what}; a row has {', '.join(list(new.rows[0])[:20])}")
+        raise SettingsError(f"{where}: {what}; a row has {', '.join(list(new.rows[0])[:20])}")
     if layout.settings.get("parts") or (
         layout.has_several_files and samples.are_parts(source, layout, proposal.key)
     ):
@@ -102,10 +102,10 @@ def draft(addresses: Sequence[str], options: InitOptions) -> Draft:
         *(f"A poll will report: {trouble}." for trouble in new.troubles),
     ]
     notes += _doubts(proposal)
-    if "path" in source and not is_remote(place):
+    if "path" in source and not is_remote(where):
         source = source | {"path": _relative(source["path"], options.output)}
     table = source | layout.settings
-    lines = _lines(options.name or _name(place), table, proposal, rows, vault.meanings, notes)
+    lines = _lines(options.name or _name(where), table, proposal, rows, vault.meanings, notes)
     text = "\n".join(lines) + "\n"
     used = {name: what for name, what in vault.meanings.items() if f"${{{name}}}" in text}
     return Draft(
@@ -170,7 +170,7 @@ def _read(source: dict[str, Any], layout: Layout) -> samples.SourceSample:
         if worked and not worked[-1][1].doubted:
             break
     if worked:
-        paging, sample = min(worked, key=lambda it: it[1].doubted)
+        paging, sample = min(worked, key=lambda tried: tried[1].doubted)
         layout.settings["paging"] = paging
         if "param" in paging and len(sample.rows) <= len(layout.items):
             layout.notes.append("The paging's `param` is a guess: check it in the API's manual.")
@@ -206,9 +206,9 @@ def _relative(path: str, output: Path) -> str:
     return Path(os.path.relpath(path, output.parent.resolve())).as_posix()
 
 
-def _name(place: str) -> str:
+def _name(address: str) -> str:
     """Return the last step of the address that has a word in it."""
-    for step in reversed(re.split(r"[/\\]", re.sub(r"\$\{[^}]*\}", "", place))):
+    for step in reversed(re.split(r"[/\\]", re.sub(r"\$\{[^}]*\}", "", address))):
         if re.fullmatch(r"part[-_]?\*.*", step):  # the folder names an export in parts
             continue
         letters = unicodedata.normalize("NFKD", step.partition(".")[0]).encode("ascii", "ignore")

@@ -45,10 +45,12 @@ def find_rows(document: Any, rows_at: str | None) -> tuple[Rows | None, list[str
     """Return the likeliest reading, and the paths of other lists that could be the rows."""
     if rows_at is not None:
         return _at_given_path(document, rows_at), []
-    found = sorted(_readings(document, document, "", 0), key=lambda it: it.promise, reverse=True)
-    others = [rows.path for rows in found if rows.items and rows.path]
-    if found and found[0].promise[0] and not _is_detail(document, found[0]):
-        return _deepened(found[0], others[bool(found[0].path) :])
+    readings = sorted(
+        _readings(document, document, "", 0), key=lambda reading: reading.promise, reverse=True
+    )
+    others = [rows.path for rows in readings if rows.items and rows.path]
+    if readings and readings[0].promise[0] and not _is_detail(document, readings[0]):
+        return _deepened(readings[0], others[bool(readings[0].path) :])
     return _single(document), others
 
 
@@ -117,7 +119,7 @@ def _deepened(rows: Rows, others: list[str]) -> tuple[Rows, list[str]]:
         ):
             path = _join(path, "*.node")
             break
-        lists = [name for name in items[0] if all(isinstance(it.get(name), list) for it in items)]
+        lists = [name for name in items[0] if all(isinstance(one.get(name), list) for one in items)]
         inner = {name: [row for item in items for row in item[name]] for name in lists}
         lists = [
             name for name in lists if _mostly(inner[name], dict) and not NOT_ROWS.fullmatch(name)
@@ -129,7 +131,7 @@ def _deepened(rows: Rows, others: list[str]) -> tuple[Rows, list[str]]:
         if (
             len(fields) > _PARENT_FIELDS_MAX
             or len(inner[name]) <= len(items)
-            or not all(it[name] for it in items)
+            or not all(one[name] for one in items)
         ):
             others = [*others, _join(path, f"*.{name}")]
             break
@@ -185,15 +187,10 @@ def _is_detail(document: Any, rows: Rows) -> bool:
 
 def _columns_at(document: Any, path: str, lists: list[Any]) -> str | None:
     first = next(item for item in lists if isinstance(item, list))
-    for place, value in outside(document, path):
+    for at, value in outside(document, path):
         names = column_names(value)
-        if (
-            place != path
-            and names
-            and len(names) == len(first)
-            and _COLUMNS.fullmatch(_last(place))
-        ):
-            return place
+        if at != path and names and len(names) == len(first) and _COLUMNS.fullmatch(_last(at)):
+            return at
     names = column_names(lists[0])
     is_header = (
         names and len(set(names)) == len(names) and all(re.search(r"[^\W\d]", n) for n in names)
@@ -213,7 +210,7 @@ def _is_keyed(node: dict[str, Any]) -> bool:
 
 
 def _is_grouped(node: dict[str, Any]) -> bool:
-    return len(node) > 1 and _has_ids(node) and all(_mostly(it, dict) for it in node.values())
+    return len(node) > 1 and _has_ids(node) and all(_mostly(group, dict) for group in node.values())
 
 
 def _has_ids(node: dict[str, Any]) -> bool:
@@ -221,7 +218,9 @@ def _has_ids(node: dict[str, Any]) -> bool:
 
 
 def _mostly(items: Any, kind: type) -> bool:
-    return isinstance(items, list) and sum(isinstance(it, kind) for it in items) > len(items) / 2
+    return (
+        isinstance(items, list) and sum(isinstance(item, kind) for item in items) > len(items) / 2
+    )
 
 
 def _free_name(rows: list[Any], name: str = "key") -> str:

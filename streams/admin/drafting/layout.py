@@ -158,7 +158,7 @@ class _AnyColumns(Columns):
         )
         if not widths:
             raise PollFailed("it is empty")
-        way, width = max(widths, key=lambda it: (it[1] > 1, widths[it], it[1]))
+        way, width = max(widths, key=lambda shape: (shape[1] > 1, widths[shape], shape[1]))
         filled = [sum(bool(cell.strip()) for cell in ways[way]) for ways in lines]
         index = next(i for i, count in enumerate(filled) if count > min(width, max(filled)) / 2)
         self.header = [cell.strip() for cell in lines[index][way] if cell.strip()]
@@ -223,7 +223,7 @@ def find_layout(
     with closing(rows):
         first = next((item for item in rows if isinstance(item, RowBlock)), None)
     layout.sheet = table.memory.sheet
-    layout.other_sheets = [name for name in table.found.get(SHEETS, ()) if name != layout.sheet]
+    layout.other_sheets = [name for name in table.picked.get(SHEETS, ()) if name != layout.sheet]
     if layout.other_sheets:
         layout.settings["sheet"] = layout.sheet
         layout.notes.append(f"Other sheets, for --sheet: {', '.join(layout.other_sheets)}.")

@@ -53,7 +53,7 @@ class _Signs:
         self._reply = reply
         rows_at = self._rows_at = layout.settings.get("rows_at", "")
         # Of two `pageInfo`, the one beside the rows is theirs.
-        nearest = sorted(layout.envelope.items(), key=lambda it: -_shared_steps(it[0], rows_at))
+        nearest = sorted(layout.envelope.items(), key=lambda item: -_shared_steps(item[0], rows_at))
         self._values = dict(nearest) | {
             f"header:{name}": text for name, text in reply.headers.items()
         }

@@ -172,21 +172,21 @@ def _choose_key(old: _Read, new: _Read, tested: bool) -> Proposal | None:
         return sum(costs[path] for path in key)
 
     finalists = sorted(singles, key=cost)[:_FINALISTS_MAX]
-    found: list[Key] = []
+    unique: list[Key] = []
     for key in sorted(composites, key=cost):
-        if len(found) == 4 or new.rows_tried > _ROWS_TRIED_MAX:
+        if len(unique) == 4 or new.rows_tried > _ROWS_TRIED_MAX:
             break
         if prod(map(variety.__getitem__, key)) < _FILLED * len(new.rows):
             continue
-        minimal = not any(set(other) <= set(key) for other in found)
+        minimal = not any(set(other) <= set(key) for other in unique)
         if minimal and new.is_unique(key) and old.is_unique(key):
-            found.append(key)
+            unique.append(key)
     # A sound id with a few clashes beats a key that is unique by accident.
     few = max(1, (1 - _FILLED) * len(new.rows))
     nearly: list[Key] = [
         (p,) for p in parts if costs[p] < 2 and new.repeats((p,)) <= few < len(new.rows) / 10
     ]
-    finalists = sorted(finalists + found + nearly, key=lambda k: cost(k) + 4 * (k in nearly))
+    finalists = sorted(finalists + unique + nearly, key=lambda k: cost(k) + 4 * (k in nearly))
     if not finalists:
         return Proposal((max(costs, key=lambda path: (variety[path], -costs[path])),))
     agreement = {key: _agreement(old, new, key) if tested else 1 for key in finalists}

@@ -109,18 +109,18 @@ def deletes_list_command(
 
     Example: streams deletes list feed.toml
     """
-    loaded = context.feed
+    feed = context.feed
     database = context.database
     epoch = context.epoch()
     waiting = show_waiting(database, epoch, "deletes", scope)
     if not waiting:
         _refuse_unlisted(database, epoch, scope)
-        return None if json else say_nothing_waits(loaded, "deletes")
+        return None if json else say_nothing_waits(feed, "deletes")
     for review in waiting:
         if json:
             print_json(_keys(database, epoch, review, ITEMS_MAX))
             continue
-        name = f"{loaded.name} {review.scope}".strip()
+        name = f"{feed.name} {review.scope}".strip()
         say((f"{name}: {review.count:,} deletes are withheld", "bold"), f": {review.reason}")
         _print_deletes(context, review, limit)
     if not json:

@@ -120,36 +120,36 @@ def check_command(
     """
     mode, stop, statuses = choose_mode(), stop_on_signal(), []
     for feed in load_feeds(feeds):
-        found = check_feed(feed, mode, scope or [], PollOptions(progress=progress.advance), stop)
-        (_print_json if json else _print_check)(feed.name, found)
-        statuses += [status_of(check.error) for check in found.checks if check.error]
-        statuses.append(LOOK if found.summary and found.summary.needs_attention else DONE)
+        result = check_feed(feed, mode, scope or [], PollOptions(progress=progress.advance), stop)
+        (_print_json if json else _print_check)(feed.name, result)
+        statuses += [status_of(check.error) for check in result.checks if check.error]
+        statuses.append(LOOK if result.summary and result.summary.needs_attention else DONE)
     exit_with_worst(statuses)
 
 
-def _print_json(feed: str, found: CheckResult) -> None:
-    checks = [{"check": c.what, "ok": not c.error, "detail": c.detail} for c in found.checks]
+def _print_json(feed: str, result: CheckResult) -> None:
+    checks = [{"check": c.what, "ok": not c.error, "detail": c.detail} for c in result.checks]
     # Where a delta would stand in the log is not known until it is made.
     shown = ("scope", "key", "op", "version", "before", "after", "changed_fields")
-    deltas = [{name: delta[name] for name in shown} for delta in map(delta_object, found.deltas)]
-    ok = not any(check.error for check in found.checks)
-    poll = found.summary and found.summary.as_json()
-    about = {"checks": checks, "poll": poll, "deltas": deltas, "notes": found.notes}
+    deltas = [{name: delta[name] for name in shown} for delta in map(delta_object, result.deltas)]
+    ok = not any(check.error for check in result.checks)
+    poll = result.summary and result.summary.as_json()
+    about = {"checks": checks, "poll": poll, "deltas": deltas, "notes": result.notes}
     print_json([{"feed": feed, "ok": ok, **about}])
 
 
-def _print_check(feed: str, found: CheckResult) -> None:
+def _print_check(feed: str, result: CheckResult) -> None:
     say(("ok      ", "green"), f"settings: the feed is named {feed}")
-    for one in found.checks:
+    for one in result.checks:
         mark = ("failed  ", "bold red") if one.error else ("ok      ", "green")
         say(mark, f"{one.what}: {one.detail}")
-    for note in found.notes:
+    for note in result.notes:
         say(("note    ", "yellow"), note)
-    if found.summary:
+    if result.summary:
         say()
         say(("Nothing was written. A poll now would give:", "dim"))
-        print_summary(found.summary)
-        for delta in found.deltas:
+        print_summary(result.summary)
+        for delta in result.deltas:
             print_delta(delta)
-        if found.summary.deltas > len(found.deltas):
-            say((f"and {found.summary.deltas - len(found.deltas):,} more", "dim"))
+        if result.summary.deltas > len(result.deltas):
+            say((f"and {result.summary.deltas - len(result.deltas):,} more", "dim"))

@@ -38,13 +38,11 @@ def feed_pause_command(
 
     Example: streams feed pause feed.toml --reason "the source is being migrated"
     """
-    loaded = context.feed
-    changed = pause(context.database, loaded, scope or "", reason=reason)
+    feed = context.feed
+    changed = pause(context.database, feed, scope or "", reason=reason)
     if json:
-        return print_json(
-            [{"feed": loaded.name, "scope": scope, "paused": True, "changed": changed}]
-        )
-    say(f"{loaded.name} {scope or ''}".strip(), " is paused" if changed else " was paused already")
+        return print_json([{"feed": feed.name, "scope": scope, "paused": True, "changed": changed}])
+    say(f"{feed.name} {scope or ''}".strip(), " is paused" if changed else " was paused already")
 
 
 @for_each_feed
@@ -57,16 +55,16 @@ def feed_resume_command(
 
     Example: streams feed resume feed.toml
     """
-    loaded = context.feed
-    changed = resume(context.database, loaded, scope or "", reason=reason)
-    pauses = life.Pauses.read(context.database, loaded.name)
+    feed = context.feed
+    changed = resume(context.database, feed, scope or "", reason=reason)
+    pauses = life.Pauses.read(context.database, feed.name)
     paused = pauses.pause_of(scope or "") is not None
     if json:
         return print_json(
-            [{"feed": loaded.name, "scope": scope, "paused": paused, "changed": changed}]
+            [{"feed": feed.name, "scope": scope, "paused": paused, "changed": changed}]
         )
     outcome = "has one pause fewer" if paused else "is resumed" if changed else "was not paused"
-    say(f"{loaded.name} {scope or ''}".strip(), f" {outcome}")
+    say(f"{feed.name} {scope or ''}".strip(), f" {outcome}")
     for _, name, said in pauses.standing:
         say(f"  {f'scope {name}' if name else 'it'} is still paused by {said.by}. {said.reason}")
 
@@ -79,12 +77,12 @@ def feed_poll_command(
 
     Example: streams feed poll feed.toml --scope lisbon-02
     """
-    loaded = context.feed
-    request_poll(context.database, loaded, scope or "", reason=reason)
+    feed = context.feed
+    request_poll(context.database, feed, scope or "", reason=reason)
     if json:
-        return print_json([{"feed": loaded.name, "scope": scope, "requested": True}])
+        return print_json([{"feed": feed.name, "scope": scope, "requested": True}])
     say(
-        f"{loaded.name} {scope or ''}".strip(),
+        f"{feed.name} {scope or ''}".strip(),
         ": a poll is requested; `streams polls` will list it",
     )
 
@@ -108,24 +106,24 @@ def feed_move_command(
 
     Example: streams feed move feed.toml --reason "it has outgrown one machine"
     """
-    loaded = context.feed
-    if partitions and loaded.topics.partitions not in (None, partitions):
+    feed = context.feed
+    if partitions and feed.topics.partitions not in (None, partitions):
         raise SettingsError(
             f"{context.given}: change `partitions` under [topics], or the stages refuse it"
         )
-    topics = replace(loaded.topics, partitions=partitions or loaded.topics.partitions)
-    new = context.mode.move_feed(replace(loaded, topics=topics), reason, stop_on_signal())
+    topics = replace(feed.topics, partitions=partitions or feed.topics.partitions)
+    new = context.mode.move_feed(replace(feed, topics=topics), reason, stop_on_signal())
     keys = sum(new.inherited or []) if new else 0
     if json:
         to = {"epoch": new.number, "partitions": new.partitions, "keys": keys} if new else {}
-        print_json([{"feed": loaded.name, "moved": new is not None, **to}])
+        print_json([{"feed": feed.name, "moved": new is not None, **to}])
     elif new:
         say(
-            f"{loaded.name} goes on in epoch {new.number}, with {keys:,} keys on "
+            f"{feed.name} goes on in epoch {new.number}, with {keys:,} keys on "
             f"{new.partitions} partitions"
         )
     else:
-        say(f"{loaded.name} is on Kafka already, with that many partitions: nothing was moved")
+        say(f"{feed.name} is on Kafka already, with that many partitions: nothing was moved")
 
 
 def feed_remove_command(
@@ -142,19 +140,19 @@ def feed_remove_command(
 
     Example: streams feed remove feed.toml --reason "the contract has ended"
     """
-    loaded, mode = context.feed, context.mode
-    plan = plan_removal(loaded, mode, context.database)
+    feed, mode = context.feed, context.mode
+    plan = plan_removal(feed, mode, context.database)
     for text in [] if json else _lines(plan):
         say(text)
     if not dry_run:
         if not yes:
             with progress.hidden():
                 _ask(plan, shown=not json)
-        remove_feed(loaded, mode, context.database, stop_on_signal(), force=force, reason=reason)
+        remove_feed(feed, mode, context.database, stop_on_signal(), force=force, reason=reason)
     if json:
         print_json([msgspec.structs.asdict(plan) | {"removed": not dry_run}])
     elif not dry_run:
-        say(f"{loaded.name} is removed. Its ledger can still be read and verified by that name")
+        say(f"{feed.name} is removed. Its ledger can still be read and verified by that name")
 
 
 def _lines(plan: Removal) -> list[str]:
@@ -184,9 +182,9 @@ def scope_list_command(context: FeedOrName, json: Json = False) -> None:
 
     Example: streams scope list feed.toml
     """
-    loaded, polled = context.feed, scopes.polled(context.database, context.epoch())
+    feed, polled = context.feed, scopes.polled(context.database, context.epoch())
     # Only the feed file says which scopes are listed.
-    listed = set(ScopeList(loaded, context.database).listed() if loaded.has_file else polled)
+    listed = set(ScopeList(feed, context.database).listed() if feed.has_file else polled)
     rows = [(scope, scope in listed, polled.get(scope)) for scope in sorted(listed | polled.keys())]
     if json:
         return print_json({"scope": s, "listed": known, "polled_at": at} for s, known, at in rows)
@@ -216,12 +214,12 @@ def epoch_list_command(context: FeedOrName, json: Json = False) -> None:
     Example: streams epoch list feed.toml
     """
     name = context.name
-    found = epochs.listed(context.database, name)
+    listed = epochs.listed(context.database, name)
     if json:
-        return print_json(found)
+        return print_json(listed)
     print_table(
         ("epoch", "began", "key", "partitions"),
-        ((e.number, brief(e.began_at), ", ".join(e.key_fields), e.partitions) for e in found),
+        ((e.number, brief(e.began_at), ", ".join(e.key_fields), e.partitions) for e in listed),
     )
 
 

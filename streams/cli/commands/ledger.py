@@ -73,45 +73,45 @@ def ledger_verify_command(
     if not public_key and any(item.signature for item in kept):
         log.warning("head.unchecked", reason="the head is signed: pass --public-key to check that")
     if proof:
-        found = proofs.check(proofs.read(proof), kept)
-        if name not in (None, found.feed):
-            raise SettingsError(f"the proof is of {found.feed}, not of {name}")
+        result = proofs.check(proofs.read(proof), kept)
+        if name not in (None, result.feed):
+            raise SettingsError(f"the proof is of {result.feed}, not of {name}")
     elif file:
-        found = archive.verify_files(_files_in(file), name, kept, epoch)
+        result = archive.verify_files(_files_in(file), name, kept, epoch)
     elif context:
-        found = verify(context.database, context.name, kept, epoch)
+        result = verify(context.database, context.name, kept, epoch)
     else:
         raise SettingsError("name a feed, or an export with --file")
-    name = found.feed
+    name = result.feed
     if json:
-        print_json([{"feed": name, "ok": found.ok, **msgspec.structs.asdict(found)}])
-    elif found.ok:
+        print_json([{"feed": name, "ok": result.ok, **msgspec.structs.asdict(result)}])
+    elif result.ok:
         what = (
             (": the proof is ", ("sound", "green"))
             if proof
             else (": the ledger is ", ("intact", "green"))
         )
         counts = {
-            "entries": found.entries,
-            "of them erased": found.erased,
-            "decisions": found.decisions,
+            "entries": result.entries,
+            "of them erased": result.erased,
+            "decisions": result.decisions,
         }
         listed = ", ".join(f"{n:,} {kind}" for kind, n in counts.items() if n or kind == "entries")
         say((name, "bold"), *what, f": {listed}")
-    for bad in [] if json else found.breaks:
+    for bad in [] if json else result.breaks:
         advice = ": pass `ledger events --json` as another --file" * bool(
             file and bad.reason == UNCOVERED
         )
         say((name, "bold"), ": ", ("broken", "red"), f" at {bad}{advice}")
-    raise typer.Exit(DONE if found.ok else FAILED)
+    raise typer.Exit(DONE if result.ok else FAILED)
 
 
 def _files_in(paths: list[Path]) -> list[Path]:
     """Replace each folder by its .jsonl files, whose names a `files` sink makes sort in order."""
     return [
-        found
+        file
         for path in paths
-        for found in (
+        for file in (
             sorted(path.rglob("*.jsonl"), key=lambda p: p.name) if path.is_dir() else [path]
         )
     ]
@@ -130,9 +130,9 @@ def ledger_history_command(
 
     Example: streams ledger history feed.toml 1042
     """
-    loaded = context.feed
+    feed = context.feed
     chosen = context.epoch(epoch)
-    named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
+    named = named_key(replace(feed, key=chosen.key_fields), scope, key)
     seen, flawed = None, 0
     for version in whole_history(context.database, chosen, scope, named):
         seen = version.last_seen_at or seen
@@ -147,7 +147,7 @@ def ledger_history_command(
             say((f"        backfilled at {brief(version.backfilled_at)}", "dim"))
     if seen is None:
         label = key_label(scope, named)
-        raise StreamsError(f"{loaded.name} has no entry for {label} in epoch {chosen.number}")
+        raise StreamsError(f"{feed.name} has no entry for {label} in epoch {chosen.number}")
     if not json:
         say(f"last seen at the source: {brief(seen)}")
     if flawed:
@@ -204,10 +204,10 @@ def ledger_events_command(
     context.epoch()
     if not json:
         print_heading()
-    found = (it for it in decisions.listed(context.database, name) if it.kind.startswith(kind))
+    chosen = (one for one in decisions.listed(context.database, name) if one.kind.startswith(kind))
     if json:
-        return print_json(map(archive.decision_line, found))
-    for decision in found:
+        return print_json(map(archive.decision_line, chosen))
+    for decision in chosen:
         said = decision.statement
         who = f"{said.by} (role {decision.role})" if decision.role else said.by
         say(
@@ -215,7 +215,7 @@ def ledger_events_command(
             (decision.kind, "bold"),
             (f"  {brief(said.at)} {who}", "dim"),
         )
-        detail = {name: it for name, it in said.detail.items() if name != "row_sha256"}
+        detail = {name: one for name, one in said.detail.items() if name != "row_sha256"}
         for text in filter(None, [said.reason, detail and msgspec.json.encode(detail).decode()]):
             say(f"      {text}")
 
@@ -240,11 +240,11 @@ def ledger_prove_command(
     """
     if len(head) != (1 if key else 2):
         raise SettingsError("give a key and one --head, or no key and two")
-    loaded, kept = context.feed, list(map(heads.read, head))
+    feed, kept = context.feed, list(map(heads.read, head))
     if not key:
-        return print_json([proofs.prove_extension(context.database, loaded.name, *kept)])
+        return print_json([proofs.prove_extension(context.database, feed.name, *kept)])
     chosen = context.epoch(epoch)
-    named = named_key(replace(loaded, key=chosen.key_fields), scope, key)
+    named = named_key(replace(feed, key=chosen.key_fields), scope, key)
     print_json([proofs.prove_key(context.database, chosen, scope, named, kept[0])])
 
 
@@ -267,17 +267,17 @@ def ledger_erase_command(
     Example: streams ledger erase feed.toml 1042 --reason "request 26-31"
     """
     hushed.update(POLL_EVENTS)
-    loaded = context.feed
-    exclusion = Exclusion(scope, named_key(loaded, scope, key), reason=reason)
+    feed = context.feed
+    exclusion = Exclusion(scope, named_key(feed, scope, key), reason=reason)
     if lifting:
-        lift(loaded, context.mode, exclusion, stop_on_signal())
+        lift(feed, context.mode, exclusion, stop_on_signal())
         if json:
-            lifted = {"feed": loaded.name, "scope": scope, "key": exclusion.key, "lifted": True}
+            lifted = {"feed": feed.name, "scope": scope, "key": exclusion.key, "lifted": True}
             return print_json([lifted])
         label = key_label(scope, exclusion.key)
         rewind = "A cursor feed needs one poll with --rewind"
-        return say((loaded.name, "bold"), f": {label} is polled again. {rewind}")
-    done = erase(loaded, context.mode, exclusion, stop_on_signal())
+        return say((feed.name, "bold"), f": {label} is polled again. {rewind}")
+    done = erase(feed, context.mode, exclusion, stop_on_signal())
     if json:
         print_json([done])
     else:

@@ -143,7 +143,7 @@ def changes_command(
 
     Example: streams changes feed.toml --since 2026-03-01 --until 2026-04-01 --format csv
     """
-    loaded = context.feed
+    feed = context.feed
     only = DeltaFilter(
         since=typed_time(since, just_after=True),
         until=None if until is None else typed_time(until),
@@ -157,18 +157,18 @@ def changes_command(
     if context.is_one_of_several and format is Format.csv:
         raise SettingsError("a CSV is of one feed: name that alone, or use --json")
     chosen = context.epoch(epoch)
-    found = net_changes(context.database, chosen, CompiledPolicy(loaded.policy), only)
+    changes = net_changes(context.database, chosen, CompiledPolicy(feed.policy), only)
     if json or format is Format.json:
-        print_json(change.as_json() for change in found)
+        print_json(change.as_json() for change in changes)
     elif format is Format.csv:
-        print_csv(table(chosen, found, scoped=loaded.scopes is not None))
+        print_csv(table(chosen, changes, scoped=feed.scopes is not None))
     else:
-        _print_changes(loaded.name, found)
+        _print_changes(feed.name, changes)
 
 
-def _print_changes(feed: str, found: Iterator[NetChange]) -> None:
+def _print_changes(feed: str, changes: Iterator[NetChange]) -> None:
     counts = Counter(new=0, changed=0, deleted=0)
-    for change in found:
+    for change in changes:
         counts[change.op] += 1
         steps = f", in {change.deltas} steps" if change.deltas > 1 else ""
         print_change(change, brief(change.last_at) + steps)
@@ -200,14 +200,14 @@ def export_command(
     name = context.name
     time = None if as_of is None else typed_time(as_of, just_after=True)
     database = context.database
-    found = Export(database, context.epoch(epoch), time)
+    export = Export(database, context.epoch(epoch), time)
     if format is RowFormat.jsonl:
-        print_json(map(msgspec.Raw, found.rows(database)))
+        print_json(map(msgspec.Raw, export.rows(database)))
     else:
-        print_csv(found.table(database))
+        print_csv(export.table(database))
     try:
         if position:
-            position.write_text(found.position.text + "\n", encoding="utf-8")
+            position.write_text(export.position.text + "\n", encoding="utf-8")
     except OSError as error:
         raise SettingsError(f"{position}: cannot write the position: {error.strerror}") from None
-    log.info("export.finished", feed=name, rows=len(found), position=found.position.text)
+    log.info("export.finished", feed=name, rows=len(export), position=export.position.text)

@@ -52,19 +52,19 @@ def backfill_command(
     """
     if git == bool(files):
         raise SettingsError("name some dated files, or pass --git, but not both")
-    loaded = context.feed
-    if scope is not None and not (loaded.scopes and is_scope_name(scope)):
-        raise SettingsError(f"{loaded.name} has no scope {scope!r}")
-    if scope is None and loaded.scopes and (files or loaded.scopes.feed):
-        raise SettingsError(f"{loaded.name} has scopes: name one with --scope")
+    feed = context.feed
+    if scope is not None and not (feed.scopes and is_scope_name(scope)):
+        raise SettingsError(f"{feed.name} has no scope {scope!r}")
+    if scope is None and feed.scopes and (files or feed.scopes.feed):
+        raise SettingsError(f"{feed.name} has scopes: name one with --scope")
     if files:
-        versions = dated_files(loaded, scope or "", files)
+        versions = dated_files(feed, scope or "", files)
     else:
-        versions = git_versions(loaded, [scope] if scope else declared_scopes(loaded))
+        versions = git_versions(feed, [scope] if scope else declared_scopes(feed))
     options = PollOptions(allow_deletes=allow_deletes, reason=reason, progress=progress.advance)
     statuses, skipped, now = [], 0, now_text()
     mode, stop = context.mode, stop_on_signal()
-    for one in backfill(loaded, versions, mode, options, stop, skip_failed=skip_failed):
+    for one in backfill(feed, versions, mode, options, stop, skip_failed=skip_failed):
         if one.summary is None:
             skipped += 1
             continue
@@ -75,7 +75,7 @@ def backfill_command(
         say(f"{len(statuses):,} polled, {skipped:,} loaded before, of {len(versions):,} versions")
     if FAILED in statuses:
         raise StreamsError("a version failed: fix it and run this again, or pass --skip-failed")
-    exit_with_worst([*statuses, *catch_up_sinks([loaded], mode, stop, now).values()])
+    exit_with_worst([*statuses, *catch_up_sinks([feed], mode, stop, now).values()])
 
 
 def _print_loaded(one: Loaded, json: bool) -> None:
@@ -138,13 +138,13 @@ def reconcile_command(
     Example: streams reconcile feed.toml
     """
     mode = context.mode
-    found = reconcile(context.feed, mode, stop_on_signal(), documents=documents)
-    summary = found.summary()
+    findings = reconcile(context.feed, mode, stop_on_signal(), documents=documents)
+    summary = findings.summary()
     status = DONE if summary["ok"] else LOOK
     if json:
-        print_json(chain(found, [summary]))
+        print_json(chain(findings, [summary]))
         raise typer.Exit(status)
-    listed = iter(sorted(found, key=lambda item: item.kind not in DISCREPANCIES))
+    listed = iter(sorted(findings, key=lambda item: item.kind not in DISCREPANCIES))
     for item in islice(listed, _SHOWN_MAX):
         style = "red" if item.kind in DISCREPANCIES else "dim"
         say((f"{item.kind:15}", style), key_label(item.scope, item.key), f"  {item.detail}")

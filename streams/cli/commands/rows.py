@@ -117,9 +117,9 @@ def quarantine_list_command(
 
     Example: streams quarantine list feed.toml
     """
-    loaded, count = context.feed, 0
+    feed, count = context.feed, 0
     chosen = context.epoch(epoch)
-    pages = partial(quarantine, context.database, loaded, chosen, with_fixed=everything)
+    pages = partial(quarantine, context.database, feed, chosen, with_fixed=everything)
     for item in every_item(lambda cursor: pages(cursor=cursor)):
         count += 1
         if count == 1 and not json:
@@ -129,7 +129,7 @@ def quarantine_list_command(
         else:
             _print_quarantined(item)
     if not count and not json:
-        say(f"{loaded.name}: no row is in quarantine")
+        say(f"{feed.name}: no row is in quarantine")
 
 
 def _print_quarantined(item: QuarantinedRow) -> None:
@@ -160,17 +160,17 @@ def quarantine_dismiss_command(
 
     Example: streams quarantine dismiss feed.toml 1042 --reason "a test record"
     """
-    loaded = context.feed
-    if not loaded.cursor:
+    feed = context.feed
+    if not feed.cursor:
         raise SettingsError(
-            f"{loaded.name} has no [cursor]: a row leaves its quarantine with the first snapshot "
+            f"{feed.name} has no [cursor]: a row leaves its quarantine with the first snapshot "
             "that has it fixed, or lacks it"
         )
     if every == bool(parts):
         raise SettingsError("name one row's key, or pass --all")
     if not reason.strip():
         raise SettingsError("give a reason with --reason")
-    key = named_key(loaded, scope or "", parts) if parts else None
+    key = named_key(feed, scope or "", parts) if parts else None
     waiting = stored.listed(context.database, context.epoch())
     rows = [
         row
@@ -180,8 +180,8 @@ def quarantine_dismiss_command(
     if key and not rows:
         raise SettingsError("no undelivered row has this key: see `streams quarantine list`")
     if rows:
-        stored.dismiss(context.database, loaded.name, rows, reason)
+        stored.dismiss(context.database, feed.name, rows, reason)
     if json:
-        print_json([{"feed": loaded.name, "dismissed": len(rows)}])
+        print_json([{"feed": feed.name, "dismissed": len(rows)}])
     else:
-        say(f"{loaded.name}: {len(rows):,} dismissed")
+        say(f"{feed.name}: {len(rows):,} dismissed")

@@ -246,14 +246,16 @@ def monitor_command(
     with serving(metrics_host, metrics_port or 0, metrics.registry, metrics.obstacles):
         for statuses in looks:
             metrics.statuses = statuses
-            found = {(s.feed, f.code, f.group, f.subject): f for s in statuses for f in s.findings}
-            for name in found.keys() - standing:
-                new = found[name]
+            findings = {
+                (s.feed, f.code, f.group, f.subject): f for s in statuses for f in s.findings
+            }
+            for name in findings.keys() - standing:
+                new = findings[name]
                 about = {"reason": new.message, "cause": new.cause, "next": new.next}
                 log.warning("finding.raised", **dict(zip(_NAMES, name, strict=True)), **about)
-            for name in standing - found.keys():
+            for name in standing - findings.keys():
                 log.info("finding.cleared", **dict(zip(_NAMES, name, strict=True)))
-            standing = set(found)
+            standing = set(findings)
 
 
 @for_each_feed
@@ -268,15 +270,15 @@ def polls_command(
 
     Example: streams polls feed.toml --limit 5
     """
-    loaded = context.feed
+    feed = context.feed
     chosen = context.epoch(epoch)
     pages = partial(polls, context.database, chosen, scope=scope, limit=min(limit, ITEMS_MAX))
-    found = islice(every_item(lambda cursor: pages(cursor=cursor)), limit)
+    latest = islice(every_item(lambda cursor: pages(cursor=cursor)), limit)
     if json:
-        return print_json(map(_flat, found))
-    listed = list(found)
+        return print_json(map(_flat, latest))
+    listed = list(latest)
     if not listed:
-        return say(f"{loaded.name}: no poll is in the ledger")
+        return say(f"{feed.name}: no poll is in the ledger")
     _print_polls(listed)
 
 

@@ -49,8 +49,8 @@ def subscriber_list_command(context: FeedOrName, json: Json = False) -> None:
 
     Example: streams subscriber list feed.toml
     """
-    loaded, mode = context.feed, context.mode
-    status, objects, rows = Watcher(loaded, mode).look(), [], []
+    feed, mode = context.feed, context.mode
+    status, objects, rows = Watcher(feed, mode).look(), [], []
     for finding in (finding for finding in status.findings if finding.code == "server_down"):
         raise Unavailable(finding.cause)
     epoch = context.epoch()
@@ -58,8 +58,8 @@ def subscriber_list_command(context: FeedOrName, json: Json = False) -> None:
         if group.role in ("subscriber", "sink"):
             seqs = {lag.partition: lag.done for lag in group.partitions}
             waiting = next_deltas(context.database, epoch, seqs)
-            places = [{name: getattr(delta, name) for name in _SHOWN} for delta in waiting]
-            objects.append(msgspec.structs.asdict(shown) | {"next": places})
+            upcoming = [{name: getattr(delta, name) for name in _SHOWN} for delta in waiting]
+            objects.append(msgspec.structs.asdict(shown) | {"next": upcoming})
             first = [group.name, group.role, shown.state, f"{group.rows:,}"]
             labels = [f"{d.id[:12]} {d.op} {key_label(d.scope, d.key)}" for d in waiting]
             for number, label in enumerate(labels or [""]):
@@ -69,7 +69,7 @@ def subscriber_list_command(context: FeedOrName, json: Json = False) -> None:
     elif rows:
         print_table(["name", "kind", "state", "lag", "next"], rows)
     else:
-        say((loaded.name, "bold"), ": no subscribers")
+        say((feed.name, "bold"), ": no subscribers")
 
 
 def subscriber_skip_command(
@@ -102,11 +102,11 @@ def subscriber_remove_command(
 
     Example: streams subscriber remove feed.toml --group pricing --reason "service retired"
     """
-    loaded = context.feed
-    remove(loaded, group, context.mode, reason=reason)
+    feed = context.feed
+    remove(feed, group, context.mode, reason=reason)
     if json:
-        return print_json([{"feed": loaded.name, "group": group, "removed": True}])
-    say((loaded.name, "bold"), f": {group} is removed")
+        return print_json([{"feed": feed.name, "group": group, "removed": True}])
+    say((feed.name, "bold"), f": {group} is removed")
 
 
 @for_each_feed
@@ -122,17 +122,17 @@ def dead_letters_list_command(
     Example: streams dead-letters list feed.toml --json
     """
     name = context.name
-    found = chosen_letters(context.database, name, group, ())
+    letters = chosen_letters(context.database, name, group, ())
     if json:
         return print_json(
             {"group": x.subscriber, "at": x.added_at, "reason": x.reason}
             | {"delta": delta and delta_object(delta)}
-            for x, delta in found
+            for x, delta in letters
         )
-    if not found:
+    if not letters:
         return say((name, "bold"), ": no dead letters")
     rows = []
-    for letter, delta in found:
+    for letter, delta in letters:
         what = f"{delta.id[:12]} {delta.op} {key_label(delta.scope, delta.key)}" if delta else "?"
         rows.append((letter.subscriber, brief(letter.added_at), what, letter.reason))
     print_table(["name", "at", "delta", "reason"], rows)
@@ -145,21 +145,21 @@ def dead_letters_resend_command(
 
     Example: streams dead-letters resend feed.toml --sink pricing
     """
-    loaded, mode = context.feed, context.mode
+    feed, mode = context.feed, context.mode
     database = context.database
-    letters = [x for x, _ in chosen_letters(database, loaded.name, sink, delta or ())]
-    resend(database, loaded, sink, letters, reason)
-    alone = replace(loaded, sink=tuple(each for each in loaded.sink if each.name == sink))
+    letters = [x for x, _ in chosen_letters(database, feed.name, sink, delta or ())]
+    resend(database, feed, sink, letters, reason)
+    alone = replace(feed, sink=tuple(each for each in feed.sink if each.name == sink))
     outcomes = catch_up_sinks([alone], mode, stop_on_signal(), now_text())
     if any(outcomes.values()):
         exit_with_worst(outcomes.values())
-    dead = {letter[:5] for letter in dead_letters.listed(database, loaded.name, sink)}
+    dead = {letter[:5] for letter in dead_letters.listed(database, feed.name, sink)}
     left = sum(letter[:5] in dead for letter in letters)
     sent = len(letters) - left
     if json:
-        print_json([{"feed": loaded.name, "sink": sink, "delivered": sent, "refused": left}])
+        print_json([{"feed": feed.name, "sink": sink, "delivered": sent, "refused": left}])
     else:
-        say((loaded.name, "bold"), f": {sink}: {sent:,} delivered, {left:,} refused again")
+        say((feed.name, "bold"), f": {sink}: {sent:,} delivered, {left:,} refused again")
     exit_with_worst([LOOK if left else DONE])
 
 
@@ -195,9 +195,9 @@ def replay_command(
 
     Example: streams replay feed.toml --group pricing --from 2h
     """
-    loaded = context.feed
-    name, time = loaded.name, None if since == "start" else typed_time(since)
-    moves = replay(loaded, group, time, context.mode, dry_run=dry_run)
+    feed = context.feed
+    name, time = feed.name, None if since == "start" else typed_time(since)
+    moves = replay(feed, group, time, context.mode, dry_run=dry_run)
     count = sum(move.from_seq - move.to_seq for move in moves)
     if json:
         what = {"feed": name, "group": group, "dry_run": dry_run}

@@ -83,8 +83,8 @@ class Credentials:
             if time.monotonic() >= expiry:
                 token = self._post(self._token_call(auth, values), deadline, _read_token)
                 text = self._secrets.remember(token.access_token)
-                life = token.expires_in or float("inf")
-                self._tokens[owner] = text, time.monotonic() + life * _TOKEN_LIFE_USED
+                lifetime = token.expires_in or float("inf")
+                self._tokens[owner] = text, time.monotonic() + lifetime * _TOKEN_LIFE_USED
             return text
         except RateLimited:
             raise

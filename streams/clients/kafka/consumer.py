@@ -46,9 +46,9 @@ _FIXED = {
 }
 
 
-class Slot(NamedTuple):
+class KafkaPartition(NamedTuple):
     topic: str
-    partition: int
+    number: int
 
 
 class CommittedOffset(NamedTuple):
@@ -58,7 +58,7 @@ class CommittedOffset(NamedTuple):
     note: str = ""
 
 
-Fetched = dict[Slot, list[Message]]
+Fetched = dict[KafkaPartition, list[Message]]
 
 
 class Receiver:
@@ -68,9 +68,9 @@ class Receiver:
     _harmless: tuple[int, ...] = (KafkaError.GROUP_AUTHORIZATION_FAILED,)
 
     def __init__(self, cluster: Cluster, group: str, *, ends: bool = True) -> None:
-        self.at_end: set[Slot] = set()
+        self.at_end: set[KafkaPartition] = set()
         """The partitions in which the last thing that we met was the end."""
-        self._ends: dict[Slot, int] = {}
+        self._ends: dict[KafkaPartition, int] = {}
         self._cluster = cluster
         fixed = _FIXED | {"group.id": group, "enable.partition.eof": ends}
         is_quick = ends or len(_consumers) < _FEW_CONSUMERS  # an end is learnt from an empty fetch
@@ -79,15 +79,15 @@ class Receiver:
             self._consumer = Consumer(self._settings)
         _consumers.add(self)
 
-    def assign(self, starts: dict[Slot, int]) -> None:
+    def assign(self, starts: dict[KafkaPartition, int]) -> None:
         with self._cluster.errors():
-            places = [TopicPartition(*slot, offset) for slot, offset in starts.items()]
-            self._consumer.incremental_assign(places)
+            wanted = [TopicPartition(*partition, offset) for partition, offset in starts.items()]
+            self._consumer.incremental_assign(wanted)
         self.at_end -= starts.keys()
 
-    def unassign(self, slot: Slot) -> None:
+    def unassign(self, partition: KafkaPartition) -> None:
         with self._cluster.errors():
-            self._consumer.incremental_unassign([TopicPartition(*slot)])
+            self._consumer.incremental_unassign([TopicPartition(*partition)])
 
     def fetch(self, wait: float = WAIT_SECONDS) -> Fetched:
         """What has arrived, waiting briefly only for the first message."""
@@ -96,51 +96,60 @@ class Receiver:
             if first is None:
                 return {}
             messages = [first, *self._consumer.consume(_BATCH_MESSAGES_MAX, 0)]
-        by_slot: defaultdict[Any, list[Message]] = defaultdict(list)
-        slots = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
-        for slot, message in zip(slots, messages, strict=True):
-            by_slot[slot].append(message)
-        checked = ((Slot(*slot), self._without_events(found)) for slot, found in by_slot.items())
-        return {slot: found for slot, found in checked if found}
+        by_partition: defaultdict[Any, list[Message]] = defaultdict(list)
+        partitions = zip(
+            map(Message.topic, messages), map(Message.partition, messages), strict=True
+        )
+        for partition, message in zip(partitions, messages, strict=True):
+            by_partition[partition].append(message)
+        checked = (
+            (KafkaPartition(*partition), self._without_events(some))
+            for partition, some in by_partition.items()
+        )
+        return {partition: some for partition, some in checked if some}
 
-    def end_met(self, slot: Slot) -> int | None:
+    def end_met(self, partition: KafkaPartition) -> int | None:
         """Return the offset of a partition's end, if that was the last thing met in it."""
-        return self._ends[slot] if slot in self.at_end else None
+        return self._ends[partition] if partition in self.at_end else None
 
-    def scan(self, slot: Slot, start: int, end: int = 0) -> Iterator[list[Message]]:
+    def scan(self, partition: KafkaPartition, start: int, end: int = 0) -> Iterator[list[Message]]:
         """One partition from `start` to its end. Nothing else may be assigned.
 
         An end short of `end`, which a new leader or an open transaction can show, is waited out.
         """
-        self.assign({slot: start})
+        self.assign({partition: start})
         stall = Deadline.after(_SCAN_STALL_SECONDS)
-        while slot not in self.at_end or self._ends[slot] < end:
-            if messages := self.fetch().get(slot):
+        while partition not in self.at_end or self._ends[partition] < end:
+            if messages := self.fetch().get(partition):
                 yield messages
                 stall = Deadline.after(_SCAN_STALL_SECONDS)
             elif stall.expired:
-                raise Unavailable(f"Kafka sent nothing of {slot.topic} for {_SCAN_STALL_SECONDS} s")
-        self.unassign(slot)
+                raise Unavailable(
+                    f"Kafka sent nothing of {partition.topic} for {_SCAN_STALL_SECONDS} s"
+                )
+        self.unassign(partition)
 
-    def commit_in(self, transaction: Any, slot: Slot, position: CommittedOffset) -> None:
+    def commit_in(
+        self, transaction: Any, partition: KafkaPartition, position: CommittedOffset
+    ) -> None:
         """Make a commit part of a producer's transaction."""
         offsets, group = (
-            [TopicPartition(*slot, *position)],
+            [TopicPartition(*partition, *position)],
             self._consumer.consumer_group_metadata(),
         )
         transaction.send_offsets_to_transaction(offsets, group, 30)
 
     def _without_events(self, messages: list[Any]) -> list[Message]:
-        slot = Slot(messages[0].topic(), messages[0].partition())
-        self.at_end.discard(slot)
+        partition = KafkaPartition(messages[0].topic(), messages[0].partition())
+        self.at_end.discard(partition)
         if not any(map(Message.error, messages)):
             return messages
         for error in filter(None, map(Message.error, messages)):
             if error.code() not in (KafkaError._PARTITION_EOF, *self._harmless):
                 raise self._cluster.explained(error)
         if (last := messages[-1].error()) and last.code() == KafkaError._PARTITION_EOF:
-            self.at_end.add(slot)
-            self._ends[slot] = messages[-1].offset()
+            self.at_end.add(partition)
+            self._ends[partition] = messages[-1].offset()
         return [message for message in messages if not message.error()]
 
     def close(self) -> None:
@@ -169,19 +178,19 @@ class Member(Receiver):
         cluster: Cluster,
         group: str,
         topics: list[str],
-        start: Callable[[Slot, CommittedOffset | None], int | None],
-        release: Callable[[Slot], None],
+        start: Callable[[KafkaPartition, CommittedOffset | None], int | None],
+        release: Callable[[KafkaPartition], None],
         *,
         ends: bool = False,
     ) -> None:
         super().__init__(cluster, group, ends=ends)
-        self.owned: set[Slot] = set()
+        self.owned: set[KafkaPartition] = set()
         self.joined = False
         self._start = start
         self._release = release
-        self._uncommitted: dict[Slot, CommittedOffset] = {}
-        self._released: set[Slot] = set()
-        self._paused: set[Slot] = set()
+        self._uncommitted: dict[KafkaPartition, CommittedOffset] = {}
+        self._released: set[KafkaPartition] = set()
+        self._paused: set[KafkaPartition] = set()
         self._committing: futures.Future[Any] | None = None
         self._closed = False
         self._topics = topics
@@ -194,7 +203,7 @@ class Member(Receiver):
             )
 
     @property
-    def patience(self) -> float:
+    def fetch_seconds(self) -> float:
         """A wait for `fetch`, which is longer when nothing goes on: a process may have hundreds."""
         is_idle = time.monotonic() - self._active_at > _IDLE_SECONDS and not self._paused
         return _IDLE_WAIT_SECONDS if is_idle else WAIT_SECONDS
@@ -217,7 +226,9 @@ class Member(Receiver):
                 )
         if self._released & self.owned & batch.keys():
             raise Unavailable("a partition was taken and given back within one fetch")
-        return {slot: messages for slot, messages in batch.items() if slot in self.owned}
+        return {
+            partition: messages for partition, messages in batch.items() if partition in self.owned
+        }
 
     @property
     def _join_seconds(self) -> float:
@@ -236,9 +247,11 @@ class Member(Receiver):
             if quiet > self._join_seconds:
                 raise
 
-    def commit(self, positions: dict[Slot, CommittedOffset]) -> bool:
+    def commit(self, positions: dict[KafkaPartition, CommittedOffset]) -> bool:
         """Whether all is committed. What is not, as in a rebalance, is tried at each fetch."""
-        self._uncommitted |= {slot: at for slot, at in positions.items() if slot in self.owned}
+        self._uncommitted |= {
+            partition: at for partition, at in positions.items() if partition in self.owned
+        }
         if not (offsets := self._offsets()):
             return True
         if self._is_stuck:
@@ -253,18 +266,18 @@ class Member(Receiver):
             return False
         for result in results:
             if result.error is None:
-                del self._uncommitted[Slot(result.topic, result.partition)]
+                del self._uncommitted[KafkaPartition(result.topic, result.partition)]
         return not self._uncommitted
 
-    def start_at(self, slot: Slot, offset: int) -> None:
+    def start_at(self, partition: KafkaPartition, offset: int) -> None:
         """Begin to read a partition for which `start` gave no offset."""
         with self._cluster.errors():
-            self._consumer.seek(TopicPartition(*slot, offset))
-            self._resume(slot)
+            self._consumer.seek(TopicPartition(*partition, offset))
+            self._resume(partition)
 
-    def _resume(self, slot: Slot) -> None:
-        self._consumer.resume([TopicPartition(*slot)])
-        self._paused.remove(slot)
+    def _resume(self, partition: KafkaPartition) -> None:
+        self._consumer.resume([TopicPartition(*partition)])
+        self._paused.remove(partition)
 
     def close(self) -> None:
         """The callbacks that it brings on run in another thread, and find nothing to do."""
@@ -288,55 +301,64 @@ class Member(Receiver):
         return self._committing is not None and not self._committing.done()
 
     def _offsets(self) -> list[TopicPartition]:
-        return [TopicPartition(*slot, *at) for slot, at in self._uncommitted.items()]
+        return [TopicPartition(*partition, *at) for partition, at in self._uncommitted.items()]
 
-    def _assigned(self, _consumer: Consumer, places: list[TopicPartition]) -> None:
+    def _assigned(self, _consumer: Consumer, assigned: list[TopicPartition]) -> None:
         if self._closed:
             return
         starts = {}
         with self._cluster.errors():  # or it would leave the callback as a bare KafkaError
-            found = self._consumer.committed(places, 2 * REQUEST_SECONDS) if places else []
-        for place in found:
-            if place.error is not None:
-                raise self._cluster.explained(place.error)
-            slot = Slot(place.topic, place.partition)
+            answers = self._consumer.committed(assigned, 2 * REQUEST_SECONDS) if assigned else []
+        for given in answers:
+            if given.error is not None:
+                raise self._cluster.explained(given.error)
+            partition = KafkaPartition(given.topic, given.partition)
             committed = (
-                CommittedOffset(place.offset, place.metadata or "") if place.offset >= 0 else None
+                CommittedOffset(given.offset, given.metadata or "") if given.offset >= 0 else None
             )
-            starts[slot] = self._start(slot, committed)
-        self.assign({slot: self._end_of(slot) if at is None else at for slot, at in starts.items()})
-        for slot, at in starts.items():
+            starts[partition] = self._start(partition, committed)
+        self.assign(
+            {
+                partition: self._end_of(partition) if at is None else at
+                for partition, at in starts.items()
+            }
+        )
+        for partition, at in starts.items():
             with self._cluster.errors():
                 if at is None:
-                    self._consumer.pause([TopicPartition(*slot)])
-                    self._paused.add(slot)
-                elif slot in self._paused:  # a pause outlasts the assignment that it was made in
-                    self._resume(slot)
+                    self._consumer.pause([TopicPartition(*partition)])
+                    self._paused.add(partition)
+                elif (
+                    partition in self._paused
+                ):  # a pause outlasts the assignment that it was made in
+                    self._resume(partition)
         self.owned |= starts.keys()
         self.joined, self._joining_for, self._heard_at = True, None, time.monotonic()
 
-    def _end_of(self, slot: Slot) -> int:
+    def _end_of(self, partition: KafkaPartition) -> int:
         """Return a partition's end as a number. librdkafka looks a logical offset up later, and
         may let the answer override a `seek` (confluentinc/librdkafka#2256)."""
         with self._cluster.errors():
-            marks = self._consumer.get_watermark_offsets(TopicPartition(*slot), REQUEST_SECONDS)
+            marks = self._consumer.get_watermark_offsets(
+                TopicPartition(*partition), REQUEST_SECONDS
+            )
         if not marks or marks[1] < 0:
             raise self._cluster.explained(KafkaError(KafkaError._TIMED_OUT))
         return int(marks[1])
 
-    def _revoked(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+    def _revoked(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
         if offsets := self._offsets():
             with self._cluster.errors():  # librdkafka finishes it before it lets go
                 consumer.commit(offsets=offsets, asynchronous=True)
-        self._lost(consumer, places)
+        self._lost(consumer, revoked)
 
-    def _lost(self, _consumer: Consumer, places: list[TopicPartition]) -> None:
+    def _lost(self, _consumer: Consumer, lost: list[TopicPartition]) -> None:
         self._joining_for = 0.0
-        self._drop({Slot(place.topic, place.partition) for place in places})
+        self._drop({KafkaPartition(one.topic, one.partition) for one in lost})
 
-    def _drop(self, slots: set[Slot]) -> None:
-        for slot in slots & self.owned:
-            self.owned.remove(slot)
-            self._released.add(slot)
-            self._uncommitted.pop(slot, None)
-            self._release(slot)
+    def _drop(self, partitions: set[KafkaPartition]) -> None:
+        for partition in partitions & self.owned:
+            self.owned.remove(partition)
+            self._released.add(partition)
+            self._uncommitted.pop(partition, None)
+            self._release(partition)

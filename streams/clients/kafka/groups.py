@@ -9,7 +9,7 @@ from typing import Any
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
 
 from streams.clients.kafka.cluster import REQUEST_SECONDS
-from streams.clients.kafka.consumer import CommittedOffset, Slot
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
 from streams.clients.kafka.topics import Admin, awaiting_coordinator
 from streams.core.errors import Unavailable
 from streams.core.protocol.position import stage_groups
@@ -29,44 +29,55 @@ def members(admin: Admin, groups: list[str]) -> dict[str, tuple[int, set[str]]]:
     futures: dict[str, Any] = {}
     for name in groups:
         futures |= admin.client.describe_consumer_groups([name], request_timeout=REQUEST_SECONDS)
-    found = {}
+    by_group = {}
     for name, future in futures.items():
-        its = getattr(admin.result(future, *NOT_FOR_US), "members", [])
-        found[name] = len(its), {at.topic for one in its for at in one.assignment.topic_partitions}
-    return found
+        running = getattr(admin.result(future, *NOT_FOR_US), "members", [])
+        by_group[name] = (
+            len(running),
+            {at.topic for one in running for at in one.assignment.topic_partitions},
+        )
+    return by_group
 
 
 @awaiting_coordinator
 def committed(
-    admin: Admin, wanted: Mapping[str, list[Slot]], *, strict: bool = False, stable: bool = False
-) -> dict[str, dict[Slot, CommittedOffset]]:
+    admin: Admin,
+    wanted: Mapping[str, list[KafkaPartition]],
+    *,
+    strict: bool = False,
+    stable: bool = False,
+) -> dict[str, dict[KafkaPartition, CommittedOffset]]:
     """Each group's offsets. Unless `strict`, those that cannot be read are left out.
 
     With `stable`, it waits for the transactions that are committing them.
     """
     futures: dict[str, Any] = {}
-    for name, slots in wanted.items():
-        request = ConsumerGroupTopicPartitions(name, [TopicPartition(*slot) for slot in slots])
+    for name, partitions in wanted.items():
+        request = ConsumerGroupTopicPartitions(
+            name, [TopicPartition(*partition) for partition in partitions]
+        )
         futures |= admin.client.list_consumer_group_offsets(
             [request], request_timeout=REQUEST_SECONDS, require_stable=stable
         )
-    found = {}
+    by_group = {}
     for name, future in futures.items():
         result = _checked(admin, future) if strict else admin.result(future, *NOT_FOR_US)
-        found[name] = {
-            Slot(place.topic, place.partition): CommittedOffset(place.offset, place.metadata or "")
-            for place in (result.topic_partitions if result else [])
-            if place.offset >= 0
+        by_group[name] = {
+            KafkaPartition(one.topic, one.partition): CommittedOffset(
+                one.offset, one.metadata or ""
+            )
+            for one in (result.topic_partitions if result else [])
+            if one.offset >= 0
         }
-    return found
+    return by_group
 
 
 @awaiting_coordinator
-def commit(admin: Admin, group: str, offsets: Mapping[Slot, CommittedOffset]) -> None:
+def commit(admin: Admin, group: str, offsets: Mapping[KafkaPartition, CommittedOffset]) -> None:
     """Set a group's offsets. The broker refuses this while the group has members."""
-    places = [TopicPartition(*slot, *at) for slot, at in offsets.items()]
+    wanted = [TopicPartition(*partition, *at) for partition, at in offsets.items()]
     futures = admin.client.alter_consumer_group_offsets(
-        [ConsumerGroupTopicPartitions(group, places)], request_timeout=REQUEST_SECONDS
+        [ConsumerGroupTopicPartitions(group, wanted)], request_timeout=REQUEST_SECONDS
     )
     _checked(admin, futures[group])
 
@@ -84,13 +95,13 @@ def forget(admin: Admin, group: str, topic: str) -> bool:
     futures = admin.client.list_consumer_group_offsets(
         [ConsumerGroupTopicPartitions(group)], request_timeout=REQUEST_SECONDS
     )
-    places = _checked(admin, futures[group]).topic_partitions or []
+    every = _checked(admin, futures[group]).topic_partitions or []
     others = {
-        Slot(place.topic, place.partition): CommittedOffset(place.offset, place.metadata or "")
-        for place in places
-        if place.topic != topic
+        KafkaPartition(one.topic, one.partition): CommittedOffset(one.offset, one.metadata or "")
+        for one in every
+        if one.topic != topic
     }
-    if len(others) == len(places):
+    if len(others) == len(every):
         return False
     # The client can only delete a whole group.
     admin.result(
@@ -103,9 +114,9 @@ def forget(admin: Admin, group: str, topic: str) -> bool:
 
 def _checked(admin: Admin, future: Any) -> Any:
     result = admin.result(future)
-    for place in result.topic_partitions:
-        if place.error is not None:
-            raise admin.cluster.explained(place.error)
+    for one in result.topic_partitions:
+        if one.error is not None:
+            raise admin.cluster.explained(one.error)
     return result
 
 
@@ -145,8 +156,8 @@ class GroupDirectory:
         }
         readers = defaultdict(set)
         for name, (_, topics) in members(admin, sorted(listed)).items():
-            found = admin.result(offsets[name], *NOT_FOR_US)
-            places = (found.topic_partitions if found else None) or []
-            for topic in topics | {place.topic for place in places if place.offset >= 0}:
+            answer = admin.result(offsets[name], *NOT_FOR_US)
+            stored = (answer.topic_partitions if answer else None) or []
+            for topic in topics | {one.topic for one in stored if one.offset >= 0}:
                 readers[topic].add(name)
         return readers

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from streams.clients.kafka.consumer import Message, Receiver, Slot
+from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
 from streams.core.errors import Unavailable
 from streams.service.deadline import Deadline
 
@@ -16,51 +16,59 @@ class Stretches:
     """Gives each partition's messages from a start to an end. One that runs ahead is paused."""
 
     def __init__(
-        self, receiver: Receiver, spans: dict[Slot, range], check: Callable[[], None]
+        self, receiver: Receiver, spans: dict[KafkaPartition, range], check: Callable[[], None]
     ) -> None:
-        self.reached = {slot: span.start for slot, span in spans.items()}
+        self.reached = {partition: span.start for partition, span in spans.items()}
         """The offset up to which each partition was fetched, transaction markers included."""
         self._receiver = receiver
         self._check = check
-        self._ends = {slot: span.stop for slot, span in spans.items()}
-        self._batches: dict[Slot, deque[list[Message]]] = {slot: deque() for slot in spans}
+        self._ends = {partition: span.stop for partition, span in spans.items()}
+        self._batches: dict[KafkaPartition, deque[list[Message]]] = {
+            partition: deque() for partition in spans
+        }
         self._bytes = dict.fromkeys(spans, 0)
         self._assigned = set(spans)
         receiver.assign(self.reached)
 
-    def messages(self, slot: Slot) -> Iterator[Message]:
-        batches = self._batches[slot]
-        while batches or slot in self._ends:
+    def messages(self, partition: KafkaPartition) -> Iterator[Message]:
+        batches = self._batches[partition]
+        while batches or partition in self._ends:
             stall = Deadline.after(_STALL_SECONDS)
-            while not batches and slot in self._ends:
+            while not batches and partition in self._ends:
                 if stall.expired:
-                    raise Unavailable(f"Kafka sent nothing of {slot.topic} for {_STALL_SECONDS} s")
-                if slot not in self._assigned:
-                    self._receiver.assign({slot: self.reached[slot]})
-                    self._assigned.add(slot)
+                    raise Unavailable(
+                        f"Kafka sent nothing of {partition.topic} for {_STALL_SECONDS} s"
+                    )
+                if partition not in self._assigned:
+                    self._receiver.assign({partition: self.reached[partition]})
+                    self._assigned.add(partition)
                 self._fetch()
             if batches:
                 batch = batches.popleft()
-                self._bytes[slot] -= _size(batch)
+                self._bytes[partition] -= _size(batch)
                 yield from batch
 
     def _fetch(self) -> None:
         self._check()
         fetched = self._receiver.fetch()
-        for slot in list(self._assigned):
-            end, messages = self._ends[slot], fetched.get(slot, [])
+        for partition in list(self._assigned):
+            end, messages = self._ends[partition], fetched.get(partition, [])
             if messages:
-                self.reached[slot] = min((messages[-1].offset() or 0) + 1, end)
-                self._batches[slot].append([it for it in messages if (it.offset() or 0) < end])
-                self._bytes[slot] += _size(self._batches[slot][-1])
+                self.reached[partition] = min((messages[-1].offset() or 0) + 1, end)
+                self._batches[partition].append(
+                    [one for one in messages if (one.offset() or 0) < end]
+                )
+                self._bytes[partition] += _size(self._batches[partition][-1])
             # An open transaction puts the end that we may read to before the partition's own.
-            if (met := self._receiver.end_met(slot)) is not None:
-                self.reached[slot] = min(max(met, self.reached[slot]), end)
-            if met is not None or self.reached[slot] == end:
-                del self._ends[slot]
-            if slot not in self._ends or self._bytes[slot] > BUFFERED_BYTES_MAX / len(self._bytes):
-                self._receiver.unassign(slot)
-                self._assigned.remove(slot)
+            if (met := self._receiver.end_met(partition)) is not None:
+                self.reached[partition] = min(max(met, self.reached[partition]), end)
+            if met is not None or self.reached[partition] == end:
+                del self._ends[partition]
+            if partition not in self._ends or self._bytes[partition] > BUFFERED_BYTES_MAX / len(
+                self._bytes
+            ):
+                self._receiver.unassign(partition)
+                self._assigned.remove(partition)
 
 
 def _size(messages: list[Message]) -> int:

@@ -47,14 +47,14 @@ class _Outcomes(dict[int, Any]):
         return self[partition]
 
 
-class Sender:
+class KafkaProducer:
     """For one thread. After it has raised, close it and make another."""
 
     def __init__(self, cluster: Cluster, transactional_id: str | None = None) -> None:
         self._cluster = cluster
         self._outcomes: dict[str, _Outcomes] = {}
         self._in_use: dict[str, _Outcomes] = {}
-        """Those written to since `take_next_offsets`. A shared sender knows every feed's topics."""
+        """Those written to since `take_next_offsets`. A shared one knows every feed's topics."""
         self._transactional = transactional_id is not None
         fixed: dict[str, Any] = {"enable.idempotence": True, "acks": "all"}
         fixed["allow.auto.create.topics"] = False
@@ -115,17 +115,17 @@ class Sender:
 
         Call it only after a `flush`.
         """
-        found = {}
+        offsets = {}
         while self._in_use:
             topic, outcomes = self._in_use.popitem()
             for partition, last in outcomes.last.items():
                 if last:
-                    found[topic, partition] = (last.pop(None).offset() or 0) + 1
-        return found
+                    offsets[topic, partition] = (last.pop(None).offset() or 0) + 1
+        return offsets
 
     @contextmanager
     def atomically(self) -> Iterator[Producer]:
-        """One transaction, if this sender has a transactional id."""
+        """One transaction, if this producer has a transactional id."""
         with self._cluster.errors():
             if self._transactional:
                 self._producer.begin_transaction()
@@ -152,13 +152,13 @@ class Sender:
                     raise self._cluster.explained(error)
 
 
-class SenderPool:
+class ProducerPool:
     """Grows beyond a few only when none comes free for a second, so no feed waits long."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._changed = threading.Condition()
-        self._idle: list[tuple[float, Sender]] = []
+        self._idle: list[tuple[float, KafkaProducer]] = []
         self._lent = 0
         self._users = 0
 
@@ -172,57 +172,57 @@ class SenderPool:
             self._users -= 1
         self._close_surplus()
 
-    def borrow(self) -> Sender:
+    def borrow(self) -> KafkaProducer:
         with self._changed:
             self._changed.wait_for(lambda: self._idle or self._lent < _USUAL_MAX, _WAIT_SECONDS)
             self._lent += 1
             if self._idle:
                 return self._idle.pop()[1]
         try:
-            return Sender(self._cluster)
+            return KafkaProducer(self._cluster)
         except BaseException:
             self.give_back(None)
             raise
 
-    def give_back(self, sender: Sender | None) -> None:
+    def give_back(self, producer: KafkaProducer | None) -> None:
         """Return a producer that has nothing in flight, or None for one that was closed."""
         with self._changed:
             self._lent -= 1
-            self._idle += [(time.monotonic(), sender)] if sender else []
+            self._idle += [(time.monotonic(), producer)] if producer else []
             self._changed.notify()
         self._close_surplus()
 
     def _close_surplus(self) -> None:
         with self._changed:
             since = time.monotonic() - _REST_SECONDS if self._users else float("inf")
-            surplus = [sender for at, sender in self._idle if at < since]
+            surplus = [producer for at, producer in self._idle if at < since]
             del self._idle[: len(surplus)]
-        for sender in surplus:
-            sender.close()
+        for producer in surplus:
+            producer.close()
 
 
-class PooledSender:
-    """A `Sender` that has a producer to itself only from a `send` to the next `flush`.
+class PooledProducer:
+    """A `KafkaProducer` that has a producer to itself only from a `send` to the next `flush`.
 
     So it waits only for its own messages, and a failure reaches no other feed.
     """
 
-    def __init__(self, pool: SenderPool) -> None:
+    def __init__(self, pool: ProducerPool) -> None:
         self._pool = pool
-        self._sender: Sender | None = None
+        self._producer: KafkaProducer | None = None
         self._next_offsets: dict[tuple[str, int], int] = {}
         pool.join()
 
     def send(self, topic: str, messages: Iterable[Outgoing]) -> None:
-        self._sender = self._sender or self._pool.borrow()
-        self._sender.send(topic, messages)
+        self._producer = self._producer or self._pool.borrow()
+        self._producer.send(topic, messages)
 
     def flush(self) -> None:
-        if self._sender:
-            self._sender.flush()
-            self._next_offsets |= self._sender.take_next_offsets()
-            sender, self._sender = self._sender, None
-            self._pool.give_back(sender)
+        if self._producer:
+            self._producer.flush()
+            self._next_offsets |= self._producer.take_next_offsets()
+            producer, self._producer = self._producer, None
+            self._pool.give_back(producer)
 
     def next_offset(self, topic: str, partition: int) -> int:
         return self._next_offsets[topic, partition]
@@ -235,8 +235,8 @@ class PooledSender:
 
     def close(self) -> None:
         """What was not yet acknowledged is dropped, with its producer."""
-        if self._sender:
-            self._sender.close()
-            self._sender = None
+        if self._producer:
+            self._producer.close()
+            self._producer = None
             self._pool.give_back(None)
         self._pool.leave()

@@ -155,7 +155,7 @@ def _decode_lone_row(value: bytes, key: bytes, offset: int) -> Rows:
     return Rows(fields["poll_id"], [key], [fields["content"]], stamps, offset=offset)
 
 
-def _is_sound(place: PartitionId, begin: Begin) -> bool:
+def _is_sound(partition: PartitionId, begin: Begin) -> bool:
     """Whether the deltas and the report of this poll could be made, sent and stored."""
     try:
         compiled_policy(begin.policy)
@@ -165,14 +165,14 @@ def _is_sound(place: PartitionId, begin: Begin) -> bool:
     except (msgspec.DecodeError, ValueError, OverflowError):
         return False
     return (
-        (begin.feed, begin.epoch, begin.polled_at) == (place.feed, place.epoch, polled_at)
+        (begin.feed, begin.epoch, begin.polled_at) == (partition.feed, partition.epoch, polled_at)
         and 0 < len(begin.key_fields) == len(set(begin.key_fields))
         and 0 < begin.partitions < 1 << 31
         and "\0" not in begin.scope + begin.poll_id
     )
 
 
-def _decode_one(place: PartitionId, message: Any) -> Input:
+def _decode_one(partition: PartitionId, message: Any) -> Input:
     value, offset = message.value() or b"", message.offset()
     try:
         if value.startswith(BLOCK.header):
@@ -181,7 +181,7 @@ def _decode_one(place: PartitionId, message: Any) -> Input:
             return Marker(msgspec.convert(END.decode(value), End), offset, message.timestamp()[1])
         if value.startswith(BEGIN.headers):
             begin = msgspec.convert(BEGIN.decode(value), Begin)
-            if not _is_sound(place, begin):
+            if not _is_sound(partition, begin):
                 raise NotOurs
             return Marker(begin, offset, message.timestamp()[1])
         if value.startswith(APPROVED.header):

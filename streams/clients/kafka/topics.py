@@ -19,7 +19,7 @@ from confluent_kafka.admin import (
 from confluent_kafka.cimpl import NewTopic
 
 from streams.clients.kafka.cluster import REQUEST_SECONDS, SILENCE_DEFAULTS, Cluster, NoCoordinator
-from streams.clients.kafka.producer import SenderPool
+from streams.clients.kafka.producer import ProducerPool
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.feed.file import Feed, Topics
 from streams.service.deadline import Deadline
@@ -42,12 +42,12 @@ def for_new_topic(feed: Feed, kind: Kind, replicas: int) -> dict[str, str]:
 
 def changes(feed: Feed, kind: Kind, current: Mapping[str, str]) -> dict[str, str]:
     """What to alter: a size that is too small, and a retention that the feed file changes."""
-    found, retention = {}, _retention_ms(feed.topics, kind)
+    altered, retention = {}, _retention_ms(feed.topics, kind)
     if _SIZE in current and int(current[_SIZE]) < _wanted_bytes(feed):
-        found[_SIZE] = str(_wanted_bytes(feed))
+        altered[_SIZE] = str(_wanted_bytes(feed))
     if retention not in (_retention_ms(Topics(), kind), current.get("retention.ms")):
-        found["retention.ms"] = retention
-    return found
+        altered["retention.ms"] = retention
+    return altered
 
 
 def refuse_compaction(topic: str, current: Mapping[str, str]) -> None:
@@ -108,13 +108,13 @@ def awaiting_coordinator(request: Callable[Given, Answer]) -> Callable[Given, An
     """Make a request about groups again while they have no coordinator. librdkafka does not."""
 
     @wraps(request)
-    def patiently(*given: Given.args, **named: Given.kwargs) -> Answer:
+    def retrying(*given: Given.args, **named: Given.kwargs) -> Answer:
         for _ in Deadline.after(_COORDINATOR_SECONDS).tries(0.2):
             with suppress(NoCoordinator):
                 return request(*given, **named)
         return request(*given, **named)
 
-    return patiently
+    return retrying
 
 
 def topic_name(feed: str, kind: Kind) -> str:
@@ -137,7 +137,7 @@ def may_be_same(one_id: str, other_id: str) -> bool:
     return one_id == other_id or NO_ID in (one_id, other_id)
 
 
-def slots_of(feed: str, topics: dict[Kind, Topic]) -> list[tuple[str, int]]:
+def partitions_of(feed: str, topics: dict[Kind, Topic]) -> list[tuple[str, int]]:
     """List every partition of a feed's topics, as a topic's name and a number."""
     return [
         (topic_name(feed, kind), number)
@@ -149,7 +149,7 @@ def slots_of(feed: str, topics: dict[Kind, Topic]) -> list[tuple[str, int]]:
 class Admin:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.senders = SenderPool(cluster)
+        self.producers = ProducerPool(cluster)
         self._creating = threading.Lock()
         with cluster.errors():
             self.client = AdminClient(cluster.settings(SILENCE_DEFAULTS, {}))
@@ -185,8 +185,8 @@ class Admin:
 
     def deltas_topic(self, feed: str) -> Topic:
         name = topic_name(feed, "deltas")
-        if found := self.topic(name):
-            return found
+        if topic := self.topic(name):
+            return topic
         raise StreamsError(f"there is no topic {name}: check the feed's name, or run it first")
 
     def create_topic(
@@ -200,8 +200,8 @@ class Admin:
     def retention(self, topics: list[str]) -> dict[str, float]:
         """Each topic's retention in seconds, if it has a limit and we may read it."""
         configs = self.asking(partial(self._configs, topics))
-        found = {topic: int(config.get("retention.ms", -1)) for topic, config in configs.items()}
-        return {topic: ms / 1000 for topic, ms in found.items() if ms >= 0}
+        limits = {topic: int(config.get("retention.ms", -1)) for topic, config in configs.items()}
+        return {topic: ms / 1000 for topic, ms in limits.items() if ms >= 0}
 
     def tombstone_seconds(self, topic: str) -> float | None:
         """Say how long a compacted topic keeps a tombstone, if we may read its settings."""
@@ -219,11 +219,11 @@ class Admin:
     def _describe(self, feed: str, seconds: float) -> dict[Kind, Topic]:
         names = TopicCollection([topic_name(feed, kind) for kind in KINDS])
         futures = self.client.describe_topics(names, request_timeout=seconds)
-        found = {
+        described = {
             kind: self.result(futures[topic_name(feed, kind)], KafkaError.UNKNOWN_TOPIC_OR_PART)
             for kind in KINDS
         }
-        return {kind: Topic.of(topic) for kind, topic in found.items() if topic}
+        return {kind: Topic.of(topic) for kind, topic in described.items() if topic}
 
     @contextmanager
     def turn_to_create(self) -> Iterator[None]:
@@ -291,7 +291,7 @@ class Admin:
             refuse_compaction(name, config)
             for risk in risks(feed, kind, config, topic.replicas, brokers):
                 names.setdefault(risk, []).append(name)
-        return [f"{', '.join(its)}: {risk}" for risk, its in names.items()]
+        return [f"{', '.join(affected)}: {risk}" for risk, affected in names.items()]
 
     def cluster_id(self) -> str | None:
         def ask(seconds: float) -> str | None:
@@ -304,8 +304,10 @@ class Admin:
         return len(self.result(self.client.describe_cluster(request_timeout=seconds)).nodes)
 
     def _feed_configs(self, feed: str) -> dict[Kind, dict[str, str]]:
-        found = self.asking(partial(self._configs, [topic_name(feed, kind) for kind in KINDS]))
-        return {kind: found[name] for kind in KINDS if (name := topic_name(feed, kind)) in found}
+        configs = self.asking(partial(self._configs, [topic_name(feed, kind) for kind in KINDS]))
+        return {
+            kind: configs[name] for kind in KINDS if (name := topic_name(feed, kind)) in configs
+        }
 
     def _configs(self, topics: list[str], seconds: float) -> dict[str, dict[str, str]]:
         """The settings of those topics that exist, and that we may ask about."""
@@ -331,24 +333,26 @@ class Admin:
 
     def offsets(self, topic: str, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
         """By partition: the first offset at or after a time (-1 if none), or `FIRST` or `END`."""
-        found = self.offsets_in([(topic, partition) for partition in partitions], time_ms)
-        return {partition: offset for (_, partition), offset in found.items()}
+        answers = self.offsets_in([(topic, partition) for partition in partitions], time_ms)
+        return {partition: offset for (_, partition), offset in answers.items()}
 
-    def offsets_in(self, slots: list[tuple[str, int]], time_ms: int) -> dict[tuple[str, int], int]:
+    def offsets_in(
+        self, partitions: list[tuple[str, int]], time_ms: int
+    ) -> dict[tuple[str, int], int]:
         """The same for the partitions of several topics, in one request to each broker."""
-        return self.asking(partial(self._offsets, slots, time_ms))
+        return self.asking(partial(self._offsets, partitions, time_ms))
 
     def _offsets(
-        self, slots: list[tuple[str, int]], time_ms: int, seconds: float
+        self, partitions: list[tuple[str, int]], time_ms: int, seconds: float
     ) -> dict[tuple[str, int], int]:
         spec = OffsetSpec.for_timestamp(time_ms)
-        wanted = {TopicPartition(*slot): spec for slot in slots}
+        wanted = {TopicPartition(*partition): spec for partition in partitions}
         futures = self.client.list_offsets(wanted, request_timeout=seconds)
-        found = {(at.topic, at.partition): self.result(one).offset for at, one in futures.items()}
+        offsets = {(at.topic, at.partition): self.result(one).offset for at, one in futures.items()}
         # When a leader cannot be reached, librdkafka may give OFFSET_INVALID and no error.
-        if min(found.values(), default=0) < (0 if time_ms in (FIRST, END) else -1):
+        if min(offsets.values(), default=0) < (0 if time_ms in (FIRST, END) else -1):
             raise self._failure(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
-        return found
+        return offsets
 
     def bounds(self, topic: str, partition: int) -> tuple[int, int]:
         """The first offset that is still there, and the end."""
@@ -357,14 +361,14 @@ class Admin:
 
     def _settled(self, feed: str, count: int) -> dict[Kind, Topic]:
         for _ in Deadline.after(_SETTLE_SECONDS).tries(0.05):
-            found = self.describe(feed)
-            if len(found) == count and (not found or self._are_led(feed, found)):
-                return found
+            topics = self.describe(feed)
+            if len(topics) == count and (not topics or self._are_led(feed, topics)):
+                return topics
         raise Unavailable(f"Kafka did not settle the topics of {feed} in {_SETTLE_SECONDS} s")
 
     def _are_led(self, feed: str, topics: dict[Kind, Topic]) -> bool:
         try:
-            self.offsets_in(slots_of(feed, topics), END)
+            self.offsets_in(partitions_of(feed, topics), END)
         except Unavailable:
             return False
         return True

@@ -57,26 +57,28 @@ def encode_record(record: Report | Quarantined) -> bytes:
 
 
 def decode_all(
-    kind: type[Record], place: PartitionId, messages: Sequence[Any]
+    kind: type[Record], partition: PartitionId, messages: Sequence[Any]
 ) -> tuple[list[Record], list[Undecodable]]:
-    """The records in some messages, and the messages that hold no sound record of `place`."""
+    """The records in some messages, and the messages that hold no sound record of `partition`."""
     if kind is DeltaRecord:
-        batches, strays = decode_batches(place, messages)
+        batches, strays = decode_batches(partition, messages)
         deltas: list[Any] = [delta for batch in batches for delta in batch.records()]
         return deltas, strays
     schema = REPORT if kind is Report else QUARANTINE
-    return _decode_each(lambda value: msgspec.convert(schema.decode(value), kind), place, messages)
+    return _decode_each(
+        lambda value: msgspec.convert(schema.decode(value), kind), partition, messages
+    )
 
 
 def _decode_each(
-    decode: Callable[[bytes], Record], place: PartitionId, messages: Iterable[Any]
+    decode: Callable[[bytes], Record], partition: PartitionId, messages: Iterable[Any]
 ) -> tuple[list[Record], list[Undecodable]]:
     records, strays = [], []
     for message in messages:
         value = message.value() or b""
         try:
             record = decode(value)
-            if (record.feed, record.epoch, record.partition) != place.columns:
+            if (record.feed, record.epoch, record.partition) != partition.columns:
                 raise NotOurs
             records.append(record)
         except NotOurs:
@@ -114,12 +116,12 @@ def encode_batch(batch: DeltaBatch) -> list[bytes]:
     orders = [order if order is None else order.encode() for order in batch.orders]
     messages = joined(
         len(batch),
-        _lead(origin.place) + _text(origin.scope),
+        _lead(origin.partition) + _text(origin.scope),
         *key,
         _END,
         spelled(batch.ops, _OPS.__getitem__),
         spelled(batch.versions, _long),
-        _long(origin.place.partition),
+        _long(origin.partition.number),
         _growing_longs(batch.seqs),
         _HASH_LENGTH,
         map(hexlify, batch.ids),
@@ -137,13 +139,13 @@ def encode_batch(batch: DeltaBatch) -> list[bytes]:
 
 
 def decode_batches(
-    place: PartitionId, messages: Sequence[Any]
+    partition: PartitionId, messages: Sequence[Any]
 ) -> tuple[list[DeltaBatch], list[Undecodable]]:
-    """The deltas in some messages, and the messages that hold no sound delta of `place`."""
+    """The deltas in some messages, and the messages that hold no sound delta of `partition`."""
     values = [message.value() or b"" for message in messages]
-    if batches := _matched(place, values):
+    if batches := _matched(partition, values):
         return batches, []
-    deltas, strays = _decode_each(_sound_delta, place, messages)
+    deltas, strays = _decode_each(_sound_delta, partition, messages)
     return batches_of(deltas), strays
 
 
@@ -164,12 +166,12 @@ class _Ending(NamedTuple):
     document: Document | None
 
 
-def _matched(place: PartitionId, values: list[bytes]) -> list[DeltaBatch] | None:
+def _matched(partition: PartitionId, values: list[bytes]) -> list[DeltaBatch] | None:
     """Cut the messages up by a pattern, or return None. An id covers all of a delta's content, so
     it shows any cut in the wrong place, as it shows damage."""
     try:
         names = tuple(DELTA.decode(values[0])["key"])
-        matches: list[Any] = list(map(_pattern(place, names).fullmatch, values))
+        matches: list[Any] = list(map(_pattern(partition, names).fullmatch, values))
         if not (names and all(matches)):
             return None
         columns: list[Any] = list(zip(*map(re.Match.groups, matches), strict=True))
@@ -180,7 +182,7 @@ def _matched(place: PartitionId, values: list[bytes]) -> list[DeltaBatch] | None
         batches, start = [], 0
         for (scope, poll, _), run in groupby(zip(scopes, map(itemgetter(0), endings), bases)):  # noqa: B905
             end = start + len(list(run))
-            origin = Origin(place, scope.decode(), names, *poll)
+            origin = Origin(partition, scope.decode(), names, *poll)
             batches.append(_batch(origin, seqs[start], [c[start:end] for c in columns[1:]]))
             start = end
     except (NotOurs, ValueError, IndexError):
@@ -220,18 +222,18 @@ def _batch(origin: Origin, first_seq: int, columns: list[Sequence[Any]]) -> Delt
 
 
 @lru_cache(maxsize=1024)
-def _pattern(place: PartitionId, key_fields: tuple[str, ...]) -> re.Pattern[bytes]:
+def _pattern(partition: PartitionId, key_fields: tuple[str, ...]) -> re.Pattern[bytes]:
     """A row is an object in JSON, so it ends with a brace and holds no control character."""
     number = rb"[\x80-\xff]*+[\x00-\x7f]"
     text, digest = number + rb"(.*?)", re.escape(_HASH_LENGTH) + rb"(.{64})"
     row = rb"(?:\x00|\x02" + number + rb"([^\x02]*\}\s*))"
     fingerprint = rb"(?:\x00|\x02" + digest + rb")"
     parts = [
-        re.escape(_lead(place)) + text,
+        re.escape(_lead(partition)) + text,
         re.escape(_long(len(key_fields))),
         *(re.escape(_text(name)) + text for name in key_fields),
         rb"\x00([\x00\x02\x04])(" + number + rb")",
-        re.escape(_long(place.partition)) + rb"(" + number + rb")",
+        re.escape(_long(partition.number)) + rb"(" + number + rb")",
         digest + row + row + rb"([^\x00]*\x00)" + fingerprint + fingerprint + rb"(.*)",
     ]
     return re.compile(b"".join(parts), re.DOTALL)
@@ -255,8 +257,8 @@ def _unsigned(varint: bytes) -> int:
     return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(varint))
 
 
-def _lead(place: PartitionId) -> bytes:
-    return DELTA.header + _text(place.feed) + _long(place.epoch)
+def _lead(partition: PartitionId) -> bytes:
+    return DELTA.header + _text(partition.feed) + _long(partition.epoch)
 
 
 def _text(text: str) -> bytes:

@@ -24,7 +24,7 @@ Piece = bytes | Iterable[bytes]
 class Origin(NamedTuple):
     """What the deltas of one poll on one partition have in common."""
 
-    place: PartitionId
+    partition: PartitionId
     scope: str
     key_fields: tuple[str, ...]
     policy_id: str
@@ -111,7 +111,7 @@ class DeltaBatch:
         for name, column in sorted(zip(origin.key_fields, self.key_json, strict=True)):
             key += b"," if key else b"", _encode(name), b":", column
         values: list[list[Piece]] = [
-            [_encode(["delta/1", *origin.place.columns])[:-1]],
+            [_encode(["delta/1", *origin.partition.columns])[:-1]],
             [map(_encode, self.seqs)],
             [_encode(origin.scope)],
             [b"{", *key, b"}"],
@@ -132,7 +132,7 @@ class DeltaBatch:
 
     def records(self) -> list[DeltaRecord]:
         """The same deltas, an object for each."""
-        (feed, epoch, partition), names = self.origin.place.columns, self.origin.key_fields
+        (feed, epoch, partition), names = self.origin.partition.columns, self.origin.key_fields
         columns: dict[str, Iterable[Any]] = {
             "feed": repeat(feed),
             "epoch": repeat(epoch),
@@ -167,8 +167,8 @@ def batches_of(deltas: Iterable[DeltaRecord]) -> list[DeltaBatch]:
         return d.seq - number, (d.feed, d.epoch, d.partition), poll
 
     return [
-        _batch(Origin(PartitionId(*place), *poll), [delta for _, delta in numbered])
-        for (_, place, poll), numbered in groupby(enumerate(deltas), run)
+        _batch(Origin(PartitionId(*partition), *poll), [delta for _, delta in numbered])
+        for (_, partition, poll), numbered in groupby(enumerate(deltas), run)
     ]
 
 

@@ -193,7 +193,7 @@ class PartitionId(msgspec.Struct, frozen=True):
 
     feed: str
     epoch: int
-    partition: int
+    number: int
 
     @classmethod
     def of(cls, record: DeltaRecord | Report) -> "PartitionId":
@@ -201,19 +201,19 @@ class PartitionId(msgspec.Struct, frozen=True):
 
     @property
     def columns(self) -> tuple[str, int, int]:
-        return self.feed, self.epoch, self.partition
+        return self.feed, self.epoch, self.number
 
     def quarantined(
         self, topic: str, offset: int, reason: str, raw: bytes, row_index: int = 0, **known: Any
     ) -> Quarantined:
         where = (offset, row_index) if row_index else (offset,)
         return Quarantined(
-            id=identity("quarantine/1", self.feed, self.epoch, topic, self.partition, *where),
+            id=identity("quarantine/1", self.feed, self.epoch, topic, self.number, *where),
             row_index=row_index,
             feed=self.feed,
             epoch=self.epoch,
             topic=topic,
-            partition=self.partition,
+            partition=self.number,
             source_offset=offset,
             reason=reason,
             raw=raw,
@@ -222,7 +222,7 @@ class PartitionId(msgspec.Struct, frozen=True):
 
     def undecodable(self, topic: str, offset: int, raw: bytes) -> Quarantined:
         reason = (
-            f"the message at offset {offset} of {self.feed}.{topic}, partition {self.partition}, "
+            f"the message at offset {offset} of {self.feed}.{topic}, partition {self.number}, "
             f"cannot be decoded ({len(raw)} bytes): find out what else writes to this topic"
         )
         return self.quarantined(topic, offset, reason, raw[:65_536])

@@ -42,7 +42,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
             for report in reports
             if report.reason
         }
-        causes = (reason for reason, its in reasons.items() if its == outcome != usual)
+        causes = (reason for reason, given_by in reasons.items() if given_by == outcome != usual)
         return cls(
             feed=feed,
             polls=len({report.poll_id for report in reports if report.outcome != "lost"}),

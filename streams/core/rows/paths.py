@@ -30,7 +30,7 @@ def locate(node: Any, path: str) -> list[tuple[Any, Any]]:
         if path == EACH:
             return [(node, index) for index in range(len(node))]
         if path.startswith("*."):
-            return [place for item in node for place in locate(item, path[2:])]
+            return [match for item in node for match in locate(item, path[2:])]
     return []
 
 

@@ -32,7 +32,7 @@ def batches(
     wanted: Callable[[DeltaRecord], bool] | None,
 ) -> Iterator[Batch]:
     """Yield what lies beyond `seqs` now, one partition after the other."""
-    for partition, seq in zip(epoch.places, seqs, strict=True):
+    for partition, seq in zip(epoch.partition_ids, seqs, strict=True):
         head = entries.head(database, partition).seq
         if seq >= head:
             continue

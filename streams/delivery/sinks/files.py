@@ -78,12 +78,12 @@ class FilesSink(Sink):
         A file counts only if the ledger has its last id. One that was restored or made anew gives
         the same numbers to other deltas.
         """
-        place = PartitionId.of(first)
+        partition = PartitionId.of(first)
         pattern = re.compile(rf"{re.escape(prefix)}-(\d+)-(\d+)-(\w+)\.{self._extension}")
         for match in filter(None, map(pattern.fullmatch, self._listings[folder])):
             start, end = int(match[1]), int(match[2])
             near = start <= last and end >= first.seq
-            if near and (lineage.id_at(self._ledger, place, end) or "").startswith(match[3]):
+            if near and (lineage.id_at(self._ledger, partition, end) or "").startswith(match[3]):
                 yield range(start, end + 1)
 
     def _content(self, deltas: list[DeltaRecord]) -> bytes:
@@ -91,9 +91,9 @@ class FilesSink(Sink):
             return _parquet(deltas)
         if self._settings.format == "jsonl":
             return _encode_lines(map(delta_object, deltas))
-        place = PartitionId.of(deltas[0])
-        found = timeline.at_seqs(self._ledger, place, (delta.seq for delta in deltas))
-        return _encode_lines(map(archive.line, found))
+        partition = PartitionId.of(deltas[0])
+        stored = timeline.at_seqs(self._ledger, partition, (delta.seq for delta in deltas))
+        return _encode_lines(map(archive.line, stored))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -103,8 +103,8 @@ class FilesSink(Sink):
         except StreamsError:
             raise
         except Exception as error:
-            place = self._secrets.scrub(shown(self._settings.path))
-            raise Unavailable(f"cannot write to {place}: {self._secrets.describe(error)}") from None
+            where = self._secrets.scrub(shown(self._settings.path))
+            raise Unavailable(f"cannot write to {where}: {self._secrets.describe(error)}") from None
 
 
 def _parquet(deltas: list[DeltaRecord]) -> bytes:

@@ -7,8 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from streams.clients.kafka import groups
-from streams.clients.kafka.consumer import CommittedOffset, Receiver, Slot
-from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Receiver
+from streams.clients.kafka.producer import KafkaProducer
 from streams.clients.kafka.snapshot_wire import partition_of
 from streams.clients.kafka.topics import FIRST
 from streams.core.protocol.position import SinkPosition
@@ -51,7 +51,7 @@ class KafkaSink(Sink):
     That offset is on the target topic, so a topic that is deleted takes the position with it.
     """
 
-    _sender: Sender
+    _producer: KafkaProducer
     _receiver: Receiver
     _partitions: int
     _ledger: Database
@@ -62,7 +62,7 @@ class KafkaSink(Sink):
         self.needs_every_delta = not self._keeps_rows
         self._context = context
         self._admin = context.mode.admin
-        self._slot = Slot(settings.topic, 0)
+        self._first_partition = KafkaPartition(settings.topic, 0)
         self._group = f"{context.feed.name}.{settings.name}.sink"
         self._encode = encoder(
             context.feed, settings.topic, settings.format, with_schema=settings.with_schema
@@ -72,16 +72,22 @@ class KafkaSink(Sink):
         self._swept = True
 
     def open(self, ledger: Database, epoch: Epoch, noted: SinkPosition) -> SinkPosition:
-        admin, topic, group = self._admin, self._slot.topic, self._group
+        admin, topic, group = self._admin, self._first_partition.topic, self._group
         self._ledger, self._epoch = ledger, epoch
         self._partitions = ensure_topic(
             admin, self._context.feed, topic, compacted=self._keeps_rows
         )
         # First, since it settles the transaction that an earlier run may have left open.
-        self._sender = self._clients.enter_context(closing(Sender(admin.cluster, group)))
+        self._producer = self._clients.enter_context(closing(KafkaProducer(admin.cluster, group)))
         self._receiver = self._clients.enter_context(Receiver(admin.cluster, group))
-        offsets = groups.committed(admin, {group: [self._slot]}, strict=True, stable=True)[group]
-        note = msgspec.json.decode(offsets[self._slot].note, type=_Note) if offsets else None
+        offsets = groups.committed(
+            admin, {group: [self._first_partition]}, strict=True, stable=True
+        )[group]
+        note = (
+            msgspec.json.decode(offsets[self._first_partition].note, type=_Note)
+            if offsets
+            else None
+        )
         position = (note and note.position(noted)) or noted
         if not self._keeps_rows:
             return position
@@ -118,10 +124,10 @@ class KafkaSink(Sink):
 
     def _fingerprint(self) -> str:
         """Return what changes when the topic is made anew, or loses its oldest messages."""
-        topic = self._admin.topic(self._slot.topic)
+        topic = self._admin.topic(self._first_partition.topic)
         if topic is None:
             return ""
-        firsts = self._admin.offsets(self._slot.topic, range(topic.partitions), FIRST)
+        firsts = self._admin.offsets(self._first_partition.topic, range(topic.partitions), FIRST)
         return identity(topic.id, sorted(firsts.items()))[:16]
 
     def _commit(self, messages: Messages, position: SinkPosition) -> None:
@@ -130,7 +136,9 @@ class KafkaSink(Sink):
         if len(note.text) > NOTE_BYTES_MAX:
             seqs = (position.seqs[position.last[0]],) if position.last else ()
             note = replace(note, seqs=seqs, only_last=True)
-        with self._sender.atomically() as transaction:
+        with self._producer.atomically() as transaction:
             outgoing = ((partition_of(k, self._partitions), k, v) for k, v in messages)
-            self._sender.send(self._slot.topic, outgoing)
-            self._receiver.commit_in(transaction, self._slot, CommittedOffset(0, note.text))
+            self._producer.send(self._first_partition.topic, outgoing)
+            self._receiver.commit_in(
+                transaction, self._first_partition, CommittedOffset(0, note.text)
+            )

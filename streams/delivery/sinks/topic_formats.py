@@ -156,8 +156,8 @@ def encoder(feed: Feed, topic: str, form: TopicFormat, *, with_schema: bool) -> 
 
 def ensure_topic(admin: Admin, feed: Feed, topic: str, *, compacted: bool = False) -> int:
     """Create the topic if it is missing. Returns its number of partitions."""
-    if found := admin.topic(topic):
-        return found.partitions
+    if existing := admin.topic(topic):
+        return existing.partitions
     partitions = admin.deltas_topic(feed.name).partitions
     # JSON text within a JSON string, and a schema beside it, can take more room than a delta.
     config = {"max.message.bytes": str(5 * feed.limits.row_bytes + (2 << 20))}

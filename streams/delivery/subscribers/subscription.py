@@ -247,15 +247,15 @@ def subscribe(
     only = DeltaFilter(ops=tuple(ops or ()), fields=tuple(fields or ()), when=when)
     mode, stop, readers = choose_mode(connections), threading.Event(), []
     for name in dict.fromkeys(names):
-        its_group = f"{group}.{name}" if is_list and group else group
-        if its_group is not None:
-            check_group(its_group)
+        feed_group = f"{group}.{name}" if is_list and group else group
+        if feed_group is not None:
+            check_group(feed_group)
         position = start_position(name, mode, start)
         if position and epoch and position.epoch > epoch:
             raise SettingsError(f"`start` is in epoch {position.epoch} already, not {epoch}")
         request = Request(
             feed=name,
-            group=its_group,
+            group=feed_group,
             start=position,
             start_is_a_time=position is not None and not is_position(start),
             epoch=epoch,

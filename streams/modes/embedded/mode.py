@@ -39,17 +39,17 @@ class LedgerLag:
 def _subscribers(database: Database, epoch: Epoch, now: float, window: float) -> list[Group]:
     """Embedded mode's groups. Whether one is running is asked only if it has lag."""
     sql = "SELECT subscriber, record FROM group_positions WHERE feed = ? ORDER BY subscriber"
-    positions, place, groups = database.query(sql, epoch.feed), epoch.place(0), []
+    positions, partition, groups = database.query(sql, epoch.feed), epoch.partition_id(0), []
     if not positions:
         return []
-    head = entries.head(database, place).seq
+    head = entries.head(database, partition).seq
     sql = f"""SELECT seq FROM polls WHERE {AT_PARTITION} AND finished_at <= ?
         ORDER BY next_offset DESC LIMIT 1"""
-    earlier = database.query(sql, *place.columns, moment_text(now - window))
+    earlier = database.query(sql, *partition.columns, moment_text(now - window))
     for name, note in positions:
         position = position_in(note)
         seq = position.seq if position and position.epoch == epoch.number else 0
-        lag = entries.lag_of(database, place, seq, head, now)
+        lag = entries.lag_of(database, partition, seq, head, now)
         lag.arriving = (head - (earlier[0][0] if earlier else 0)) / window
         lag.replay_to = replay_of(note, epoch.number)
         lease = subscriber_lease(epoch.feed, name)
@@ -103,7 +103,7 @@ class EmbeddedMode(Mode):
     def open_states(
         self, database: Database, epoch: Epoch
     ) -> AbstractContextManager[Sequence[StoredState]]:
-        return nullcontext([SqliteState(database, place) for place in epoch.places])
+        return nullcontext([SqliteState(database, partition) for partition in epoch.partition_ids])
 
     def server_checks(self, feed: Feed, epoch: Epoch | None) -> dict[str, Callable[[], str]]:
         return {}
@@ -116,7 +116,7 @@ class EmbeddedMode(Mode):
         return ["the differ's state: which row each key has now"]
 
     def drop(self, database: Database, epoch: Epoch, deadline: Deadline) -> None:
-        SqliteState(database, epoch.place(0)).erase()
+        SqliteState(database, epoch.partition_id(0)).erase()
 
     def reader(self, request: Request) -> Reader:
         return LedgerReader(request, self.open_database)

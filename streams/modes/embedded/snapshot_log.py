@@ -79,11 +79,11 @@ class _LedgerStore:
 
     def __init__(self, database: Database, begin: Begin) -> None:
         self._database = database
-        self._place = PartitionId(begin.feed, begin.epoch, 0)
+        self._partition = PartitionId(begin.feed, begin.epoch, 0)
         self._begin = begin
         self._written: Step | None = None
         self._turn = Deadline.after(_TURN_SECONDS)
-        self.state = SqliteState(database, self._place)
+        self.state = SqliteState(database, self._partition)
 
     @contextmanager
     def transaction(self) -> Iterator[Checkpoint]:
@@ -124,7 +124,7 @@ class _LedgerStore:
         if step.quarantine:
             quarantine.record(self._database, step.quarantine)
         if step.batches:
-            entries.append(self._database, self._place, step.batches)
+            entries.append(self._database, self._partition, step.batches)
         if step.report:
             polls.record(self._database, [step.report])
         polls.keep_open(self._database, self._begin, unfinished)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from streams.clients.kafka import groups
-from streams.clients.kafka.consumer import CommittedOffset, Slot
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
 from streams.clients.kafka.topics import KINDS, Admin, may_be_same, topic_name
 from streams.core.errors import StreamsError
 from streams.core.protocol.position import (
@@ -62,13 +62,13 @@ def begin_on_new_topics(
     states = redis.states(old)
     snapshots = admin.describe(feed.name).get("snapshots")
     same = snapshots is not None and may_be_same(snapshots.id, old.topic_id("snapshots"))
-    for place, state in zip(old.places, states, strict=True):
+    for partition, state in zip(old.partition_ids, states, strict=True):
         checkpoint = state.load()
-        end = admin.bounds(topic_name(feed.name, "snapshots"), place.partition)[1] if same else 0
-        behind = checkpoint.offset < end or entries.head(database, place).seq < checkpoint.seq
+        end = admin.bounds(topic_name(feed.name, "snapshots"), partition.number)[1] if same else 0
+        behind = checkpoint.offset < end or entries.head(database, partition).seq < checkpoint.seq
         if behind and not force:
             raise StreamsError(
-                f"partition {place.partition} of {feed.name} has polls that are not in the "
+                f"partition {partition.number} of {feed.name} has polls that are not in the "
                 "ledger yet. Run the differ and the ledger writer with the old settings until "
                 "they are, or give them up with --force"
             )
@@ -91,18 +91,20 @@ def move_group(
     topology.check()
     if admin.members(group):
         raise group_running(group)
-    slots = [Slot(topology.topic("deltas"), number) for number in range(epoch.partitions)]
+    partitions = [
+        KafkaPartition(topology.topic("deltas"), number) for number in range(epoch.partitions)
+    ]
     copies = positions.load(database, epoch.feed, group)
     stored = {number: at for number, at in copies.items() if at.epoch == epoch.number}
-    for (_, number), at in groups.committed(admin, {group: slots}, strict=True)[group].items():
+    for (_, number), at in groups.committed(admin, {group: partitions}, strict=True)[group].items():
         if at.note:
             stored[number] = ReaderPosition.parse(at.note, group)
         else:  # Kafka's own tool has reset the group, and dropped our note
-            last = entries.head(database, epoch.place(number)).seq
+            last = entries.head(database, epoch.partition_id(number)).seq
             stored[number] = ReaderPosition.first(epoch.number, last)
     if moved := plan(epoch, stored):
         offsets = {
-            slots[n]: CommittedOffset(safe_offset(at.seq), at.text) for n, at in moved.items()
+            partitions[n]: CommittedOffset(safe_offset(at.seq), at.text) for n, at in moved.items()
         }
         groups.commit(admin, group, offsets)
         positions.save(database, epoch.feed, group, moved)

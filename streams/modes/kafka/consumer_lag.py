@@ -6,10 +6,19 @@ from typing import NamedTuple
 
 from streams.clients.kafka import groups as consumer_groups
 from streams.clients.kafka.cluster import REQUEST_SECONDS
-from streams.clients.kafka.consumer import CommittedOffset, Message, Receiver, Slot
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Message, Receiver
 from streams.clients.kafka.groups import GroupDirectory
 from streams.clients.kafka.snapshot_wire import row_count
-from streams.clients.kafka.topics import END, FIRST, KINDS, Admin, Kind, Topic, slots_of, topic_name
+from streams.clients.kafka.topics import (
+    END,
+    FIRST,
+    KINDS,
+    Admin,
+    Kind,
+    Topic,
+    partitions_of,
+    topic_name,
+)
 from streams.core.errors import Unavailable
 from streams.core.health import Group, Lag, Role
 from streams.core.protocol.position import differ_group, ledger_group, position_in, replay_of
@@ -26,7 +35,7 @@ class _Unread(NamedTuple):
     rows_a_message: float
 
 
-_Span = tuple[Slot, int, int | None]
+_Span = tuple[KafkaPartition, int, int | None]
 """A partition, its first unread offset and, where a look goes beyond that message, its end."""
 
 
@@ -46,22 +55,22 @@ class KafkaLag:
         return self._read(topics, epoch.number if epoch else None, window)
 
     def _read(self, topics: dict[Kind, Topic], epoch: int | None, window: float) -> list[Group]:
-        slots = {
-            kind: [Slot(topic_name(self._feed, kind), n) for n in range(topic.partitions)]
+        partitions = {
+            kind: [KafkaPartition(topic_name(self._feed, kind), n) for n in range(topic.partitions)]
             for kind, topic in topics.items()
         }
-        wanted: dict[str, tuple[Role, list[Slot]]] = {
-            differ_group(self._feed): ("differ", slots["snapshots"]),
+        wanted: dict[str, tuple[Role, list[KafkaPartition]]] = {
+            differ_group(self._feed): ("differ", partitions["snapshots"]),
             ledger_group(self._feed): (
                 "ledger writer",
-                slots["deltas"] + slots["polls"] + slots["quarantine"],
+                partitions["deltas"] + partitions["polls"] + partitions["quarantine"],
             ),
         }
         for name in self._directory.readers_of(topic_name(self._feed, "deltas")):
-            wanted.setdefault(name, ("subscriber", slots["deltas"]))
+            wanted.setdefault(name, ("subscriber", partitions["deltas"]))
         # Offsets before ends, or a quick group would seem to be past the end.
         committed = consumer_groups.committed(
-            self._admin, {name: its for name, (_, its) in wanted.items()}
+            self._admin, {name: followed for name, (_, followed) in wanted.items()}
         )
         members = {
             name: count
@@ -76,13 +85,13 @@ class KafkaLag:
         groups = []
         known: dict[_Span, _Unread] = {}
         for name, count in members.items():
-            role, its = wanted[name]
+            role, followed = wanted[name]
             positions = committed[name]
             # Where another client starts on a partition without an offset is its own setting.
             foreign = not any(position_in(at.note) for at in positions.values())
             if role == "subscriber" and foreign and positions:
-                its = list(positions)
-            lags = [logs.lag(slot, positions.get(slot), epoch) for slot in its]
+                followed = list(positions)
+            lags = [logs.lag(partition, positions.get(partition), epoch) for partition in followed]
             known |= self._measure(lags, logs)
             groups.append(Group(name=name, role=role, members=count, partitions=lags))
         self._known = known
@@ -91,9 +100,13 @@ class KafkaLag:
     def _measure(self, lags: list[Lag], logs: "_Logs") -> dict[_Span, _Unread]:
         """Fill in each lag's age and rows. Unread transaction markers alone are no lag."""
         behind = {
-            (slot, max(lag.offset, logs.first[slot]), self._end_of_blocks(slot, logs)): lag
+            (
+                partition,
+                max(lag.offset, logs.first[partition]),
+                self._end_of_blocks(partition, logs),
+            ): lag
             for lag in lags
-            if lag.messages and (slot := Slot(lag.topic, lag.partition))
+            if lag.messages and (partition := KafkaPartition(lag.topic, lag.partition))
         }
         unread = {span: self._known[span] for span in behind if span in self._known}
         unread |= self._peek([span for span in behind if span not in unread], logs)
@@ -110,8 +123,10 @@ class KafkaLag:
                 lag.messages = 0
         return unread
 
-    def _end_of_blocks(self, slot: Slot, logs: "_Logs") -> int | None:
-        return logs.end[slot] if slot.topic == topic_name(self._feed, "snapshots") else None
+    def _end_of_blocks(self, partition: KafkaPartition, logs: "_Logs") -> int | None:
+        return (
+            logs.end[partition] if partition.topic == topic_name(self._feed, "snapshots") else None
+        )
 
     def _peek(self, spans: list[_Span], logs: "_Logs") -> dict[_Span, _Unread]:
         """Read the first unread message of each partition or, of snapshots, the first few."""
@@ -122,18 +137,18 @@ class KafkaLag:
             return {}
         deadline = time.monotonic() + 2 * REQUEST_SECONDS
         with Receiver(self._admin.cluster, differ_group(self._feed)) as receiver:
-            receiver.assign({slot: start for slot, start, _ in waiting.values()})
+            receiver.assign({partition: start for partition, start, _ in waiting.values()})
             while waiting:
-                for slot, messages in receiver.fetch().items():
-                    unread = [one for one in messages if (one.offset() or 0) < logs.end[slot]]
-                    if (span := waiting.get(slot)) and unread:
+                for partition, messages in receiver.fetch().items():
+                    unread = [one for one in messages if (one.offset() or 0) < logs.end[partition]]
+                    if (span := waiting.get(partition)) and unread:
                         times.setdefault(span, unread[0].timestamp()[1] / 1000)
                         rows[span] += map(self._rows_in, unread[:_SAMPLE_MESSAGES])
                     if not (span and span[2] and unread) or len(rows[span]) >= _SAMPLE_MESSAGES:
-                        receiver.at_end.add(slot)
-                for slot in receiver.at_end & waiting.keys():
-                    receiver.unassign(slot)
-                    del waiting[slot]
+                        receiver.at_end.add(partition)
+                for partition in receiver.at_end & waiting.keys():
+                    receiver.unassign(partition)
+                    del waiting[partition]
                 if waiting and time.monotonic() > deadline:
                     raise Unavailable(f"Kafka sent nothing of {next(iter(waiting)).topic} in time")
         return {span: _Unread(at, sum(rows[span]) / len(rows[span])) for span, at in times.items()}
@@ -148,26 +163,33 @@ class _Logs:
     """Each partition's bounds, retention, and rate of arrival."""
 
     def __init__(self, admin: Admin, feed: str, topics: dict[Kind, Topic], window: float) -> None:
-        slots, since_ms = slots_of(feed, topics), max(int((time.time() - window) * 1000), 0)
+        partitions, since_ms = (
+            partitions_of(feed, topics),
+            max(int((time.time() - window) * 1000), 0),
+        )
         self.first, self._recent, self.end = (
-            admin.offsets_in(slots, at) for at in (FIRST, since_ms, END)
+            admin.offsets_in(partitions, at) for at in (FIRST, since_ms, END)
         )
         self._window = window
         self._retention = admin.retention([topic_name(feed, kind) for kind in topics])
 
-    def lag(self, slot: Slot, committed: CommittedOffset | None, epoch: int | None) -> Lag:
-        offset, end = committed.offset if committed else self.first[slot], self.end[slot]
+    def lag(
+        self, partition: KafkaPartition, committed: CommittedOffset | None, epoch: int | None
+    ) -> Lag:
+        offset, end = committed.offset if committed else self.first[partition], self.end[partition]
         position = position_in(committed.note) if committed else None
         replay_to = replay_of(committed.note, epoch) if committed else None
         return Lag(
-            topic=slot.topic,
-            partition=slot.partition,
+            topic=partition.topic,
+            partition=partition.number,
             offset=offset,
             done=position.seq if position else offset,
             written=int(committed.note) if committed and committed.note.isdecimal() else 0,
             messages=max(end - offset, 0),
-            retention=self._retention.get(slot.topic),
-            arriving=(end - self._recent[slot]) / self._window if self._recent[slot] >= 0 else 0,
+            retention=self._retention.get(partition.topic),
+            arriving=(end - self._recent[partition]) / self._window
+            if self._recent[partition] >= 0
+            else 0,
             replay_to=replay_to,
             excused=replay_to is not None,
         )

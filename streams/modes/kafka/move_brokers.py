@@ -7,8 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from streams.clients.kafka import groups
-from streams.clients.kafka.consumer import CommittedOffset, Slot
-from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
+from streams.clients.kafka.producer import KafkaProducer
 from streams.clients.kafka.topics import END, PARTITIONS, topic_name
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.core.protocol.position import (
@@ -134,11 +134,11 @@ class KafkaBrokers:
         """Whether the differ is at the end of the snapshots, and then the writer at its ends."""
         Topology(self._admin, old).check()
         ends = self._admin.offsets(topic_name(old.feed, "snapshots"), range(old.partitions), END)
-        for place in old.places:
-            at = self._redis.state(place, old.topic_id("deltas")).load()
+        for partition in old.partition_ids:
+            at = self._redis.state(partition, old.topic_id("deltas")).load()
             if (
-                at.offset < ends[place.partition]
-                or at.seq > entries.head(self._database, place).seq
+                at.offset < ends[partition.number]
+                or at.seq > entries.head(self._database, partition).seq
             ):
                 return False
         lags = self._mode.lag_watch(self._feed).read(self._database, old, WAIT_SECONDS)
@@ -150,13 +150,13 @@ class KafkaBrokers:
         for name, (_, topics) in groups.members(admin, names).items():
             if topic in topics:
                 raise group_running(name)
-        slots = [Slot(topic, partition) for partition in range(old.partitions)]
-        found = positions.of_feed(self._database, old.feed)
-        for name, offsets in groups.committed(admin, dict.fromkeys(names, slots)).items():
-            for slot, committed in offsets.items():
+        partitions = [KafkaPartition(topic, partition) for partition in range(old.partitions)]
+        by_group = positions.of_feed(self._database, old.feed)
+        for name, offsets in groups.committed(admin, dict.fromkeys(names, partitions)).items():
+            for topic_partition, committed in offsets.items():
                 if position := position_in(committed.note):
-                    found.setdefault(name, {})[slot.partition] = position
-        return {name: self._as_one(old, name, its) for name, its in found.items()}
+                    by_group.setdefault(name, {})[topic_partition.number] = position
+        return {name: self._as_one(old, name, stored) for name, stored in by_group.items()}
 
     def _as_one(self, old: Epoch, group: str, by_partition: dict[int, ReaderPosition]) -> Earlier:
         """A group's positions on all partitions, as one."""
@@ -197,14 +197,23 @@ class KafkaBrokers:
     def commit(self, new: Epoch, group: str, position: ReaderPosition) -> None:
         if self._admin.members(group):
             raise group_running(group)
-        slots = [Slot(topic_name(new.feed, "deltas"), number) for number in range(new.partitions)]
-        groups.commit(self._admin, group, dict.fromkeys(slots, CommittedOffset(0, position.text)))
+        partitions = [
+            KafkaPartition(topic_name(new.feed, "deltas"), number)
+            for number in range(new.partitions)
+        ]
+        groups.commit(
+            self._admin, group, dict.fromkeys(partitions, CommittedOffset(0, position.text))
+        )
 
     def fill_state(self, new: Epoch) -> None:
         """Load the inherited keys now, for `check`. A differ would do it when it starts."""
         topology = Topology(self._admin, new)
-        with closing(Sender(self._admin.cluster)) as sender:
-            for place in new.places:
-                log = PartitionLog(topology, place, sender, self._mode.open_database, self._stop)
+        with closing(KafkaProducer(self._admin.cluster)) as producer:
+            for partition in new.partition_ids:
+                log = PartitionLog(
+                    topology, partition, producer, self._mode.open_database, self._stop
+                )
                 with suppress(Unavailable):
-                    Recovery(place, self._redis.state(place, new.topic_id("deltas")), log).run()
+                    Recovery(
+                        partition, self._redis.state(partition, new.topic_id("deltas")), log
+                    ).run()

@@ -84,8 +84,8 @@ def move_on(
 
 
 def _embedded_positions(database: Database, feed: str) -> dict[str, Earlier]:
-    found = {group: at[0] for group, at in positions.of_feed(database, feed).items()}
-    for group in found:
+    by_group = {group: at[0] for group, at in positions.of_feed(database, feed).items()}
+    for group in by_group:
         if database.is_leased(subscriber_lease(feed, group)):
             raise group_running(group)
-    return {group: Earlier(at.epoch, [at.settled(group).seq]) for group, at in found.items()}
+    return {group: Earlier(at.epoch, [at.settled(group).seq]) for group, at in by_group.items()}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from streams.clients.kafka.avro import NotOurs
-from streams.clients.kafka.consumer import Message, Receiver, Slot
+from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
 from streams.clients.kafka.topics import may_be_same, topic_name
 from streams.clients.kafka.wire import decode_all, decode_delta
 from streams.core.errors import SettingsError, Unavailable
@@ -49,9 +49,9 @@ class LedgerBackfill:
     def confirms(self, epoch: int) -> bool:
         return self.epoch == epoch
 
-    def deltas_after(self, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
+    def deltas_after(self, partition: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
         if self.has_ledger:
-            yield from entries.deltas_after(self.ledger(), place, seq)
+            yield from entries.deltas_after(self.ledger(), partition, seq)
 
     def deltas_since(self, earlier: Earlier) -> Iterator[list[DeltaRecord]]:
         """What a reader has yet to get of the epochs that the feed has left by a move."""
@@ -73,13 +73,13 @@ class LedgerBackfill:
             return deltas
         return gates.without_erased(gates.last_read(self._database, self._feed), deltas)
 
-    def last_seq(self, place: PartitionId) -> int:
+    def last_seq(self, partition: PartitionId) -> int:
         """How far a partition has come whose deltas were all removed."""
-        seqs = [entries.head(self.ledger(), place).seq] if self.has_ledger else []
-        seqs += [report.seq for report in self._recent_reports(place)]
+        seqs = [entries.head(self.ledger(), partition).seq] if self.has_ledger else []
+        seqs += [report.seq for report in self._recent_reports(partition)]
         if not seqs:
             raise Gap(
-                f"{place.feed}: retention has removed messages of partition {place.partition} "
+                f"{partition.feed}: retention has removed messages of partition {partition.number} "
                 "that this reader has not seen. Set STREAMS_DATABASE_URL, so that they come from "
                 "the ledger"
             )
@@ -89,21 +89,25 @@ class LedgerBackfill:
         if self._database:
             self._database.close()
 
-    def _recent_reports(self, place: PartitionId) -> list[Report]:
+    def _recent_reports(self, partition_id: PartitionId) -> list[Report]:
         if self.has_ledger:
             return []
-        slot = Slot(topic_name(place.feed, "polls"), place.partition)
-        first, end = self._admin.bounds(*slot)
-        with Receiver(self._admin.cluster, f"{place.feed}.tail") as receiver:
-            found = receiver.scan(slot, max(first, end - _RECENT_REPORTS))
-            return [report for batch in found for report in decode_all(Report, place, batch)[0]]
+        partition = KafkaPartition(topic_name(partition_id.feed, "polls"), partition_id.number)
+        first, end = self._admin.bounds(*partition)
+        with Receiver(self._admin.cluster, f"{partition_id.feed}.tail") as receiver:
+            batches = receiver.scan(partition, max(first, end - _RECENT_REPORTS))
+            return [
+                report for batch in batches for report in decode_all(Report, partition_id, batch)[0]
+            ]
 
     def ledger(self) -> Database:
         self._database = self._database or self._mode.open_database()
         if self.epoch is None:
             listed = epochs.listed(self._database, self._feed)
             ids = {epoch.number: epoch.topic_ids.get("deltas", "") for epoch in listed}
-            ours = [number for number, its in ids.items() if may_be_same(its, self._topic_id)]
+            ours = [
+                number for number, topic_id in ids.items() if may_be_same(topic_id, self._topic_id)
+            ]
             if not ours:
                 self.close()
                 raise SettingsError(
@@ -122,15 +126,20 @@ class LedgerBackfill:
 class PartitionReader:
     """Decodes a partition's messages for its `Follower`, and stops at a gap that stays open."""
 
-    def __init__(self, place: PartitionId, seq: int, offset: int, backfill: LedgerBackfill) -> None:
+    def __init__(
+        self, partition: PartitionId, seq: int, offset: int, backfill: LedgerBackfill
+    ) -> None:
         self.follower = Follower(seq, offset)
-        self._place = place
+        self._partition = partition
         self._backfill = backfill
-        self._ledger = partial(backfill.deltas_after, place), partial(backfill.last_seq, place)
+        self._ledger = (
+            partial(backfill.deltas_after, partition),
+            partial(backfill.last_seq, partition),
+        )
 
     def runs(self, messages: list[Message], *, at_end: bool) -> Iterator[list[DeltaRecord]]:
         follower = self.follower
-        deltas, strays = decode_all(DeltaRecord, self._place, messages)
+        deltas, strays = decode_all(DeltaRecord, self._partition, messages)
         for stray in strays:
             self._report(stray)
         next_offset = (messages[-1].offset() or 0) + 1 if messages else None
@@ -140,9 +149,9 @@ class PartitionReader:
             raise self._gap()
 
     def _gap(self) -> Gap:
-        place, missing = self._place, self.follower.seq + 1
+        partition, missing = self._partition, self.follower.seq + 1
         cause = (
-            f"retention has removed it from {place.feed}.deltas"
+            f"retention has removed it from {partition.feed}.deltas"
             if self.follower.expired
             else f"later ones passed it, and it was not sent again within {GAP_SECONDS} s"
         )
@@ -153,17 +162,19 @@ class PartitionReader:
             "export"
         )
         return Gap(
-            f"{place.feed}: seq {missing} of partition {place.partition} is next, but {cause}. "
-            f"{advice}"
+            f"{partition.feed}: seq {missing} of partition {partition.number} is next, "
+            f"but {cause}. {advice}"
         )
 
     def _report(self, stray: Undecodable) -> None:
-        place = self._place
+        partition = self._partition
         with suppress(NotOurs):
             other = decode_delta(stray.raw)
-            sound = other.feed == place.feed and other.id == other.expected_id()
-            unproven = self.follower.highest == 0 and not self._backfill.confirms(place.epoch)
-            if sound and (other.epoch > place.epoch or (other.epoch < place.epoch and unproven)):
-                raise new_epoch(place.feed, place.epoch, other.epoch)
-        reason = place.undecodable("deltas", stray.offset, stray.raw).reason
-        log.warning("reader.undecodable", feed=place.feed, reason=reason)
+            sound = other.feed == partition.feed and other.id == other.expected_id()
+            unproven = self.follower.highest == 0 and not self._backfill.confirms(partition.epoch)
+            if sound and (
+                other.epoch > partition.epoch or (other.epoch < partition.epoch and unproven)
+            ):
+                raise new_epoch(partition.feed, partition.epoch, other.epoch)
+        reason = partition.undecodable("deltas", stray.offset, stray.raw).reason
+        log.warning("reader.undecodable", feed=partition.feed, reason=reason)

@@ -4,7 +4,7 @@ import time
 from contextlib import closing, suppress
 from itertools import pairwise, takewhile
 
-from streams.clients.kafka.consumer import CommittedOffset, Member, Receiver, Slot
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Member, Receiver
 from streams.clients.kafka.topics import NO_ID, Topic, may_be_same, topic_name
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.position import Earlier, Gap, ReaderPosition, new_epoch, safe_offset
@@ -45,13 +45,13 @@ class PositionCopy:
         if self._mode.has_ledger:
             try:
                 with self._mode.open_database() as database:
-                    found = positions.load(database, *self._names).get(partition)
+                    copy = positions.load(database, *self._names).get(partition)
             except StreamsError as error:
                 trouble = str(error)
             else:
-                if found:
+                if copy:
                     self._warn("subscriber.position_restored", _FORGOTTEN)
-                return found
+                return copy
         if not has_start:
             self._warn("subscriber.no_position", f"{_UNKNOWN}; {trouble}")
         return None
@@ -91,18 +91,19 @@ class TopicReader(Reader):
         self._topic: Topic | None = None
         self._member: Member | None = None
         self._copy = PositionCopy(mode, request.feed, request.group or "")
-        self._partitions: dict[Slot, PartitionReader] = {}
-        self._committed: dict[Slot, CommittedOffset] = {}
+        self._partitions: dict[KafkaPartition, PartitionReader] = {}
+        self._committed: dict[KafkaPartition, CommittedOffset] = {}
         self._fetched_at = self._checked_at = 0.0
 
     def commit(self) -> None:
         if self._member is None:
             return
         self._copy.save(
-            {slot.partition: self.finished[slot.partition] for slot in self._partitions}
+            {partition.number: self.finished[partition.number] for partition in self._partitions}
         )
         now = {
-            slot: self._position(slot, self.finished[slot.partition]) for slot in self._partitions
+            partition: self._position(partition, self.finished[partition.number])
+            for partition in self._partitions
         }
         self._member.commit({s: at for s, at in now.items() if at != self._committed.get(s)})
         self._committed = now
@@ -110,9 +111,10 @@ class TopicReader(Reader):
     def _partition_now(self, delta: DeltaRecord) -> int:
         return lineage.partition_in(self._backfill.line[-1], delta)
 
-    def _position(self, slot: Slot, position: ReaderPosition) -> CommittedOffset:
+    def _position(self, partition: KafkaPartition, position: ReaderPosition) -> CommittedOffset:
         return CommittedOffset(
-            max(self._partitions[slot].follower.offset, safe_offset(position.seq)), position.text
+            max(self._partitions[partition].follower.offset, safe_offset(position.seq)),
+            position.text,
         )
 
     def _overdue(self) -> bool:
@@ -180,8 +182,10 @@ class TopicReader(Reader):
                 cluster, group, [self._name], self._start, self._release, ends=True
             )
             return self._member
-        slots = [Slot(self._name, partition) for partition in range(self.partitions)]
-        starts = {slot: self._start(slot, None) for slot in slots}
+        partitions = [KafkaPartition(self._name, partition) for partition in range(self.partitions)]
+        starts = {
+            topic_partition: self._start(topic_partition, None) for topic_partition in partitions
+        }
         receiver = Receiver(cluster, f"{self.request.feed}.tail")
         receiver.assign(starts)
         return receiver
@@ -196,10 +200,12 @@ class TopicReader(Reader):
             self._fetched_at = time.monotonic()
             if self._fetched_at - self._checked_at > _RECHECK_SECONDS:
                 self._checked_topic()
-            for slot, partition in self._partitions.items():
-                yield from self._snapshot(slot.partition, self._backfill.ledger)
-                yield from self._read_moved_keys(slot.partition)
-                yield from partition.runs(batch.get(slot, []), at_end=slot in receiver.at_end)
+            for topic_partition, partition in self._partitions.items():
+                yield from self._snapshot(topic_partition.number, self._backfill.ledger)
+                yield from self._read_moved_keys(topic_partition.number)
+                yield from partition.runs(
+                    batch.get(topic_partition, []), at_end=topic_partition in receiver.at_end
+                )
             yield []
             if self.request.follow:
                 continue
@@ -212,40 +218,43 @@ class TopicReader(Reader):
             if time.monotonic() - heard_at > _STALL_SECONDS:
                 raise Unavailable(f"Kafka sent nothing of {self._name} for {_STALL_SECONDS} s")
 
-    def _start(self, slot: Slot, committed: CommittedOffset | None) -> int:
+    def _start(self, topic_partition: KafkaPartition, committed: CommittedOffset | None) -> int:
         feed, group = self.request.feed, self.request.group or ""
         stored = ReaderPosition.parse(committed.note, group) if committed else None
         if group and not stored:
-            stored = self._copy.load(slot.partition, has_start=self.request.start is not None)
+            stored = self._copy.load(
+                topic_partition.number, has_start=self.request.start is not None
+            )
         line = self._backfill.line
         consents = self.request.epoch or not self.request.start_is_a_time
         is_placed = stored and line and (stored.epoch >= line[0].number or not consents)
         if group and not is_placed and (beginning := self._beginning()):
             stored = ReaderPosition.moved(line[-1].number, line[0].number, beginning)
         self._backfill.check_epoch(self._epoch_given(stored))
-        position = self._resume(slot.partition, stored)
+        position = self._resume(topic_partition.number, stored)
         offset = lowest = position.seq if self.request.hasty else safe_offset(position.seq)
         if committed and stored and stored.epoch == position.epoch and not position.earlier:
             offset = max(offset, committed.offset)
-        first, end = self._admin.bounds(*slot)
+        first, end = self._admin.bounds(*topic_partition)
         if position.seq > end:
             raise Gap(
                 f"{feed}: this reader is at seq {position.seq} of epoch {position.epoch}, which "
-                f"partition {slot.partition} has not reached. If `streams epoch list` shows a new "
-                "epoch, clear what you built and start again; if not, check STREAMS_KAFKA"
+                f"partition {topic_partition.number} has not reached. If `streams epoch list` "
+                "shows a new epoch, clear what you built and start again; if not, check "
+                "STREAMS_KAFKA"
             )
         offset = offset if offset <= end else lowest
-        place = PartitionId(feed, position.epoch, slot.partition)
-        self._partitions[slot] = partition = PartitionReader(
-            place, position.seq, offset, self._backfill
+        partition_id = PartitionId(feed, position.epoch, topic_partition.number)
+        self._partitions[topic_partition] = partition = PartitionReader(
+            partition_id, position.seq, offset, self._backfill
         )
         if offset < first:
             partition.follower.skip_to(first)
         return max(first, offset)
 
-    def _release(self, slot: Slot) -> None:
-        self._partitions.pop(slot, None)
-        self._committed.pop(slot, None)
+    def _release(self, partition: KafkaPartition) -> None:
+        self._partitions.pop(partition, None)
+        self._committed.pop(partition, None)
 
     def _checked_topic(self) -> Topic:
         if self._topic is None:
@@ -258,9 +267,9 @@ class TopicReader(Reader):
         return self._topic
 
     def _is_still(self, known: Topic) -> bool:
-        found = self._admin.topic(self._name)
-        if found is None or found.partitions != known.partitions:
+        topic = self._admin.topic(self._name)
+        if topic is None or topic.partitions != known.partitions:
             return False
-        if found.id != NO_ID and known.id == NO_ID:
-            self._topic = found
-        return may_be_same(found.id, known.id)
+        if topic.id != NO_ID and known.id == NO_ID:
+            self._topic = topic
+        return may_be_same(topic.id, known.id)

@@ -9,7 +9,7 @@ from itertools import repeat
 
 from msgspec.structs import replace
 
-from streams.clients.kafka.producer import PooledSender
+from streams.clients.kafka.producer import PooledProducer
 from streams.clients.kafka.snapshot_wire import (
     encode_approved,
     encode_marker,
@@ -39,31 +39,31 @@ class KafkaLog:
     def __init__(self, topology: Topology, connections: Connections) -> None:
         self.topology = topology
         self._connections = connections
-        self._patient_from = 0.0
+        self._may_wait_from = 0.0
         self._missed: dict[int, int] = {}
         """The offsets that the differ had not reached when we last gave up on it."""
         self.needs_differ = threading.Event()
         """Set when a poll first waits for the differ."""
-        self._senders = topology.admin.senders
-        self._senders.join()
+        self._producers = topology.admin.producers
+        self._producers.join()
 
     @contextmanager
     def open(self, begin: Begin) -> Iterator["_PollWriter"]:
         self.topology.check()
-        with closing(PooledSender(self._senders)) as sender:
-            yield _PollWriter(self, sender, begin)
+        with closing(PooledProducer(self._producers)) as producer:
+            yield _PollWriter(self, producer, begin)
 
     def live_keys(self, scope: str, offsets: dict[int, int]) -> Iterator[list[bytes]]:
         """Waits for the differ to reach `offsets`, but not for each of many scopes in turn."""
-        is_patient = time.monotonic() >= self._patient_from or self._is_differ_back()
-        patience = Deadline.after(_DIFFER_SECONDS if is_patient else 0)
+        may_wait = time.monotonic() >= self._may_wait_from or self._is_differ_back()
+        deadline = Deadline.after(_DIFFER_SECONDS if may_wait else 0)
         try:
-            with self.states_at(offsets, patience) as states:
+            with self.states_at(offsets, deadline) as states:
                 for state, offset in zip(states, offsets.values(), strict=True):
                     yield from live_keys(state.segments_since(scope, offset))
         except Fenced:
-            if is_patient:
-                self._patient_from = time.monotonic() + _DIFFER_RETRY_SECONDS
+            if may_wait:
+                self._may_wait_from = time.monotonic() + _DIFFER_RETRY_SECONDS
                 self._missed = dict(offsets)
             raise
 
@@ -75,7 +75,7 @@ class KafkaLog:
             return False
 
     @contextmanager
-    def states_at(self, offsets: dict[int, int], patience: Deadline) -> Iterator[list[StoredState]]:
+    def states_at(self, offsets: dict[int, int], deadline: Deadline) -> Iterator[list[StoredState]]:
         """Some partitions' states, which have reached `offsets` both before the block and after."""
         epoch = self.topology.epoch
         self.needs_differ.set()
@@ -83,27 +83,28 @@ class KafkaLog:
             raise Unavailable("STREAMS_REDIS_URL is not set")
         with closing(RedisServer(self._connections.redis_url)) as server:
             states: list[StoredState] = [
-                server.state(epoch.place(number), epoch.topic_id("deltas")) for number in offsets
+                server.state(epoch.partition_id(number), epoch.topic_id("deltas"))
+                for number in offsets
             ]
 
             def have_arrived() -> bool:
                 pairs = zip(states, offsets.values(), strict=True)
                 return all(state.load().offset >= offset for state, offset in pairs)
 
-            if not patience.until(have_arrived, 0.02):
+            if not deadline.until(have_arrived, 0.02):
                 raise Fenced("the differ has not come as far as this poll")
             yield states
             if not have_arrived():
                 raise Fenced("the differ's state was lost while it was read")
 
     def close(self) -> None:
-        self._senders.leave()
+        self._producers.leave()
 
 
 class _PollWriter:
-    def __init__(self, snapshot_log: KafkaLog, sender: PooledSender, begin: Begin) -> None:
+    def __init__(self, snapshot_log: KafkaLog, producer: PooledProducer, begin: Begin) -> None:
         self._snapshot_log = snapshot_log
-        self._sender = sender
+        self._producer = producer
         self._begin = begin
         self._topic = snapshot_log.topology.topic("snapshots")
         self._width = snapshot_log.topology.epoch.partitions
@@ -120,7 +121,7 @@ class _PollWriter:
             )
             for partition in self._partitions
         )
-        self._begun = {p: sender.next_offset(self._topic, p) for p in self._partitions}
+        self._begun = {p: producer.next_offset(self._topic, p) for p in self._partitions}
 
     def send(self, rows: Rows) -> None:
         for partition, indexes in self._spread(rows.keys).items():
@@ -129,7 +130,7 @@ class _PollWriter:
             self._counts[partition] += len(indexes)
 
     def flush(self) -> None:
-        self._sender.flush()
+        self._producer.flush()
 
     def approve(self, keys: list[bytes]) -> None:
         for partition, indexes in self._spread(keys).items():
@@ -137,8 +138,8 @@ class _PollWriter:
             self._send(partition, encode_approved(self._begin.poll_id, approved))
 
     @contextmanager
-    def dry_run(self, watch: Callable[[Step], None], patience: Deadline) -> Iterator[InProcessPoll]:
-        with self._snapshot_log.states_at(self._begun, patience) as states:
+    def dry_run(self, watch: Callable[[Step], None], deadline: Deadline) -> Iterator[InProcessPoll]:
+        with self._snapshot_log.states_at(self._begun, deadline) as states:
             yield InProcessPoll(self._begin, DryRun(states, watch))
 
     def end(
@@ -173,9 +174,9 @@ class _PollWriter:
         return {number: some for number, some in enumerate(spread(keys, self._width)) if some}
 
     def _send(self, partition: int, values: Iterator[bytes]) -> None:
-        self._sender.send(self._topic, ((partition, self._marker_key, one) for one in values))
+        self._producer.send(self._topic, ((partition, self._marker_key, one) for one in values))
 
     def _mark(self, markers: Iterator[Begin | End]) -> None:
         values = map(encode_marker, markers)
-        self._sender.send(self._topic, zip(self._partitions, repeat(self._marker_key), values))
+        self._producer.send(self._topic, zip(self._partitions, repeat(self._marker_key), values))
         self.flush()

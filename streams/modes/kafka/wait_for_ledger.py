@@ -110,4 +110,4 @@ class _Arrival:
             self._quarantined[poll_id] = min(count, quarantine.NEW_IN_A_POLL_MAX)
 
     def _head(self, partition: int) -> int:
-        return entries.head(self._database, self._epoch.place(partition)).seq
+        return entries.head(self._database, self._epoch.partition_id(partition)).seq

@@ -85,11 +85,11 @@ class Columns:
 
     def lack(self, cells: Sequence[str], nested: bool = False) -> PollFailed:
         names = ", ".join(f"`{name}`" for name in self.missing(cells, nested))
-        found = ", ".join(ascii(uncut(cell)) for cell in cells[:20] if cell.strip())
-        if not found:
+        present = ", ".join(ascii(uncut(cell)) for cell in cells[:20] if cell.strip())
+        if not present:
             return PollFailed(f"it is empty: expected a header with {names or 'its columns'}")
-        found = f"; found {found}" if self._may_quote else ""  # the line may be a row
-        return PollFailed(f"there is no column {names}, which the feed file names{found}")
+        present = f"; found {present}" if self._may_quote else ""  # the line may be a row
+        return PollFailed(f"there is no column {names}, which the feed file names{present}")
 
     def given(self, names: Sequence[str]) -> list[str]:
         """Check the names that `columns` gives to a table without a header."""

@@ -181,7 +181,7 @@ class SourceFile:
     columns: Columns
     wanted: Sequence[str] = ()
     """Paths outside the rows, such as the next page's cursor."""
-    found: dict[str, Any] = field(default_factory=dict)
+    picked: dict[str, Any] = field(default_factory=dict)
     """The reader puts the value at each of the `wanted` paths here."""
 
     @property

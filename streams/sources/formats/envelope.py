@@ -15,9 +15,9 @@ from streams.sources.formats.items import Item, Items
 ENVELOPE = ""
 """Want this path to get the members of the objects that lead to the rows, by their paths."""
 PARENTS = "*"
-"""Found at this path: how many items the first `*` in `rows_at` stood for."""
+"""Picked at this path: how many items the first `*` in `rows_at` stood for."""
 ROOT = "<"
-"""Found at this path: the name of an XML document's root element."""
+"""Picked at this path: the name of an XML document's root element."""
 INDEX = re.compile(r"-?[0-9]{1,4}")
 ERROR_REPLY_NAMES = {
     *("error", "errors", "ok", "success"),
@@ -84,7 +84,10 @@ def is_error_reply(names: Sequence[str]) -> bool:
 def is_only_a_message(members: Mapping[str, Any]) -> bool:
     """Say whether an error's usual members, which are all that a document has, hold its words."""
     words = (members.get(name) for name in ("message", "detail", "error_description"))
-    return any(isinstance(it, str) for it in words) or str(members.get("status")).lower() in _FAILED
+    return (
+        any(isinstance(word, str) for word in words)
+        or str(members.get("status")).lower() in _FAILED
+    )
 
 
 def flag(value: Any) -> bool | None:
@@ -92,12 +95,12 @@ def flag(value: Any) -> bool | None:
 
 
 def reported_failure(
-    found: Mapping[str, Any], error_at: str | None, quote: bool = True
+    picked: Mapping[str, Any], error_at: str | None, quote: bool = True
 ) -> str | None:
     """Return the source's words, if it says that it failed: at `error_at`, or by a usual name."""
-    envelope = found.get(ENVELOPE, {})
+    envelope = picked.get(ENVELOPE, {})
     if error_at:
-        failures = {error_at: found.get(error_at)}
+        failures = {error_at: picked.get(error_at)}
     else:
         members = dict(envelope)
         for path, value in envelope.items():
@@ -109,18 +112,18 @@ def reported_failure(
         if flag(value) is False if plain_name(path) in _SUCCESSES else is_filled(value):
             words = (is_filled(value) and error_words(value)) or error_words(envelope)
             return _failure(path, words if quote else None, is_guess=not error_at)
-    return None if error_at else failed_status(found, quote)
+    return None if error_at else failed_status(picked, quote)
 
 
-def failed_status(found: Mapping[str, Any], quote: bool) -> str | None:
+def failed_status(picked: Mapping[str, Any], quote: bool) -> str | None:
     """Return the source's words, if the status of the document as a whole is a failure."""
-    envelope = found.get(ENVELOPE, {})
+    envelope = picked.get(ENVELOPE, {})
     for path, value in envelope.items():
         inner = value.items() if isinstance(value, dict) else ()
         for at, status in [(path, value), *((f"{path}.{name}", item) for name, item in inner)]:
             if not isinstance(status, str | int) or not _STATUS.fullmatch(plain_name(at)):
                 continue
-            parents = at.split(".")[ROOT in found : -1]
+            parents = at.split(".")[ROOT in picked : -1]
             is_whole = all(_ABOUT_THE_REPLY.fullmatch(plain_name(name)) for name in parents)
             if is_whole and str(status).strip().lower() in _FAILED + _FAILED_CODES:
                 return _failure(at, error_words(envelope) if quote else None, is_guess=True)
@@ -147,13 +150,13 @@ def is_filled(value: Any) -> bool:
 
 
 def unless_failed(
-    items: Items, found: Mapping[str, Any], error_at: str | None, quote: bool
+    items: Items, picked: Mapping[str, Any], error_at: str | None, quote: bool
 ) -> Items:
     """Hold a document's rows back until all of it is read, and fail if it reports a failure."""
     with DiskQueue[Item]() as backlog:
         try:
             for item in items:
-                if error_at or ENVELOPE in found:
+                if error_at or ENVELOPE in picked:
                     texts = (
                         item.records if isinstance(item, RowBlock) else [getattr(item, "raw", b"")]
                     )
@@ -161,8 +164,8 @@ def unless_failed(
                 else:
                     yield item
         except PollFailed as error:
-            raise PollFailed(reported_failure(found, error_at, quote) or str(error)) from None
-        if failure := reported_failure(found, error_at, quote):
+            raise PollFailed(reported_failure(picked, error_at, quote) or str(error)) from None
+        if failure := reported_failure(picked, error_at, quote):
             raise PollFailed(failure)
         yield from backlog
 
@@ -230,12 +233,12 @@ def partial_result(envelope: Mapping[str, Any], *, is_empty: bool = False) -> st
     return None
 
 
-def doubt_of_saved_reply(found: Mapping[str, Any], *, heeds_errors: bool) -> str | None:
+def doubt_of_saved_reply(picked: Mapping[str, Any], *, heeds_errors: bool) -> str | None:
     """Say why a file, or a program's output, is not all that its source had to give."""
-    envelope = found.get(ENVELOPE, {})
+    envelope = picked.get(ENVELOPE, {})
     if path := partial_result(envelope) or more_to_come(envelope):
         return f"the document says at `{path}` that it does not hold all the rows"
-    return reported_failure(found, None, quote=False) if heeds_errors else None
+    return reported_failure(picked, None, quote=False) if heeds_errors else None
 
 
 def next_among(links: Any) -> Any:

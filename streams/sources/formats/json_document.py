@@ -32,7 +32,7 @@ def _items(file: SourceFile) -> Iterator[tuple[int, bytes] | Item]:
         is_row=shape.has_key,
     )
     gaps: dict[bytes | None, str] = {}
-    for run in walk.runs(file.wanted, shape.carried, file.found):
+    for run in walk.runs(file.wanted, shape.carried, file.picked):
         if run.gap:
             mark = shape.parent_of(run) if len(gaps) < _GAPS_MAX else None
             gaps.setdefault(None if mark in gaps else mark, run.gap)

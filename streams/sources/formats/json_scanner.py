@@ -47,9 +47,9 @@ class Scanner:
                 return self._buffer[self._at : self._at + 1]
 
     def take(self, mark: bytes) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
+        is_next = self.peek() == mark
+        self._at += is_next
+        return is_next
 
     def expect(self, mark: bytes) -> None:
         if not self.take(mark):

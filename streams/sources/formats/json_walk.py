@@ -39,7 +39,7 @@ _ELSE = 'set `rows_at` under [source] to the path of their list, or format = "js
 
 Paths = dict[str, str]
 """Paths from the root, each with what is left of it at the current place."""
-Found = dict[str, Any]
+Picked = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -52,14 +52,14 @@ class Run:
     opens_list: bool = False
     name: str | None = None
     """The name of the member that is this run's one row."""
-    carried: Found = field(default_factory=dict)
+    carried: Picked = field(default_factory=dict)
     gap: str | None = None
     """What a parent has in place of its rows. Such a run has no items."""
     depth: int = 0
     """How many `*` lead to that parent."""
 
 
-Walk = Generator[Run, None, Found]
+Walk = Generator[Run, None, Picked]
 
 
 class JsonWalk:
@@ -86,22 +86,22 @@ class JsonWalk:
         self._reached = False
         self._depth = 0
         self._run_count = 0
-        self._found: Found = {}
+        self._found: Picked = {}
         self._keeps_envelope = False
 
-    def runs(self, wanted: Iterable[str], carried: Iterable[str], found: Found) -> Iterator[Run]:
-        """Yield the rows, with the values at the `carried` paths. Those `wanted` go in `found`."""
+    def runs(self, wanted: Iterable[str], carried: Iterable[str], picked: Picked) -> Iterator[Run]:
+        """Yield the rows, with the values at the `carried` paths. Those `wanted` go in `picked`."""
         scanner, rows_at = self._scanner, self._rows_at
         first = scanner.peek()
         if first not in (b"[", b"{"):
             what = {b"": "it is empty", b"<": "it is HTML or XML"}.get(first, "it is not JSON")
             expected = f"the rows at `{rows_at}`" if rows_at else "a list of rows"
             raise PollFailed(f"{what}: expected a JSON document with {expected}")
-        self._found, self._keeps_envelope = found, ENVELOPE in wanted
+        self._found, self._keeps_envelope = picked, ENVELOPE in wanted
         if self._keeps_envelope and (rows_at or first == b"{"):
-            found[ENVELOPE] = {}
+            picked[ENVELOPE] = {}
         paths = {path: path for path in wanted if path}
-        found.update((yield from self._descend("", rows_at, paths, {p: p for p in carried})))
+        picked.update((yield from self._descend("", rows_at, paths, {p: p for p in carried})))
         if scanner.peek():
             lines = '; for JSON Lines, set format = "jsonl"' if first == b"{" else ""
             raise PollFailed(f"{scanner.surprise('the end of the document')}{lines}")
@@ -166,13 +166,13 @@ class JsonWalk:
         self._depth -= 1
         if above is not None:
             self._found[PARENTS] = count
-        return {whole: found.get(whole) for whole, _, found in ends.picked()}
+        return {whole: values.get(whole) for whole, _, values in ends.picked()}
 
     def _branch(self, above: str | None, path: str, wanted: Paths, carried: Paths) -> Walk:
         """Go into the one member that leads to the rows, and note what the others hold."""
         is_list = self._scanner.peek() == b"["
         names: list[str] = []
-        found: Found = {}
+        picked: Picked = {}
         own: list[str] | None = None
         runs_before = self._run_count
         with DiskQueue[Run]() as waiting:
@@ -182,7 +182,7 @@ class JsonWalk:
                 leads_on = path.startswith(f"{name}.") and self._scanner.peek() in (b"{", b"[")
                 if name != path and not leads_on:
                     error = {_FAILURE: name} if above is None and name in ERRORS else {}
-                    found |= self._note(above, name, wanted | carried | error)
+                    picked |= self._note(above, name, wanted | carried | error)
                     continue
                 if own is not None:
                     raise PollFailed(f"the document has `{self._rows_at}` more than once")
@@ -190,20 +190,20 @@ class JsonWalk:
                 own = [whole for whole in carried if whole not in below]
                 inside = None if above is None else f"{above}{name}."
                 walk = self._descend(inside, path[len(name) + 1 :], _below(wanted, name), below)
-                if all(whole in found for whole in own):
-                    found |= yield from _carrying(walk, {whole: found[whole] for whole in own})
+                if all(whole in picked for whole in own):
+                    picked |= yield from _carrying(walk, {whole: picked[whole] for whole in own})
                 else:
-                    found |= _gather(walk, waiting)
+                    picked |= _gather(walk, waiting)
             for run in waiting:
-                run.carried |= {whole: found[whole] for whole in own or () if whole in found}
+                run.carried |= {whole: picked[whole] for whole in own or () if whole in picked}
                 yield run
-        if own is None or (self._run_count == runs_before and is_filled(found.get(_FAILURE))):
+        if own is None or (self._run_count == runs_before and is_filled(picked.get(_FAILURE))):
             run = self._no_rows("it has a list" if is_list else _has(names))
-            run.carried |= {whole: found[whole] for whole in carried if whole in found}
+            run.carried |= {whole: picked[whole] for whole in carried if whole in picked}
             yield run
-        return {whole: found[whole] for whole in wanted if whole in found}
+        return {whole: picked[whole] for whole in wanted if whole in picked}
 
-    def _note(self, above: str | None, name: str, paths: Paths) -> Found:
+    def _note(self, above: str | None, name: str, paths: Paths) -> Picked:
         """Pass over a member beside the rows, and return its values at `paths`."""
         below = _below(paths, name)
         envelope = self._found[ENVELOPE] if self._keeps_envelope and above is not None else None
@@ -243,8 +243,8 @@ class JsonWalk:
 
     def _named_rows(self, above: str | None, wanted: Paths) -> Walk:
         self._reached = True
-        found: Found = {}
-        like_error: Found = {}
+        picked: Picked = {}
+        like_error: Picked = {}
         others: set[bool] = set()
         """Whether the members with other names are objects."""
         for name in self._members():
@@ -252,7 +252,7 @@ class JsonWalk:
             line, text = self._scanner.line, self._scanner.value()
             self._run_count += 1
             yield Run(line, text, [text], name=name)
-            found |= {
+            picked |= {
                 whole: pick(_leniently(text), rest) for whole, rest in _below(wanted, name).items()
             }
             if name in ERROR_REPLY_NAMES:
@@ -265,7 +265,7 @@ class JsonWalk:
             self._found[ENVELOPE] |= like_error
             if not others and is_only_a_message(like_error):
                 raise PollFailed(f"the document is a message, not rows: {_has([*like_error])}")
-        return found
+        return picked
 
     def _single(self, above: str, wanted: Paths) -> Walk:
         """Read an object where a list could be. It is a row if it has the key."""
@@ -333,26 +333,26 @@ def _below(paths: Paths, name: str) -> Paths:
     }
 
 
-def _carrying(walk: Walk, values: Found) -> Walk:
+def _carrying(walk: Walk, values: Picked) -> Walk:
     if not values:
         return (yield from walk)
     while True:
         try:
             run = next(walk)
         except StopIteration as end:
-            found: Found = end.value
-            return found
+            picked: Picked = end.value
+            return picked
         run.carried |= values
         yield run
 
 
-def _gather(walk: Walk, backlog: DiskQueue[Run]) -> Found:
+def _gather(walk: Walk, backlog: DiskQueue[Run]) -> Picked:
     while True:
         try:
             run = next(walk)
         except StopIteration as end:
-            found: Found = end.value
-            return found
+            picked: Picked = end.value
+            return picked
         backlog.add(run, 2 * len(run.text))
 
 

@@ -111,10 +111,10 @@ class RowReader:
         file: IO[bytes],
         kind: str | None,
         allowance: Allowance,
-        found: dict[str, Any],
+        picked: dict[str, Any],
         charset: str | None = None,
     ) -> Items:
-        """Read one file. A document's values at the wanted paths go into `found`.
+        """Read one file. A document's values at the wanted paths go into `picked`.
 
         `charset` is the one in a reply's `Content-Type`.
         """
@@ -132,28 +132,28 @@ class RowReader:
             raise SettingsError(f"`name_as`, `columns_at` and `single_row` are not for {kind}")
         if settings.carry and not FORMATS[kind].nested:
             raise SettingsError(f"`carry` is for documents, not for {kind}")
-        items = read_as(kind, SourceFile(content, settings, self._columns, self._wanted, found))
+        items = read_as(kind, SourceFile(content, settings, self._columns, self._wanted, picked))
         if FORMATS[kind].nested and self._heeds_errors:
-            items = unless_failed(items, found, self._error_at, self._may_quote)
+            items = unless_failed(items, picked, self._error_at, self._may_quote)
         if FORMATS[kind].nested and not self._is_reply:
-            items = self._doubting(items, found)
+            items = self._doubting(items, picked)
         return items
 
-    def _doubting(self, items: Items, found: dict[str, Any]) -> Items:
+    def _doubting(self, items: Items, picked: dict[str, Any]) -> Items:
         """Heed what a file, or a program's output, says around its rows."""
         heeds_errors, rows = self._settings.error_at is None, 0
         for item in items:
             if heeds_errors and not rows:
-                self._check_status(found)
+                self._check_status(picked)
             rows += record_count(item)
             yield item
         if heeds_errors:
-            self._check_status(found)
-        if doubt := doubt_of_saved_reply(found, heeds_errors=heeds_errors):
+            self._check_status(picked)
+        if doubt := doubt_of_saved_reply(picked, heeds_errors=heeds_errors):
             yield Contradiction(doubt)
-        if not self._has_parts and (claims := claimed_counts(found.get(ENVELOPE, {}), {})):
+        if not self._has_parts and (claims := claimed_counts(picked.get(ENVELOPE, {}), {})):
             yield Counted(claims, rows)
 
-    def _check_status(self, found: dict[str, Any]) -> None:
-        if failure := failed_status(found, self._may_quote):
+    def _check_status(self, picked: dict[str, Any]) -> None:
+        if failure := failed_status(picked, self._may_quote):
             raise PollFailed(failure)

@@ -22,7 +22,7 @@ from streams.sources.formats.items import Items
 from streams.sources.formats.workbook_cells import CELLS_MAX, prepared
 
 SHEETS = "sheets"
-"""Found at this path: the names of the visible sheets."""
+"""Picked at this path: the names of the visible sheets."""
 _Rows = Iterator[Sequence[object]]
 
 
@@ -74,7 +74,7 @@ def _find_table(file: SourceFile) -> _Table:
     try:
         book = calamine.CalamineWorkbook.from_filelike(workbook.file)
         visible = calamine.SheetVisibleEnum.Visible
-        shown = file.found[SHEETS] = [s.name for s in book.sheets_metadata if s.visible == visible]
+        shown = file.picked[SHEETS] = [s.name for s in book.sheets_metadata if s.visible == visible]
         if wanted and wanted not in book.sheet_names:
             raise PollFailed(f"there is no sheet {wanted!r}; found {', '.join(book.sheet_names)}")
         wanted = wanted or (memory.sheet if memory.sheet in book.sheet_names else None)

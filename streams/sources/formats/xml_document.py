@@ -30,7 +30,7 @@ _Carried = dict[tuple[str, int], str]
 
 def read_xml(file: SourceFile) -> Items:
     carried: _Carried = {}
-    file.found[ENVELOPE] = {}
+    file.picked[ENVELOPE] = {}
     if file.settings.carry:
         # A parent's fields may follow its rows, so a first pass looks for them alone.
         list(_Walk(file, carried, builds=False).rows())
@@ -117,7 +117,7 @@ class _Walk:
             raise PollFailed(f"the XML cannot be decoded ({error}): {ENCODING_HINT}") from None
         yield from self._done
         # What stands in one of several parents is that parent's own field.
-        self._file.found[ENVELOPE] |= {
+        self._file.picked[ENVELOPE] |= {
             path: value
             for path, value in self._envelope.items()
             if self._counts[path.rpartition(".")[0]] < 2 and not self._is_in_parent(path)
@@ -165,7 +165,7 @@ class _Walk:
         """Take an element that is in no row, and say whether it is a row."""
         path = f"{self._above[-1]}.{name}" if self._above else name
         if not self._above:
-            self._file.found[ROOT] = name
+            self._file.picked[ROOT] = name
         self._rows_at = self._rows_at or ("" if self._above else _FEEDS.get(name, ""))
         if len(self._counts) < _PATHS_MAX or self._leads_to_rows(path):
             self._counts[path] += 1
@@ -233,7 +233,7 @@ class _Walk:
             raise PollFailed(f"the source reports a SOAP fault: {text[:500]}")
         if text and path in self._envelope:
             self._envelope[path] = text
-        self._file.found[path] = text
+        self._file.picked[path] = text
         for name, (at, parent) in self._carry.items():
             if at == path:
                 self._carried.setdefault((name, self._counts[parent]), text)

@@ -35,22 +35,22 @@ class Differ:
 
     def __init__(
         self,
-        place: PartitionId,
+        partition: PartitionId,
         state: State,
         checkpoint: Checkpoint,
         dict_keys_max: int = DICT_KEYS_MAX,
     ) -> None:
         self.checkpoint = checkpoint
-        self._place = place
+        self._partition = partition
         self._state = state
         self._dict_keys_max = dict_keys_max
         self._open: dict[str, OpenPoll] = {}
-        self._builder = StepBuilder(place, self._state, checkpoint, self._open)
+        self._builder = StepBuilder(partition, self._state, checkpoint, self._open)
 
     def continue_from(self, checkpoint: Checkpoint) -> None:
         """Follow another differ's step on this partition, which must concern other scopes only."""
         self.checkpoint = checkpoint
-        self._builder = StepBuilder(self._place, self._state, checkpoint, self._open)
+        self._builder = StepBuilder(self._partition, self._state, checkpoint, self._open)
 
     def steps(self, inputs: Iterable[Input]) -> Iterator[Step]:
         next_offset = self.checkpoint.offset
@@ -86,20 +86,20 @@ class Differ:
         offset = max(first_offset, self.checkpoint.offset)
         self.continue_from(replace(self.checkpoint, offset=offset, resume=first_offset))
         step = Step(checkpoint=self.checkpoint)
-        place = self._place
-        poll_id = f"lost-{place.partition}-{lost}-{first_offset}"
+        partition = self._partition
+        poll_id = f"lost-{partition.number}-{lost}-{first_offset}"
         step.report = Report(
-            id=identity("report/1", place.feed, place.epoch, place.partition, poll_id),
-            feed=place.feed,
-            epoch=place.epoch,
-            partition=place.partition,
+            id=identity("report/1", partition.feed, partition.epoch, partition.number, poll_id),
+            feed=partition.feed,
+            epoch=partition.epoch,
+            partition=partition.number,
             partitions=1,
             poll_id=poll_id,
             scope="",
             outcome="lost",
             reason=(
-                f"offsets {lost} to {first_offset - 1} of {place.feed}.snapshots, partition "
-                f"{place.partition}, were removed before their polls were finished. The next "
+                f"offsets {lost} to {first_offset - 1} of {partition.feed}.snapshots, partition "
+                f"{partition.number}, were removed before their polls were finished. The next "
                 "snapshot corrects the state, but changes that came and went are lost; poll a "
                 "cursor feed once with --rewind. Raise `snapshots_retention`, or add differs"
             ),
@@ -116,7 +116,7 @@ class Differ:
     def _read_again(self, item: Input) -> None:
         """Follow the polls through input whose effects were made before a recovery."""
         if isinstance(item, Rows):
-            rereader = Rereader(self._place, self._state, self.checkpoint, self._open)
+            rereader = Rereader(self._partition, self._state, self.checkpoint, self._open)
             rereader.compare(self._open.get(item.poll_id), item)
         elif isinstance(item, Marker):
             for closing in closed_by(item, self._open):
@@ -135,7 +135,7 @@ class Differ:
                 earlier.erased.update(begin.erase)
             tally = self.checkpoint.tallies.get(begin.poll_id, Tally())
             self._open[begin.poll_id] = OpenPoll(
-                begin, marker, self._place, self._dict_keys_max, tally
+                begin, marker, self._partition, self._dict_keys_max, tally
             )
 
     def _close(self, closing: Closing[OpenPoll], marker: Marker) -> Iterator[Step]:

@@ -65,8 +65,8 @@ class InProcessPoll:
         self._background = background
         self._begin = begin
         self._store = store
-        place = PartitionId(begin.feed, begin.epoch, 0)
-        self._differ = Differ(place, store.state, Checkpoint(), dict_keys_max)
+        partition = PartitionId(begin.feed, begin.epoch, 0)
+        self._differ = Differ(partition, store.state, Checkpoint(), dict_keys_max)
         self._rows = 0
         self._clock_offset = time.time() - time.monotonic()
         self._mark(begin)
@@ -91,7 +91,7 @@ class InProcessPoll:
         self._handle(lambda offset: Approved(self._begin.poll_id, keys, offset))
 
     def dry_run(
-        self, watch: Callable[[Step], None], patience: Deadline
+        self, watch: Callable[[Step], None], deadline: Deadline
     ) -> AbstractContextManager["InProcessPoll"]:
         self.flush()
         return nullcontext(InProcessPoll(self._begin, self._store.dry_run(watch)))

@@ -31,7 +31,7 @@ CURSOR_GRACE_MS = 600_000
 SUPERSEDED = "a later poll began"
 
 
-class PollLife:
+class BegunPoll:
     """A poll from its begin marker on. Whoever reads its rows counts them here."""
 
     def __init__(self, begin: Begin, offset: int, timestamp_ms: int) -> None:
@@ -66,7 +66,7 @@ class PollLife:
         return end.outcome, end.reason
 
 
-Poll = TypeVar("Poll", bound=PollLife)
+Poll = TypeVar("Poll", bound=BegunPoll)
 
 
 class Closing(NamedTuple, Generic[Poll]):
@@ -75,7 +75,7 @@ class Closing(NamedTuple, Generic[Poll]):
     reason: str | None
 
 
-def opened_by(marker: Marker, open_polls: Mapping[str, PollLife]) -> Begin | None:
+def opened_by(marker: Marker, open_polls: Mapping[str, BegunPoll]) -> Begin | None:
     """The poll that `marker` opens. A second copy of a begin marker opens none."""
     message = marker.message
     return message if isinstance(message, Begin) and message.poll_id not in open_polls else None
@@ -89,7 +89,7 @@ def closed_by(marker: Marker, open_polls: Mapping[str, Poll]) -> list[Closing[Po
     return [Closing(poll, *outcome) for poll, outcome in outcomes if outcome]
 
 
-class OpenPoll(PollLife):
+class OpenPoll(BegunPoll):
     """What a differ remembers of a poll between its two markers."""
 
     def __init__(
@@ -131,12 +131,14 @@ class OpenPoll(PollLife):
 
     def report(self, outcome: Outcome, reason: str | None, at: str, to: Checkpoint) -> Report:
         """The poll's report, if it is closed `at` that time and the differ has come `to` there."""
-        begin, place = self.begin, self.origin.place
+        begin, partition = self.begin, self.origin.partition
         return Report(
-            id=identity("report/1", place.feed, place.epoch, place.partition, begin.poll_id),
-            feed=place.feed,
-            epoch=place.epoch,
-            partition=place.partition,
+            id=identity(
+                "report/1", partition.feed, partition.epoch, partition.number, begin.poll_id
+            ),
+            feed=partition.feed,
+            epoch=partition.epoch,
+            partition=partition.number,
             partitions=begin.partitions,
             poll_id=begin.poll_id,
             scope=begin.scope,

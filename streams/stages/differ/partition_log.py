@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 
-from streams.clients.kafka.consumer import Message, Receiver, Slot
-from streams.clients.kafka.producer import PooledSender, Sender
+from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
+from streams.clients.kafka.producer import KafkaProducer, PooledProducer
 from streams.clients.kafka.topics import Kind
 from streams.clients.kafka.wire import decode_all, encode_batch, encode_record
 from streams.core.errors import StreamsError, Unavailable
@@ -28,37 +28,37 @@ class PartitionLog:
     def __init__(
         self,
         topology: Topology,
-        place: PartitionId,
-        sender: Sender | PooledSender,
+        partition: PartitionId,
+        producer: KafkaProducer | PooledProducer,
         open_database: OpenDatabase,
         stop: threading.Event,
     ) -> None:
         self._topology = topology
-        self._place = place
-        self._sender = sender
+        self._partition = partition
+        self._producer = producer
         self._open_database = open_database
         self._stop = stop
 
     def snapshot_bounds(self) -> tuple[int, int]:
-        return self._topology.admin.bounds(*self._slot("snapshots"))
+        return self._topology.admin.bounds(*self._of_topic("snapshots"))
 
     def delta_bounds(self) -> tuple[int, int]:
-        return self._topology.admin.bounds(*self._slot("deltas"))
+        return self._topology.admin.bounds(*self._of_topic("deltas"))
 
     def deltas_from(self, offset: int) -> Iterator[tuple[list[DeltaRecord], int]]:
         for messages in self._scan("deltas", offset, self.delta_bounds()[1]):
-            deltas, _ = decode_all(DeltaRecord, self._place, messages)
+            deltas, _ = decode_all(DeltaRecord, self._partition, messages)
             yield deltas, (messages[-1].offset() or 0) + 1
 
     def ledger_after(self, seq: int) -> Iterator[list[DeltaRecord]]:
         """Not through the gate, or an erasure under way could change a later delta's `before`."""
         with self._open_database() as database:
-            for page in pages.beyond(database, self._place, seq):
+            for page in pages.beyond(database, self._partition, seq):
                 self._check_stop()
-                yield pages.deltas_in(database, self._place, page)
+                yield pages.deltas_in(database, self._partition, page)
 
     def inherited_after(self, count: int) -> Iterator[list[DeltaRecord]]:
-        epoch, number = self._topology.epoch, self._place.partition
+        epoch, number = self._topology.epoch, self._partition.number
         if not epoch.inherited or count >= epoch.inherited[number]:
             return
         with self._open_database() as database:
@@ -75,20 +75,20 @@ class PartitionLog:
             )
 
     def last_reports(self, seq: int) -> list[Report]:
-        first, end = self._topology.admin.bounds(*self._slot("polls"))
+        first, end = self._topology.admin.bounds(*self._of_topic("polls"))
         start = max(first, end - _RECENT_REPORTS)
         reports = []
         for messages in self._scan("polls", start, end) if start < end else []:
-            reports += decode_all(Report, self._place, messages)[0]
+            reports += decode_all(Report, self._partition, messages)[0]
         # What retention has left may be only an evicted differ's stale copies.
         needed = self.snapshot_bounds()[0]
         if start and not any(r.seq <= seq and r.resume_offset >= needed for r in reports):
             with self._open_database() as database:
-                reports += polls.latest_within(database, self._place, seq)
+                reports += polls.latest_within(database, self._partition, seq)
         return reports
 
     def atomically(self) -> AbstractContextManager[object]:
-        return self._sender.atomically()
+        return self._producer.atomically()
 
     def publish_quarantine(self, records: Sequence[Quarantined]) -> None:
         keys = [encode_key(record.scope, (record.key or {}).values()) for record in records]
@@ -97,22 +97,22 @@ class PartitionLog:
     def publish_deltas(self, batches: Sequence[DeltaBatch]) -> int:
         keys = [key for batch in batches for key in batch.keys]
         self._publish("deltas", keys, [value for batch in batches for value in encode_batch(batch)])
-        return self._sender.next_offset(*self._slot("deltas"))
+        return self._producer.next_offset(*self._of_topic("deltas"))
 
     def publish_report(self, report: Report) -> None:
         self._publish("polls", [encode_key(report.scope, [])], [encode_record(report)])
 
     def _publish(self, kind: Kind, keys: list[bytes], values: list[bytes]) -> None:
-        topic, number = self._slot(kind)
-        self._sender.send(topic, zip([number] * len(keys), keys, values, strict=True))
-        self._sender.flush()
+        topic, number = self._of_topic(kind)
+        self._producer.send(topic, zip([number] * len(keys), keys, values, strict=True))
+        self._producer.flush()
 
-    def _slot(self, kind: Kind) -> Slot:
-        return Slot(self._topology.topic(kind), self._place.partition)
+    def _of_topic(self, kind: Kind) -> KafkaPartition:
+        return KafkaPartition(self._topology.topic(kind), self._partition.number)
 
     def _scan(self, kind: Kind, offset: int, end: int) -> Iterator[list[Message]]:
-        with Receiver(self._topology.cluster, differ_group(self._place.feed)) as receiver:
-            for messages in receiver.scan(self._slot(kind), offset, end):
+        with Receiver(self._topology.cluster, differ_group(self._partition.feed)) as receiver:
+            for messages in receiver.scan(self._of_topic(kind), offset, end):
                 self._check_stop()
                 yield messages
 

@@ -44,13 +44,13 @@ class Published(Protocol):
 
 
 class Recovery:
-    def __init__(self, place: PartitionId, store: StateStore, published: Published) -> None:
+    def __init__(self, partition: PartitionId, store: StateStore, published: Published) -> None:
         self.checkpoint = Checkpoint()
         self.folded = 0
         """How many deltas were found beyond the stored checkpoint."""
         self.first_offset = 0
         """The oldest snapshot that retention has left."""
-        self._place = place
+        self._partition = partition
         self._store = store
         self._published = published
         self._end_offset = 0
@@ -114,7 +114,7 @@ class Recovery:
 
     def _refuse_holes(self) -> None:
         """Stop where going on could give one `seq` two meanings."""
-        checkpoint, place, end = self.checkpoint, self._place, self._end_offset
+        checkpoint, partition, end = self.checkpoint, self._partition, self._end_offset
         if checkpoint.offset > end:  # an earlier owner may have handled more since we asked
             end = self._published.snapshot_bounds()[1]
         if checkpoint.offset > end:
@@ -129,7 +129,7 @@ class Recovery:
         else:
             return
         raise StreamsError(
-            f"{place.feed}, partition {place.partition}: {problem}. Restore what was lost, or "
+            f"{partition.feed}, partition {partition.number}: {problem}. Restore what was lost, or "
             "run `streams epoch new FEED --force`"
         )
 

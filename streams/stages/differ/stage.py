@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
-from streams.clients.kafka.consumer import CommittedOffset, Member, Message, Slot
-from streams.clients.kafka.producer import PooledSender, Sender
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Member, Message
+from streams.clients.kafka.producer import KafkaProducer, PooledProducer
 from streams.clients.kafka.snapshot_wire import decode_snapshots
 from streams.clients.kafka.topics import Admin
 from streams.core.errors import Unavailable
@@ -79,11 +79,11 @@ class DifferStage:
         self._cluster = admin.cluster
         self._redis = redis
         self._known_topology: Topology | None = None
-        self._workers: dict[Slot, PartitionWorker] = {}
-        self._recovering: dict[Slot, _Recovering] = {}
-        self._offset_checks: dict[Slot, OffsetCheck] = {}
+        self._workers: dict[KafkaPartition, PartitionWorker] = {}
+        self._recovering: dict[KafkaPartition, _Recovering] = {}
+        self._offset_checks: dict[KafkaPartition, OffsetCheck] = {}
         self._recovery_slots = threading.Semaphore(_RECOVERIES_AT_ONCE)
-        self._senders: dict[int | None, Sender | PooledSender] = {}
+        self._producers: dict[int | None, KafkaProducer | PooledProducer] = {}
 
     @property
     def _topology(self) -> Topology:
@@ -111,24 +111,34 @@ class DifferStage:
         self._check_servers()
         group, topics = differ_group(self._feed.name), [self._topology.topic("snapshots")]
         with ExitStack() as stack:
-            stack.callback(self._close_senders)
+            stack.callback(self._close_producers)
             member = stack.enter_context(
                 Member(self._cluster, group, topics, self._start, self._release)
             )
             pool = stack.enter_context(ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE))
-            committed: dict[Slot, int] = {}
+            committed: dict[KafkaPartition, int] = {}
             while not self._stop.is_set():
-                batch = member.fetch(member.patience)
+                batch = member.fetch(member.fetch_seconds)
                 if self._feed.delivery == "exactly-once":  # a transaction is mostly waiting
                     list(pool.map(self._handle, batch, batch.values()))
                 else:
-                    for slot, messages in batch.items():
-                        self._handle(slot, messages)
-                for slot in [slot for slot, it in self._recovering.items() if it.done.done()]:
-                    member.start_at(slot, self._take_up(slot))
-                offsets = {slot: worker.checkpoint.offset for slot, worker in self._workers.items()}
+                    for partition, messages in batch.items():
+                        self._handle(partition, messages)
+                for partition in [
+                    partition
+                    for partition, recovery in self._recovering.items()
+                    if recovery.done.done()
+                ]:
+                    member.start_at(partition, self._take_up(partition))
+                offsets = {
+                    partition: worker.checkpoint.offset
+                    for partition, worker in self._workers.items()
+                }
                 member.commit(
-                    {slot: CommittedOffset(at) for slot, at in offsets.items() - committed.items()}
+                    {
+                        partition: CommittedOffset(at)
+                        for partition, at in offsets.items() - committed.items()
+                    }
                 )
                 committed = offsets
                 if self._topology.check_is_due:
@@ -136,15 +146,15 @@ class DifferStage:
                 if member.joined and not self._recovering:
                     self.backoff.end()
 
-    def _start(self, slot: Slot, _committed: CommittedOffset | None) -> int | None:
+    def _start(self, partition: KafkaPartition, _committed: CommittedOffset | None) -> int | None:
         """Recover a partition. If that takes long it goes on aside, and the others are handled."""
         epoch, cancel = self._topology.epoch, threading.Event()
-        place = epoch.place(slot.partition)
-        state = self._redis.state(place, epoch.topic_id("deltas"))
+        partition_id = epoch.partition_id(partition.number)
+        state = self._redis.state(partition_id, epoch.topic_id("deltas"))
         topics = PartitionLog(
-            self._topology, place, self._sender(place), self._open_database, cancel
+            self._topology, partition_id, self._producer(partition_id), self._open_database, cancel
         )
-        recovery = Recovery(place, state, topics)
+        recovery = Recovery(partition_id, state, topics)
 
         def recover() -> None:
             with self._recovery_slots:
@@ -153,70 +163,73 @@ class DifferStage:
 
         done = in_thread(recover)
         futures.wait([done], 0 if self._recovering else QUICK_RECOVERY_SECONDS)
-        self._recovering[slot] = _Recovering(recovery, state, topics, done, cancel)
-        return self._take_up(slot) if done.done() else None
+        self._recovering[partition] = _Recovering(recovery, state, topics, done, cancel)
+        return self._take_up(partition) if done.done() else None
 
-    def _take_up(self, slot: Slot) -> int:
+    def _take_up(self, partition: KafkaPartition) -> int:
         """Give a recovered partition its worker. Returns the offset to read from."""
-        recovery, state, topics, done, _ = self._recovering.pop(slot)
+        recovery, state, topics, done, _ = self._recovering.pop(partition)
         epoch = self._topology.epoch
-        place = epoch.place(slot.partition)
-        with self._erasing_if_damaged(place):
+        partition_id = epoch.partition_id(partition.number)
+        with self._erasing_if_damaged(partition_id):
             done.result()
         state.drop_released()
         dict_keys_max = DICT_KEYS_MAX // epoch.partitions
-        worker = PartitionWorker(place, state, topics, recovery.checkpoint, dict_keys_max)
+        worker = PartitionWorker(partition_id, state, topics, recovery.checkpoint, dict_keys_max)
         if lost := worker.give_up_below(recovery.first_offset, time.time_ns() // 1_000_000):
-            log.error("snapshots.lost", feed=place.feed, reason=lost.reason)
+            log.error("snapshots.lost", feed=partition_id.feed, reason=lost.reason)
         if recovery.folded:
             log.info(
-                "state.rebuilt", feed=place.feed, partition=place.partition, deltas=recovery.folded
+                "state.rebuilt",
+                feed=partition_id.feed,
+                partition=partition_id.number,
+                deltas=recovery.folded,
             )
-        self._workers[slot] = worker
-        check = OffsetCheck(f"{slot.topic}, partition {slot.partition},")
-        self._offset_checks.setdefault(slot, check).expected = worker.checkpoint.resume
+        self._workers[partition] = worker
+        check = OffsetCheck(f"{partition.topic}, partition {partition.number},")
+        self._offset_checks.setdefault(partition, check).expected = worker.checkpoint.resume
         return worker.checkpoint.resume
 
     @contextmanager
-    def _erasing_if_damaged(self, place: PartitionId) -> Iterator[None]:
+    def _erasing_if_damaged(self, partition: PartitionId) -> Iterator[None]:
         """Drop what is left of a damaged state, so that the next session rebuilds all of it."""
         try:
             yield
         except StateDamaged as error:
-            log.error("state.damaged", feed=place.feed, reason=str(error))
-            self._redis.state(place, self._topology.epoch.topic_id("deltas")).erase()
+            log.error("state.damaged", feed=partition.feed, reason=str(error))
+            self._redis.state(partition, self._topology.epoch.topic_id("deltas")).erase()
             raise
 
-    def _release(self, slot: Slot) -> None:
-        self._workers.pop(slot, None)
-        if recovering := self._recovering.pop(slot, None):
+    def _release(self, partition: KafkaPartition) -> None:
+        self._workers.pop(partition, None)
+        if recovering := self._recovering.pop(partition, None):
             recovering.cancel.set()
-        if sender := self._senders.pop(slot.partition, None):
-            sender.close()
+        if producer := self._producers.pop(partition.number, None):
+            producer.close()
 
-    def _sender(self, place: PartitionId) -> Sender | PooledSender:
+    def _producer(self, partition: PartitionId) -> KafkaProducer | PooledProducer:
         """Under transactions each partition has its own, whose id fences its earlier owner."""
         if self._feed.delivery == "exactly-once":
-            name = f"{differ_group(place.feed)}.{place.epoch}.{place.partition}"
-            self._senders[place.partition] = Sender(self._cluster, name)
-            return self._senders[place.partition]
-        if None not in self._senders:
-            self._senders[None] = PooledSender(self._admin.senders)
-        return self._senders[None]
+            name = f"{differ_group(partition.feed)}.{partition.epoch}.{partition.number}"
+            self._producers[partition.number] = KafkaProducer(self._cluster, name)
+            return self._producers[partition.number]
+        if None not in self._producers:
+            self._producers[None] = PooledProducer(self._admin.producers)
+        return self._producers[None]
 
-    def _close_senders(self) -> None:
+    def _close_producers(self) -> None:
         self._workers.clear()
         while self._recovering:
             self._recovering.popitem()[1].cancel.set()
-        while self._senders:
-            self._senders.popitem()[1].close()
+        while self._producers:
+            self._producers.popitem()[1].close()
 
-    def _handle(self, slot: Slot, messages: list[Message]) -> None:
+    def _handle(self, partition: KafkaPartition, messages: list[Message]) -> None:
         offsets: list[Any] = list(map(Message.offset, messages))
-        self._offset_checks[slot].follow(offsets)
-        place = self._topology.epoch.place(slot.partition)
-        with self._erasing_if_damaged(place):
-            for step in self._workers[slot].handle(decode_snapshots(place, messages)):
+        self._offset_checks[partition].follow(offsets)
+        partition_id = self._topology.epoch.partition_id(partition.number)
+        with self._erasing_if_damaged(partition_id):
+            for step in self._workers[partition].handle(decode_snapshots(partition_id, messages)):
                 log_quarantined(step.quarantine)
                 if step.report and (reports := self._redis.gather(step.report)):
                     log_poll(reports)

@@ -33,7 +33,7 @@ class PartitionWorker:
 
     def __init__(
         self,
-        place: PartitionId,
+        partition: PartitionId,
         store: StateStore,
         publisher: Publisher,
         checkpoint: Checkpoint,
@@ -42,7 +42,7 @@ class PartitionWorker:
         self.checkpoint = checkpoint
         self._store = store
         self._publisher = publisher
-        self._differ = Differ(place, store, checkpoint, dict_keys_max)
+        self._differ = Differ(partition, store, checkpoint, dict_keys_max)
 
     def give_up_below(self, first_offset: int, now_ms: int) -> Report | None:
         """Report as lost the snapshots that are still needed, and that retention has removed."""

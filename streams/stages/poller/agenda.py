@@ -85,8 +85,8 @@ class Agenda:
     def take(self, is_paused: Callable[[str], object]) -> tuple[str, float] | None:
         """Return a scope that is due, and when the poll after this one will be."""
         now = self.clock()
-        while found := self._queue.take(now):
-            due, scope = found
+        while taken := self._queue.take(now):
+            due, scope = taken
             if is_paused(scope):
                 self._paused.add(scope)
                 continue

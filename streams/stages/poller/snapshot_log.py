@@ -36,7 +36,7 @@ class PollWriter(KnownKeys, Protocol):
         """Let the poll delete those of these keys that it lacks, whatever its end marker says."""
 
     def dry_run(
-        self, watch: Callable[[Step], None], patience: Deadline
+        self, watch: Callable[[Step], None], deadline: Deadline
     ) -> AbstractContextManager[Rehearser]:
         """A second writer, whose steps are only watched. It raises `Unavailable` if the differ's
         state does not reach the begin marker in time."""

@@ -11,7 +11,7 @@ from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.chain import Decision, Head, LedgerEntry
 from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.store.audit.heads import Heads
-from streams.store.audit.verify import Chains, Verification, places
+from streams.store.audit.verify import Chains, Verification, stored_partitions
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs
 
@@ -36,9 +36,9 @@ def lines(
 ) -> Iterator[Line]:
     epochs.required(database, feed, epoch)
     starts, ends = after.of(feed) if after else {}, until.of(feed) if until else None
-    for place in places(database, feed, epoch):
-        end = entries.head(database, place) if ends is None else ends.get(place, Head())
-        for rows in entries.rows_after(database, place, starts.get(place, Head()).seq):
+    for partition in stored_partitions(database, feed, epoch):
+        end = entries.head(database, partition) if ends is None else ends.get(partition, Head())
+        for rows in entries.rows_after(database, partition, starts.get(partition, Head()).seq):
             wanted = [entry for entry in map(entries.from_row, rows) if entry.delta.seq <= end.seq]
             yield from (line(entries.handed_out(database, entry)) for entry in wanted)
             if len(wanted) < len(rows):

@@ -47,7 +47,7 @@ class Heads(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return {PartitionId(feed, at.epoch, at.partition): at for at in self.heads}
 
     def of(self, feed: str) -> dict[PartitionId, Head]:
-        return {place: Head(at.seq, at.hash) for place, at in self.ends(feed).items()}
+        return {partition: Head(at.seq, at.hash) for partition, at in self.ends(feed).items()}
 
     @property
     def signed_bytes(self) -> bytes:
@@ -64,15 +64,15 @@ def take(database: Database, feed: str, private_key: Path | None = None) -> Head
     epochs.required(database, feed)
     ends = [
         ChainEnd(
-            place.epoch,
-            place.partition,
+            partition.epoch,
+            partition.number,
             head.seq,
             head.hash,
-            Tree(database, place, head.seq).root.hex(),
+            Tree(database, partition, head.seq).root.hex(),
         )
         for epoch in epochs.listed(database, feed)
-        for place in epoch.places
-        for head in [entries.head(database, place)]
+        for partition in epoch.partition_ids
+        for head in [entries.head(database, partition)]
     ]
     heads = Heads(
         format=2,

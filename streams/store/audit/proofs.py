@@ -48,11 +48,11 @@ def prove_key(
     ends, proven = _ends(heads, epoch.feed), []
     for one_epoch in lineage.of(database, epoch):
         partition, seqs = timeline.seqs_of_key(database, one_epoch, scope, key)
-        place = one_epoch.place(partition)
-        end = ends.get(place)
+        partition_id = one_epoch.partition_id(partition)
+        end = ends.get(partition_id)
         if end and (seqs := [seq for seq in seqs if seq <= end.seq]):
-            tree = _tree(database, place, end)
-            for entry in timeline.at_seqs(database, place, seqs):
+            tree = _tree(database, partition_id, end)
+            for entry in timeline.at_seqs(database, partition_id, seqs):
                 path = merkle.inclusion_path(entry.delta.seq - 1, end.seq, tree.subtree)
                 proven.append(Inclusion(archive.line(entry), _hex(path)))
     if not proven:
@@ -66,12 +66,12 @@ def prove_key(
 def prove_extension(database: Database, feed: str, earlier: Heads, later: Heads) -> Proof:
     """Prove that each chain of the later head begins with the earlier head's."""
     ends, chains = _ends(later, feed), []
-    for place, old in _ends(earlier, feed).items():
-        if place not in ends or ends[place].seq < old.seq:
+    for partition, old in _ends(earlier, feed).items():
+        if partition not in ends or ends[partition].seq < old.seq:
             raise SettingsError("the first head has entries that the second lacks: swap them")
-        tree = _tree(database, place, ends[place])
-        path = merkle.consistency_path(old.seq, ends[place].seq, tree.subtree)
-        chains.append(Consistency(place.epoch, place.partition, _hex(path)))
+        tree = _tree(database, partition, ends[partition])
+        path = merkle.consistency_path(old.seq, ends[partition].seq, tree.subtree)
+        chains.append(Consistency(partition.epoch, partition.number, _hex(path)))
     return _checked(Proof(format=1, feed=feed, chains=chains), [earlier, later])
 
 
@@ -124,11 +124,11 @@ def _check_chains(
         PartitionId(proof.feed, chain.epoch, chain.partition): _path(chain)
         for chain in proof.chains
     }
-    for place, old in earlier.items():
-        new, path = later.get(place), paths.get(place, [])
+    for partition, old in earlier.items():
+        new, path = later.get(partition), paths.get(partition, [])
         if not (new and merkle.is_consistent(old.seq, _root(old), new.seq, _root(new), path)):
             reason = "the later head is not proven to extend the earlier one"
-            yield Break(place.epoch, place.partition, old.seq, reason)
+            yield Break(partition.epoch, partition.number, old.seq, reason)
 
 
 def _checked(proof: Proof, kept: list[Heads]) -> Proof:
@@ -143,11 +143,11 @@ def _ends(heads: Heads, feed: str) -> dict[PartitionId, ChainEnd]:
     return heads.ends(feed)
 
 
-def _tree(database: Database, place: PartitionId, end: ChainEnd) -> Tree:
-    tree = Tree(database, place, end.seq)
+def _tree(database: Database, partition: PartitionId, end: ChainEnd) -> Tree:
+    tree = Tree(database, partition, end.seq)
     if tree.root != _root(end):
         raise StreamsError(
-            f"partition {place.partition} of {place.feed} does not have the head's root: run "
+            f"partition {partition.number} of {partition.feed} does not have the head's root: run "
             "`streams ledger verify` with this head. If that passes, empty `merkle_blocks`"
         )
     return tree

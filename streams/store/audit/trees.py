@@ -14,9 +14,9 @@ BLOCK_LEAVES = 1024
 class Tree:
     """The tree over a chain's first `size` entries. Only uncached blocks are read whole."""
 
-    def __init__(self, database: Database, place: PartitionId, size: int) -> None:
+    def __init__(self, database: Database, partition: PartitionId, size: int) -> None:
         self._database = database
-        self._place = place
+        self._partition = partition
         self._size = size
         self._leaves = lru_cache(maxsize=4)(self._read_leaves)
         self.subtree = lru_cache(maxsize=4096)(self._subtree)
@@ -36,16 +36,16 @@ class Tree:
         return merkle.node_hash(self.subtree(start, middle), self.subtree(middle, end))
 
     def _block_roots(self) -> list[bytes]:
-        place, count = self._place, self._size // BLOCK_LEAVES
+        partition, count = self._partition, self._size // BLOCK_LEAVES
         sql = f"SELECT block, root FROM merkle_blocks WHERE {AT_PARTITION} AND block < ?"
-        cached: dict[int, bytes] = dict(self._database.query(sql, *place.columns, count))
+        cached: dict[int, bytes] = dict(self._database.query(sql, *partition.columns, count))
         made = {n: merkle.root_of(self._leaves(n)) for n in range(count) if n not in cached}
         if made:
             # A role that may only read does without the cache.
-            with suppress(StreamsError), self._database.transaction(f"tree {place.columns}"):
+            with suppress(StreamsError), self._database.transaction(f"tree {partition.columns}"):
                 self._database.execute_many(
                     "INSERT INTO merkle_blocks VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-                    [(*place.columns, block, root) for block, root in made.items()],
+                    [(*partition.columns, block, root) for block, root in made.items()],
                 )
         return [cached.get(block) or made[block] for block in range(count)]
 
@@ -54,10 +54,10 @@ class Tree:
         last = min(after + BLOCK_LEAVES, self._size)
         sql = f"""SELECT id FROM stored_entries
             WHERE {AT_PARTITION} AND seq > ? AND seq <= ? ORDER BY seq"""
-        rows = self._database.query(sql, *self._place.columns, after, last)
+        rows = self._database.query(sql, *self._partition.columns, after, last)
         if len(rows) != last - after:
             raise StreamsError(
-                f"{self._place.feed}: partition {self._place.partition} lacks entries between seq "
-                f"{after + 1} and {last}: run `streams ledger verify`"
+                f"{self._partition.feed}: partition {self._partition.number} lacks entries "
+                f"between seq {after + 1} and {last}: run `streams ledger verify`"
             )
         return [merkle.leaf_hash(entry_id) for (entry_id,) in rows]

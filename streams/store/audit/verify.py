@@ -113,62 +113,64 @@ class Chains:
         self._kept: defaultdict[PartitionId, dict[int, list[ChainEnd]]] = defaultdict(dict)
         self._trees: dict[PartitionId, Frontier] = {}
         for heads in kept:
-            for place, end in heads.ends(feed).items():
-                if epoch in (None, place.epoch):
-                    self._kept[place].setdefault(end.seq, []).append(end)
+            for partition, end in heads.ends(feed).items():
+                if epoch in (None, partition.epoch):
+                    self._kept[partition].setdefault(end.seq, []).append(end)
                     if end.root:
-                        self._trees[place] = Frontier()
+                        self._trees[partition] = Frontier()
         if kept and not self._kept:
             raise SettingsError(f"the head has nothing of epoch {epoch}: it was taken before it")
 
-    def add(self, place: PartitionId, entry: LedgerEntry) -> bool:
+    def add(self, partition: PartitionId, entry: LedgerEntry) -> bool:
         """Check the next entry. Returns whether its chain is still sound."""
-        if place in self._breaks:
+        if partition in self._breaks:
             return False
         delta = entry.delta
-        if reason := flaw(self.sound[place], entry):
-            return self.fail(place, reason)
+        if reason := flaw(self.sound[partition], entry):
+            return self.fail(partition, reason)
         if delta.content_erased and not self.decisions.coverage.has(delta):
-            return self.fail(place, UNCOVERED)
-        if tree := self._trees.get(place):
+            return self.fail(partition, UNCOVERED)
+        if tree := self._trees.get(partition):
             tree.add(bytes.fromhex(delta.id))
-        kept = self._kept[place]
+        kept = self._kept[partition]
         for end in kept.get(delta.seq, ()):
             if end.hash != entry.hash:
                 first = max((earlier for earlier in kept if earlier < delta.seq), default=0) + 1
                 rewritten = f"the chain was rewritten between seq {first} and here"
-                return self.fail(place, f"its hash is not the head's: {rewritten}")
+                return self.fail(partition, f"its hash is not the head's: {rewritten}")
             if tree and end.root not in (None, tree.root.hex()):
-                return self.fail(place, "the head's Merkle root is not that of these entries")
+                return self.fail(partition, "the head's Merkle root is not that of these entries")
         self._erased += delta.content_erased
-        self.sound[place] = Head(delta.seq, entry.hash)
+        self.sound[partition] = Head(delta.seq, entry.hash)
         return True
 
-    def add_stored(self, database: Database, place: PartitionId, row: Row) -> bool:
+    def add_stored(self, database: Database, partition: PartitionId, row: Row) -> bool:
         """As `add`, for a row of the `entries` view."""
         try:
             entry = entries.from_row(row)
             delta = entry.delta
             if crc32(delta.key_bytes) != row[-1]:
-                return self.fail(place, "its `key_crc` does not match its key")
+                return self.fail(partition, "its `key_crc` does not match its key")
             if delta.content_erased and not self.decisions.coverage.has(delta):
                 self.decisions.read(database, self._feed)  # it may have been erased just now
             if delta.content_erased and entries.holds_a_row(row):
-                return self.fail(place, "one of its rows is blank, and the other is not")
-            return self.add(place, entry)
+                return self.fail(partition, "one of its rows is blank, and the other is not")
+            return self.add(partition, entry)
         except (StreamsError, TypeError, AttributeError):  # SQLite takes any type in any column
-            return self.fail(place, "one of its columns cannot be read")
+            return self.fail(partition, "one of its columns cannot be read")
 
-    def fail(self, place: PartitionId, reason: str) -> bool:
+    def fail(self, partition: PartitionId, reason: str) -> bool:
         """Note that the chain's next entry is bad."""
-        seq = self.sound[place].seq + 1
-        self._breaks.setdefault(place, Break(place.epoch, place.partition, seq, reason))
+        seq = self.sound[partition].seq + 1
+        self._breaks.setdefault(partition, Break(partition.epoch, partition.number, seq, reason))
         return False
 
     def result(self, other_breaks: Sequence[Break] = ()) -> Verification:
-        for place, kept in self._kept.items():
-            if (last := max(kept, default=0)) > self.sound[place].seq:
-                self.fail(place, f"it is missing: the chain was cut, and had reached seq {last}")
+        for partition, kept in self._kept.items():
+            if (last := max(kept, default=0)) > self.sound[partition].seq:
+                self.fail(
+                    partition, f"it is missing: the chain was cut, and had reached seq {last}"
+                )
         breaks = sorted(self._breaks.values(), key=lambda bad: (bad.epoch, bad.partition))
         return Verification(
             feed=self._feed,
@@ -186,9 +188,9 @@ def verify(
     others = check_decisions(database, feed, chains.decisions)
     if not (kept or others):  # either shows that there was a feed, whatever `epochs` now says
         epochs.required(database, feed, epoch)
-    for place in places(database, feed, epoch):
-        for rows in entries.rows_after(database, place, -(2**63)):
-            if not all(chains.add_stored(database, place, row) for row in rows):
+    for partition in stored_partitions(database, feed, epoch):
+        for rows in entries.rows_after(database, partition, -(2**63)):
+            if not all(chains.add_stored(database, partition, row) for row in rows):
                 break
     return chains.result(others)
 
@@ -203,7 +205,7 @@ def check_decisions(database: Database, feed: str, chain: DecisionChain) -> list
     return chain.breaks() or [Break(0, 0, number, why, table) for table, number, why in flaws]
 
 
-def places(database: Database, feed: str, epoch: int | None) -> Iterator[PartitionId]:
+def stored_partitions(database: Database, feed: str, epoch: int | None) -> Iterator[PartitionId]:
     """List the chains that have entries, without asking `epochs`, which may have been altered."""
     sql = """SELECT epoch, partition FROM stored_entries
         WHERE feed = ? AND epoch = ? AND partition > ? ORDER BY partition LIMIT 1"""
@@ -217,12 +219,14 @@ def places(database: Database, feed: str, epoch: int | None) -> Iterator[Partiti
 
 
 def marks_of(heads: Mapping[PartitionId, Head]) -> Marks:
-    return [(place.epoch, place.partition, at.seq, at.hash) for place, at in heads.items()]
+    return [(partition.epoch, partition.number, at.seq, at.hash) for partition, at in heads.items()]
 
 
 def current_heads(database: Database, feed: str) -> dict[PartitionId, Head]:
-    places = (place for epoch in epochs.listed(database, feed) for place in epoch.places)
-    return {place: entries.head(database, place) for place in places}
+    partition_ids = (
+        partition for epoch in epochs.listed(database, feed) for partition in epoch.partition_ids
+    )
+    return {partition: entries.head(database, partition) for partition in partition_ids}
 
 
 class Sweep:
@@ -235,27 +239,27 @@ class Sweep:
 
     def advance(self, database: Database, ends: Mapping[PartitionId, Head], limit: int) -> bool:
         """Check at most `limit` entries. Returns whether each chain is at its end, or broken."""
-        for place in {*ends, *self.sound}:
-            end = ends.get(place, Head())
-            if (limit := self._advance(database, place, end, limit)) < 0:
+        for partition in {*ends, *self.sound}:
+            end = ends.get(partition, Head())
+            if (limit := self._advance(database, partition, end, limit)) < 0:
                 return False
         return True
 
     def result(self) -> Verification:
         return self._chains.result()
 
-    def _advance(self, database: Database, place: PartitionId, end: Head, limit: int) -> int:
+    def _advance(self, database: Database, partition: PartitionId, end: Head, limit: int) -> int:
         """Check one chain. Returns what is left of `limit`: less than 0 if it was not enough."""
-        pages = entries.rows_after(database, place, self.sound[place].seq)
+        pages = entries.rows_after(database, partition, self.sound[partition].seq)
         rows = (row for page in pages for row in page)
-        while self.sound[place].seq < end.seq:
+        while self.sound[partition].seq < end.seq:
             if (limit := limit - 1) < 0:
                 return limit
             if (row := next(rows, None)) is None:
-                self._chains.fail(place, f"it is missing: the chain had reached seq {end.seq}")
+                self._chains.fail(partition, f"it is missing: the chain had reached seq {end.seq}")
                 return limit
-            if not self._chains.add_stored(database, place, row):
+            if not self._chains.add_stored(database, partition, row):
                 return limit
-        if self.sound[place] != end:
-            self._chains.fail(place, "the chain was cut or rewritten after it was verified")
+        if self.sound[partition] != end:
+            self._chains.fail(partition, "the chain was cut or rewritten after it was verified")
         return limit

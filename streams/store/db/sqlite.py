@@ -96,8 +96,8 @@ class Sqlite(Database):
         """
         shared = {name: column for name, column in columns.items() if is_uniform(column.values)}
         varying = {name: column for name, column in columns.items() if name not in shared}
-        places = [_bound(column, f"?{n}") for n, column in enumerate(shared.values(), 1)]
-        row = f"({','.join([*places, *(_bound(column, '?') for column in varying.values())])})"
+        bound = [_bound(column, f"?{n}") for n, column in enumerate(shared.values(), 1)]
+        row = f"({','.join([*bound, *(_bound(column, '?') for column in varying.values())])})"
         lead = f"INSERT INTO {table} ({', '.join([*shared, *varying])}) VALUES"
         once = [column.values[0] for column in shared.values()]
         start, count = 0, len(next(iter(columns.values())).values)

@@ -46,10 +46,10 @@ class Match(NamedTuple):
     op: str
 
 
-def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
+def summarise(database: Database, partition: PartitionId, head_seq: int) -> None:
     """Add the missing rows for the whole blocks up to `head_seq`."""
     whole = head_seq // BLOCK_ENTRIES
-    done = _summarised(database, place) if whole else 0
+    done = _summarised(database, partition) if whole else 0
     after, last = done * BLOCK_ENTRIES, min(whole, done + _SUMMARIES_AT_ONCE) * BLOCK_ENTRIES
     if after >= last:
         return
@@ -61,7 +61,7 @@ def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
         ) AS kinds"""
     tags: dict[int, set[str]] = {block: set() for block in range(done, last // BLOCK_ENTRIES)}
     times: defaultdict[int, set[str]] = defaultdict(set)
-    rows = database.query(sql, *place.columns, *place.columns, after, last)
+    rows = database.query(sql, *partition.columns, *partition.columns, after, last)
     for block, op, scope, fields, polled_at in rows:
         tags[block] |= {_tag("op", op), _tag("scope", scope)}
         tags[block] |= {_tag("field", name) for name in with_parents(_fields(fields))}
@@ -70,32 +70,36 @@ def summarise(database: Database, place: PartitionId, head_seq: int) -> None:
     for block, named in tags.items():
         span = min(times[block], default=""), max(times[block], default="")
         listed = " ".join(sorted(named)) if len(named) <= _TAGS_MAX else _ANYTHING
-        summaries.append((*place.columns, block, *span, listed))
+        summaries.append((*partition.columns, block, *span, listed))
     database.execute_many(f"INSERT INTO entry_blocks VALUES ({marks(7)})", summaries)
 
 
-def spans(database: Database, place: PartitionId, last: int, only: DeltaFilter) -> Iterator[Span]:
+def spans(
+    database: Database, partition: PartitionId, last: int, only: DeltaFilter
+) -> Iterator[Span]:
     """The blocks up to seq `last` that may hold an entry which passes the filter, newest first."""
-    summarised = _summarised(database, place)
+    summarised = _summarised(database, partition)
     of_runs = f"""SELECT coalesce(min(polled_at), ''), coalesce(max(polled_at), '') FROM entry_runs
         WHERE {AT_PARTITION} AND run IN (SELECT run FROM stored_entries WHERE {_IN_SPAN})"""
     for block in range((last - 1) // BLOCK_ENTRIES, summarised - 1, -1):
         seqs = _seqs_of(block, last)
-        yield Span(*seqs, *database.query(of_runs, *place.columns, *place.columns, *seqs)[0])
+        yield Span(
+            *seqs, *database.query(of_runs, *partition.columns, *partition.columns, *seqs)[0]
+        )
     condition, parameters = _block_condition(only)
     sql = f"""SELECT block, first_at, last_at FROM entry_blocks WHERE {AT_PARTITION}
         AND block < ? {condition} ORDER BY block DESC LIMIT {_BLOCKS_A_QUERY}"""
     below = min(summarised, (last - 1) // BLOCK_ENTRIES + 1)
-    while below and (rows := database.query(sql, *place.columns, below, *parameters)):
+    while below and (rows := database.query(sql, *partition.columns, below, *parameters)):
         yield from (Span(*_seqs_of(block, last), *times) for block, *times in rows)
         below = rows[-1][0] if len(rows) == _BLOCKS_A_QUERY else 0
 
 
 def search(
-    database: Database, place: PartitionId, span: Span, only: DeltaFilter
+    database: Database, partition: PartitionId, span: Span, only: DeltaFilter
 ) -> Iterator[Match]:
     """The span's entries that pass the filter, but for `when`, newest first."""
-    stored: dict[str, list[Any]] = {_IN_SPAN: [*place.columns, span.after, span.last]}
+    stored: dict[str, list[Any]] = {_IN_SPAN: [*partition.columns, span.after, span.last]}
     if only.scope is not None:
         stored["scope = ?"] = [only.scope]
     if only.ops:
@@ -115,7 +119,7 @@ def search(
     if seqs:
         sql = f"""SELECT polled_at, seq, changed_fields, scope, {key}, op FROM entries
             WHERE {_IN_SPAN} AND seq + 0 IN ({pages.listed(seqs)}) ORDER BY seq DESC"""
-        rows = database.query(sql, *place.columns, seqs[-1] - 1, seqs[0])
+        rows = database.query(sql, *partition.columns, seqs[-1] - 1, seqs[0])
         yield from (
             match
             for match in map(Match._make, rows)
@@ -126,29 +130,29 @@ def search(
 
 
 def keys_with(
-    database: Database, place: PartitionId, last: int, runs: list[str]
+    database: Database, partition: PartitionId, last: int, runs: list[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Give the scope and key of rows first seen by seq `last` that hold these lower-case runs."""
     sql = f"""SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN (
         SELECT seq FROM stored_entries WHERE {AT_PARTITION} AND seq <= ? AND version = 1
         AND lower(key) LIKE ? LIMIT {_KEYS_READ_MAX})"""
     pattern = "%".join(["", *runs, ""])
-    for scope, key in database.query(sql, *place.columns, *place.columns, last, pattern):
+    for scope, key in database.query(sql, *partition.columns, *partition.columns, last, pattern):
         yield scope, msgspec.json.decode(key)
 
 
-def field_counts(database: Database, place: PartitionId, after: int, last: int) -> Counter[str]:
+def field_counts(database: Database, partition: PartitionId, after: int, last: int) -> Counter[str]:
     """How many of these entries changed each field."""
     sql = f"SELECT changed_fields, count(*) FROM stored_entries WHERE {_IN_SPAN} GROUP BY 1"
     counts: Counter[str] = Counter()
-    for text, count in database.query(sql, *place.columns, after, last):
+    for text, count in database.query(sql, *partition.columns, after, last):
         counts.update(dict.fromkeys(_fields(text), count))
     return counts
 
 
-def _summarised(database: Database, place: PartitionId) -> int:
+def _summarised(database: Database, partition: PartitionId) -> int:
     sql = f"SELECT block FROM entry_blocks WHERE {AT_PARTITION} ORDER BY block DESC LIMIT 1"
-    return next((block + 1 for (block,) in database.query(sql, *place.columns)), 0)
+    return next((block + 1 for (block,) in database.query(sql, *partition.columns)), 0)
 
 
 def _seqs_of(block: int, last: int) -> tuple[int, int]:

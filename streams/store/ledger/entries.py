@@ -31,33 +31,33 @@ _decode_fields = msgspec.json.Decoder(list[str]).decode
 _decode_document = msgspec.json.Decoder(Document).decode
 
 
-def head(database: Database, place: PartitionId) -> Head:
+def head(database: Database, partition: PartitionId) -> Head:
     sql = f"SELECT seq, hash FROM stored_entries WHERE {AT_PARTITION} ORDER BY seq DESC LIMIT 1"
-    rows = database.query(sql, *place.columns)
+    rows = database.query(sql, *partition.columns)
     return Head(rows[0][0], rows[0][1].hex()) if rows else Head()
 
 
 def head_seqs(database: Database, epoch: Epoch) -> list[int]:
     """List the last `seq` of each of an epoch's partitions."""
-    return [head(database, place).seq for place in epoch.places]
+    return [head(database, partition).seq for partition in epoch.partition_ids]
 
 
-def lag_of(database: Database, place: PartitionId, seq: int, head_seq: int, now: float) -> Lag:
+def lag_of(database: Database, partition: PartitionId, seq: int, head_seq: int, now: float) -> Lag:
     """Measure the lag of a reader of the ledger that has finished `seq`."""
     return Lag(
         topic="ledger",
-        partition=place.partition,
+        partition=partition.number,
         offset=seq,
         done=seq,
         messages=max(head_seq - seq, 0),
-        seconds=age(database, place, seq + 1, now) if seq < head_seq else 0,
+        seconds=age(database, partition, seq + 1, now) if seq < head_seq else 0,
     )
 
 
-def append(database: Database, place: PartitionId, batches: Sequence[DeltaBatch]) -> Head:
+def append(database: Database, partition: PartitionId, batches: Sequence[DeltaBatch]) -> Head:
     """Add the deltas that come next, and none beyond a gap. A copy must equal its entry."""
-    with database.transaction(f"entries {place.columns}"):
-        last = head(database, place)
+    with database.transaction(f"entries {partition.columns}"):
+        last = head(database, partition)
         seq, taken, copies = last.seq, [], []
         for batch in sorted(batches, key=attrgetter("first_seq")):
             stored = seq + 1 - batch.first_seq
@@ -69,46 +69,52 @@ def append(database: Database, place: PartitionId, batches: Sequence[DeltaBatch]
         if taken:
             hashes = links(last, chain.from_iterable(batch.ids for batch in taken))
             stored_entries.insert(database, [gates.inward(database, b) for b in taken], hashes)
-            blocks.summarise(database, place, seq)
+            blocks.summarise(database, partition, seq)
             last = Head(seq, hashes[-1].hex())
         for copy in copies:
-            check_copies(database, place, copy.first_seq, copy.ids)
+            check_copies(database, partition, copy.first_seq, copy.ids)
     return last
 
 
 def check_copies(
-    database: Database, place: PartitionId, first_seq: int, ids: Sequence[bytes]
+    database: Database, partition: PartitionId, first_seq: int, ids: Sequence[bytes]
 ) -> None:
     """Raise unless the entries from `first_seq` on have these ids."""
     sql = f"SELECT seq, id FROM stored_entries WHERE {AT_PARTITION} AND seq >= ? AND seq < ?"
     end = first_seq + len(ids)
-    stored: dict[int, bytes] = dict(database.query(sql, *place.columns, first_seq, end))
+    stored: dict[int, bytes] = dict(database.query(sql, *partition.columns, first_seq, end))
     for seq, copy_id in enumerate(ids, first_seq):
         if stored.get(seq) != copy_id:
             raise StreamsError(
-                f"{place.feed}: a copy of seq {seq} on partition {place.partition} differs from "
-                "its ledger entry. Run `streams ledger verify`, and find out what else writes to "
-                f"{place.feed}.deltas"
+                f"{partition.feed}: a copy of seq {seq} on partition {partition.number} "
+                "differs from its ledger entry. Run `streams ledger verify`, and find out what "
+                f"else writes to {partition.feed}.deltas"
             )
 
 
-def rows_after(database: Database, place: PartitionId, seq: int = 0) -> Iterator[list[Row]]:
+def rows_after(database: Database, partition: PartitionId, seq: int = 0) -> Iterator[list[Row]]:
     """Pages of the view's rows beyond `seq`, in order."""
-    return (rows_in(database, place, page) for page in pages.beyond(database, place, seq))
+    return (rows_in(database, partition, page) for page in pages.beyond(database, partition, seq))
 
 
-def rows_in(database: Database, place: PartitionId, page: str) -> list[Row]:
-    return database.query(f"{_SELECT} WHERE {AT_PARTITION} AND {page} ORDER BY seq", *place.columns)
+def rows_in(database: Database, partition: PartitionId, page: str) -> list[Row]:
+    return database.query(
+        f"{_SELECT} WHERE {AT_PARTITION} AND {page} ORDER BY seq", *partition.columns
+    )
 
 
-def deltas_after(database: Database, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
-    for page in pages.beyond(database, place, seq):
-        yield gates.outward(database, pages.deltas_in(database, place, page))
+def deltas_after(
+    database: Database, partition: PartitionId, seq: int
+) -> Iterator[list[DeltaRecord]]:
+    for page in pages.beyond(database, partition, seq):
+        yield gates.outward(database, pages.deltas_in(database, partition, page))
 
 
-def unbroken_after(database: Database, place: PartitionId, seq: int) -> Iterator[list[DeltaRecord]]:
+def unbroken_after(
+    database: Database, partition: PartitionId, seq: int
+) -> Iterator[list[DeltaRecord]]:
     """The same for a reader that may skip nothing: it gets what precedes a gap, and then `Gap`."""
-    for page in deltas_after(database, place, seq):
+    for page in deltas_after(database, partition, seq):
         if page[-1].seq == seq + len(page):
             seq += len(page)
             yield page
@@ -116,15 +122,17 @@ def unbroken_after(database: Database, place: PartitionId, seq: int) -> Iterator
         if sound := [delta for number, delta in enumerate(page, seq + 1) if delta.seq == number]:
             yield sound
         raise Gap(
-            f"{place.feed}: the ledger lacks seq {seq + len(sound) + 1} of partition "
-            f"{place.partition}, epoch {place.epoch}: run `streams ledger verify`"
+            f"{partition.feed}: the ledger lacks seq {seq + len(sound) + 1} of partition "
+            f"{partition.number}, epoch {partition.epoch}: run `streams ledger verify`"
         )
 
 
-def deltas_at(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iterator[DeltaRecord]:
+def deltas_at(
+    database: Database, partition: PartitionId, seqs: Iterable[int]
+) -> Iterator[DeltaRecord]:
     """The deltas with these `seqs`, which are given in order."""
-    for page in pages.holding(database, place, seqs):
-        yield from gates.outward_each(database, pages.deltas_in(database, place, page))
+    for page in pages.holding(database, partition, seqs):
+        yield from gates.outward_each(database, pages.deltas_in(database, partition, page))
 
 
 def at_key(feed: str, scope: str, key: dict[str, str]) -> tuple[str, Row]:
@@ -162,10 +170,10 @@ def handed_out(database: Database, entry: LedgerEntry) -> LedgerEntry:
     return entry if delta is entry.delta else msgspec.structs.replace(entry, delta=delta)
 
 
-def age(database: Database, place: PartitionId, seq: int, now: float) -> float:
+def age(database: Database, partition: PartitionId, seq: int, now: float) -> float:
     """Seconds since the poll that gave this delta began; zero if the ledger lacks it."""
     sql = f"SELECT polled_at FROM entries WHERE {AT_PARTITION} AND seq = ?"
-    rows = database.query(sql, *place.columns, seq)
+    rows = database.query(sql, *partition.columns, seq)
     return max(now - moment(rows[0][0]), 0) if rows else 0
 
 
@@ -174,7 +182,7 @@ def holds_a_row(row: Row) -> bool:
     return row[9] is not None or row[10] is not None
 
 
-def hash_before(database: Database, place: PartitionId, seq: int) -> Head:
+def hash_before(database: Database, partition: PartitionId, seq: int) -> Head:
     """The head that the entry with this `seq` follows, as it is stored."""
     sql = f"SELECT seq, hash FROM entries WHERE {AT_PARTITION} AND seq = ?"
-    return next((Head(*row) for row in database.query(sql, *place.columns, seq - 1)), Head())
+    return next((Head(*row) for row in database.query(sql, *partition.columns, seq - 1)), Head())

@@ -48,12 +48,12 @@ class Epoch(msgspec.Struct, frozen=True, kw_only=True):
             )
         return self.topic_ids[kind]
 
-    def place(self, partition: int) -> PartitionId:
+    def partition_id(self, partition: int) -> PartitionId:
         return PartitionId(self.feed, self.number, partition)
 
     @property
-    def places(self) -> list[PartitionId]:
-        return [self.place(partition) for partition in range(self.partitions)]
+    def partition_ids(self) -> list[PartitionId]:
+        return [self.partition_id(partition) for partition in range(self.partitions)]
 
     def check(self, feed: Feed) -> None:
         """Refuse a feed file under which keys would move."""
@@ -84,12 +84,12 @@ def latest(database: Database, feed: str) -> Epoch | None:
 
 def required(database: Database, feed: str, number: int | None = None) -> Epoch:
     """That epoch, or the latest."""
-    found = listed(database, feed)
-    if not found:
+    every = listed(database, feed)
+    if not every:
         raise StreamsError(f"the ledger knows no feed named {feed!r}: run it first")
-    if number is not None and not 1 <= number <= len(found):
-        raise SettingsError(f"{feed} has no epoch {number}; its latest is {len(found)}")
-    return found[-1 if number is None else number - 1]
+    if number is not None and not 1 <= number <= len(every):
+        raise SettingsError(f"{feed} has no epoch {number}; its latest is {len(every)}")
+    return every[-1 if number is None else number - 1]
 
 
 def with_cluster(database: Database, epoch: Epoch) -> Epoch:

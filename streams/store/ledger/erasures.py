@@ -81,7 +81,7 @@ def blank(database: Database, feed: str, exclusion: Exclusion, covers: Iterable[
     with decisions.locked(database, feed):
         chain_covers(database, feed, exclusion, covers)
         for cover in covers:
-            place = PartitionId(feed, cover.epoch, cover.partition)
+            partition = PartitionId(feed, cover.epoch, cover.partition)
             condition, parameters = entries.at_key(feed, cover.scope, cover.key)
             sql = f"SELECT epoch, partition, seq FROM entries WHERE {condition}"
             rows = database.query(sql, *parameters)
@@ -90,7 +90,7 @@ def blank(database: Database, feed: str, exclusion: Exclusion, covers: Iterable[
             database.execute_many(
                 f"UPDATE stored_entries SET before = NULL, after = NULL "
                 f"WHERE {AT_PARTITION} AND seq = ?",
-                [(*place.columns, seq) for seq in seqs],
+                [(*partition.columns, seq) for seq in seqs],
             )
             count += len(seqs)
     return count

@@ -76,7 +76,7 @@ def without_erased(erasures: Erasures, deltas: list[DeltaRecord]) -> list[DeltaR
 
 def inward(database: Database, batch: DeltaBatch) -> DeltaBatch:
     """A batch as it may be stored: the rows of erased keys are blank, under a chained erasure."""
-    feed = batch.origin.place.feed
+    feed = batch.origin.partition.feed
     erasures = erasures_of(database, feed)
     if batch.origin.poll_id.startswith(ERASURE_POLL) or not erasures.concerns(batch.keys):
         return batch

@@ -29,11 +29,11 @@ class LastRow(NamedTuple):
 
 def last_rows(database: Database, epoch: Epoch, keys: Sequence[bytes]) -> dict[bytes, LastRow]:
     """Look up a page of keys. The answer may also hold others that share a CRC with one."""
-    found: dict[bytes, LastRow] = {}
-    for its in reversed(lineage.of(database, epoch)):
-        if wanted := [key for key in keys if key not in found]:
-            found = _in_epoch(database, its, wanted) | found
-    return found
+    by_key: dict[bytes, LastRow] = {}
+    for one_epoch in reversed(lineage.of(database, epoch)):
+        if wanted := [key for key in keys if key not in by_key]:
+            by_key = _in_epoch(database, one_epoch, wanted) | by_key
+    return by_key
 
 
 def _in_epoch(database: Database, epoch: Epoch, keys: Sequence[bytes]) -> dict[bytes, LastRow]:
@@ -42,15 +42,15 @@ def _in_epoch(database: Database, epoch: Epoch, keys: Sequence[bytes]) -> dict[b
     sql = f"""SELECT partition, max(seq) FROM stored_entries
         WHERE key_crc IN ({crcs}) AND feed || '' = ? AND epoch + 0 = ?
         GROUP BY key_crc, partition, scope, key"""
-    seqs, found = defaultdict(list), {}
+    seqs, by_key = defaultdict(list), {}
     for partition, seq in database.query(sql, epoch.feed, epoch.number):
         seqs[partition].append(seq)
-    for partition, its in seqs.items():
+    for partition, last_seqs in seqs.items():
         sql = f"""SELECT scope, key, after, version, polled_at FROM entries
-            WHERE {AT_PARTITION} AND seq IN ({pages.listed(its)}) ORDER BY seq"""
-        for scope, key, *last in database.query(sql, *epoch.place(partition).columns):
-            found[encode_key(scope, _decode_key(key).values())] = LastRow(*last)
-    return found
+            WHERE {AT_PARTITION} AND seq IN ({pages.listed(last_seqs)}) ORDER BY seq"""
+        for scope, key, *last in database.query(sql, *epoch.partition_id(partition).columns):
+            by_key[encode_key(scope, _decode_key(key).values())] = LastRow(*last)
+    return by_key
 
 
 def last_seen(database: Database, epoch: Epoch, deltas: list[DeltaRecord]) -> str:
@@ -63,13 +63,15 @@ def last_seen(database: Database, epoch: Epoch, deltas: list[DeltaRecord]) -> st
         return live.polled_at
     events = holds.events(database, live.feed, live.scope)
     ever_held = any(event.key_bytes == live.key_bytes for event in events)
-    for its in reversed(lineage.of(database, epoch)):
-        if not live.epoch <= its.number <= (deletion.epoch if deletion else epoch.number):
+    for one_epoch in reversed(lineage.of(database, epoch)):
+        if not live.epoch <= one_epoch.number <= (deletion.epoch if deletion else epoch.number):
             continue
-        is_first = its.number == live.epoch
-        place = its.place(live.partition if is_first else lineage.partition_in(its, live))
-        end = deletion.seq if deletion and deletion.epoch == its.number else _NO_END
-        span = database, place, live.scope, live.seq if is_first else 0, end
+        is_first = one_epoch.number == live.epoch
+        partition = one_epoch.partition_id(
+            live.partition if is_first else lineage.partition_in(one_epoch, live)
+        )
+        end = deletion.seq if deletion and deletion.epoch == one_epoch.number else _NO_END
+        span = database, partition, live.scope, live.seq if is_first else 0, end
         for newer, report in enumerate(_reports(*span, "finished")):
             doubtful = report.counts.missing or (ever_held and report.counts.deletes_held)
             if not doubtful and _covers(report, live):
@@ -79,14 +81,14 @@ def last_seen(database: Database, epoch: Epoch, deltas: list[DeltaRecord]) -> st
 
 
 def _reports(
-    database: Database, place: PartitionId, scope: str, start: int, end: int, outcome: str
+    database: Database, partition: PartitionId, scope: str, start: int, end: int, outcome: str
 ) -> Iterator[Report]:
     """Yield the reports whose `seq` is from `start` and below `end`, the latest first."""
     # The sums keep the planner on the index by scope and time.
     condition = f"""feed = ? AND epoch = ? AND partition + 0 = ? AND scope = ? AND outcome = ?
         AND seq + 0 >= ? AND seq + 0 < ? AND finished_at < ?
         ORDER BY finished_at DESC LIMIT {_PAGE_REPORTS}"""
-    at, before = (*place.columns, scope, outcome, start, end), "9999"
+    at, before = (*partition.columns, scope, outcome, start, end), "9999"
     while page := polls.where(database, condition, *at, before):
         yield from page
         before = page[-1].finished_at
@@ -104,7 +106,9 @@ class LiveKeys:
 
     def __init__(self, database: Database, epoch: Epoch) -> None:
         self.epoch = epoch
-        self._seqs = {place: 0 for one in lineage.of(database, epoch) for place in one.places}
+        self._seqs = {
+            partition: 0 for one in lineage.of(database, epoch) for partition in one.partition_ids
+        }
         self._is_live: dict[tuple[Any, ...], bool] = {}
 
     def __len__(self) -> int:
@@ -115,13 +119,13 @@ class LiveKeys:
         sql = f"""SELECT scope, key, op FROM entries
             WHERE {AT_PARTITION} AND seq > ? AND seq <= ? AND op <> 'changed' ORDER BY seq"""
         moved = False
-        for place in self._seqs:
-            last = entries.head(database, place).seq
-            while (after := self._seqs[place]) < last and len(self) <= keys_max:
+        for partition in self._seqs:
+            last = entries.head(database, partition).seq
+            while (after := self._seqs[partition]) < last and len(self) <= keys_max:
                 until = min(after + _PAGE_ENTRIES, last)
-                for scope, key, op in database.query(sql, *place.columns, after, until):
+                for scope, key, op in database.query(sql, *partition.columns, after, until):
                     self._is_live[scope, key], moved = op == "new", True
-                self._seqs[place] = until
+                self._seqs[partition] = until
         return moved
 
     def values_of(self, field: str) -> dict[str, bool]:

@@ -42,25 +42,25 @@ def last_seqs(
     Later entries count too if they were backfilled with a time before `as_of`.
     """
     also = {
-        place: timeline.backfilled_beyond(database, place, seq, as_of)
-        for place, seq in zip(epoch.places, seqs, strict=True)
+        partition: timeline.backfilled_beyond(database, partition, seq, as_of)
+        for partition, seq in zip(epoch.partition_ids, seqs, strict=True)
         if as_of
     }
     if not epoch.continues:
         return {
-            place: timeline.last_seqs(
-                database, place, until, deleted=deleted, also=also.get(place, ())
+            partition: timeline.last_seqs(
+                database, partition, until, deleted=deleted, also=also.get(partition, ())
             )
-            for place, until in zip(epoch.places, seqs, strict=True)
+            for partition, until in zip(epoch.partition_ids, seqs, strict=True)
         }
     ends = {
-        place: entries.head(database, place).seq
+        partition: entries.head(database, partition).seq
         for earlier in of(database, epoch)[:-1]
-        for place in earlier.places
+        for partition in earlier.partition_ids
     }
-    ends |= dict(zip(epoch.places, seqs, strict=True))
-    spans = [(place, 0, until) for place, until in ends.items()]
-    spans += [(place, *span) for place, its in also.items() for span in its]
+    ends |= dict(zip(epoch.partition_ids, seqs, strict=True))
+    spans = [(partition, 0, until) for partition, until in ends.items()]
+    spans += [(partition, *span) for partition, later in also.items() for span in later]
     return timeline.last_in_spans(database, spans, deleted=deleted)
 
 
@@ -68,8 +68,8 @@ def last_deltas(
     database: Database, epoch: Epoch, seqs: Sequence[int], *, deleted: bool = False
 ) -> Iterator[DeltaRecord]:
     """The entries at `last_seqs`, oldest epoch first."""
-    for place, its in last_seqs(database, epoch, seqs, deleted=deleted).items():
-        yield from entries.deltas_at(database, place, its)
+    for partition, last in last_seqs(database, epoch, seqs, deleted=deleted).items():
+        yield from entries.deltas_at(database, partition, last)
 
 
 def current_rows(
@@ -77,10 +77,12 @@ def current_rows(
 ) -> Iterator[DeltaRecord]:
     """Yield a partition's rows as of `seq`, each as `new`, from beyond the entry `after`."""
     seqs = [seq if number == partition else 0 for number in range(epoch.partitions)]
-    for place, live in last_seqs(database, epoch, seqs).items():
-        rest = (one for one in live if (place.epoch, place.partition, one) > after)
-        deltas = entries.deltas_at(database, place, rest)
-        for delta in deltas if place.epoch == epoch.number else routed_to(epoch, partition, deltas):
+    for partition_id, live in last_seqs(database, epoch, seqs).items():
+        rest = (one for one in live if (partition_id.epoch, partition_id.number, one) > after)
+        deltas = entries.deltas_at(database, partition_id, rest)
+        for delta in (
+            deltas if partition_id.epoch == epoch.number else routed_to(epoch, partition, deltas)
+        ):
             yield replace(
                 delta, op="new", before=None, previous_fingerprint=None, changed_fields=[]
             )
@@ -104,11 +106,11 @@ def deltas_since(
 ) -> Iterator[list[DeltaRecord]]:
     """Pages of the entries beyond `earlier`, in the epochs that the last of `line` continues."""
     for epoch in (epoch for epoch in line[:-1] if epoch.number >= earlier.epoch):
-        for place in epoch.places:
-            seq = earlier.seq_at(place.partition) if epoch.number == earlier.epoch else 0
-            yield from entries.unbroken_after(database, place, seq)
+        for partition in epoch.partition_ids:
+            seq = earlier.seq_at(partition.number) if epoch.number == earlier.epoch else 0
+            yield from entries.unbroken_after(database, partition, seq)
 
 
-def id_at(database: Database, place: PartitionId, seq: int) -> str | None:
+def id_at(database: Database, partition: PartitionId, seq: int) -> str | None:
     sql = f"SELECT id FROM entries WHERE {AT_PARTITION} AND seq = ?"
-    return next((found for (found,) in database.query(sql, *place.columns, seq)), None)
+    return next((delta_id for (delta_id,) in database.query(sql, *partition.columns, seq)), None)

@@ -33,7 +33,7 @@ _decode_fields = msgspec.json.Decoder(list[str]).decode_lines
 _decode_document = msgspec.json.Decoder(Document).decode
 
 
-def beyond(database: Database, place: PartitionId, seq: int, among: str = "") -> Iterator[str]:
+def beyond(database: Database, partition: PartitionId, seq: int, among: str = "") -> Iterator[str]:
     """For each page of the entries after `seq`, in order, the condition in SQL that selects it."""
     size = " + ".join(map(_SIZE[database.dialect].format, ("before", "after")))
     # Beside a list, the sum keeps the planner from reading every entry between its ends.
@@ -43,7 +43,7 @@ def beyond(database: Database, place: PartitionId, seq: int, among: str = "") ->
         ORDER BY seq LIMIT ?) AS page"""
     limit = PAGE_ENTRIES if among else _FIRST_ENTRIES
     while True:
-        rows = database.query(sql, *place.columns, seq, limit)
+        rows = database.query(sql, *partition.columns, seq, limit)
         count, last, page_bytes = rows[0] if rows else (0, 0, 0)
         if not count:
             return
@@ -52,7 +52,7 @@ def beyond(database: Database, place: PartitionId, seq: int, among: str = "") ->
             limit = min(fitting, count // 2)
             continue
         if not isinstance(last, int):  # SQLite takes any type in any column
-            raise damaged(place, seq + 1)
+            raise damaged(partition, seq + 1)
         progress.advance(count)
         yield f"{bounded} > {seq:d} AND {bounded} <= {last:d} {among}"
         if count < limit:
@@ -60,7 +60,7 @@ def beyond(database: Database, place: PartitionId, seq: int, among: str = "") ->
         seq, limit = last, min(fitting, 4 * limit, PAGE_ENTRIES)
 
 
-def holding(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iterator[str]:
+def holding(database: Database, partition: PartitionId, seqs: Iterable[int]) -> Iterator[str]:
     """The same for some entries."""
     remaining = iter(seqs)
     while some := list(islice(remaining, PAGE_ENTRIES - 1)):
@@ -70,43 +70,45 @@ def holding(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iter
         if first == last:
             yield f"seq = {first:d}"
         else:
-            yield from beyond(database, place, first - 1, among)
+            yield from beyond(database, partition, first - 1, among)
 
 
 def listed(numbers: Iterable[int]) -> str:
     return ",".join(map("{:d}".format, numbers))
 
 
-def deltas_in(database: Database, place: PartitionId, page: str) -> list[DeltaRecord]:
+def deltas_in(database: Database, partition: PartitionId, page: str) -> list[DeltaRecord]:
     """A page's deltas, as they are stored. They have not passed the erasure gate."""
-    rows = database.query(f"{_STORED} WHERE {AT_PARTITION} AND {page} ORDER BY seq", *place.columns)
+    rows = database.query(
+        f"{_STORED} WHERE {AT_PARTITION} AND {page} ORDER BY seq", *partition.columns
+    )
     if not rows:
         return []
     try:
         sql = f"""SELECT run, policy_id, poll_id, polled_at, name_1, name_2, name_3, name_4
             FROM entry_runs WHERE {AT_PARTITION} AND run IN ({listed({row[0] for row in rows})})"""
-        runs = {run[0]: run[1:] for run in database.query(sql, *place.columns)}
-        earlier = _earlier_rows(database, place, {row[7] for row in rows} - {None})
+        runs = {run[0]: run[1:] for run in database.query(sql, *partition.columns)}
+        earlier = _earlier_rows(database, partition, {row[7] for row in rows} - {None})
         return [
             delta
             for run, same_run in groupby(rows, itemgetter(0))
-            for delta in _deltas(place, runs[run], list(zip(*same_run, strict=True)), earlier)
+            for delta in _deltas(partition, runs[run], list(zip(*same_run, strict=True)), earlier)
         ]
     except (msgspec.DecodeError, ValueError, TypeError, AttributeError, KeyError):
         if len(rows) == 1:
-            raise damaged(place, rows[0][1]) from None
-    return [delta for row in rows for delta in deltas_in(database, place, f"seq = {row[1]:d}")]
+            raise damaged(partition, rows[0][1]) from None
+    return [delta for row in rows for delta in deltas_in(database, partition, f"seq = {row[1]:d}")]
 
 
-def _earlier_rows(database: Database, place: PartitionId, seqs: set[int]) -> dict[int, Row]:
+def _earlier_rows(database: Database, partition: PartitionId, seqs: set[int]) -> dict[int, Row]:
     """The row and the fingerprint of each entry that a later one names as its `before`."""
     sql = f"SELECT seq, after, fingerprint FROM stored_entries WHERE {AT_PARTITION} AND seq IN "
-    rows = database.query(f"{sql}({listed(seqs)})", *place.columns) if seqs else []
+    rows = database.query(f"{sql}({listed(seqs)})", *partition.columns) if seqs else []
     return {row[0]: row[1:] for row in rows}
 
 
 def _deltas(
-    place: PartitionId, run: Row, columns: list[Sequence[Any]], earlier: dict[int, Row]
+    partition: PartitionId, run: Row, columns: list[Sequence[Any]], earlier: dict[int, Row]
 ) -> list[DeltaRecord]:
     """Make the deltas of one run from the columns of `_STORED`."""
     _, seqs, scopes, keys, ops, versions, ids, before_seqs, befores, afters = columns[:10]
@@ -123,8 +125,8 @@ def _deltas(
         previous = [own or digest for own, (_, digest) in zip(previous, held, strict=True)]
     # fmt: off
     deltas = list(map(
-        DeltaRecord, repeat(place.feed), repeat(place.epoch), scopes, named, ops, versions,
-        repeat(place.partition), seqs, map(bytes.hex, ids), befores, afters, changed,
+        DeltaRecord, repeat(partition.feed), repeat(partition.epoch), scopes, named, ops, versions,
+        repeat(partition.number), seqs, map(bytes.hex, ids), befores, afters, changed,
         _hex(fingerprints), _hex(previous), *map(repeat, run[:3]), offsets, orders,
         [text and _decode_document(text) for text in documents],
     ))
@@ -143,8 +145,8 @@ def _is_blank(delta: DeltaRecord) -> bool:
     return lacks_after or (delta.before is None and delta.op != "new")
 
 
-def damaged(place: PartitionId, seq: int) -> StreamsError:
+def damaged(partition: PartitionId, seq: int) -> StreamsError:
     return StreamsError(
-        f"{place.feed}: the ledger entry with seq {seq} on partition {place.partition} is damaged: "
-        "run `streams ledger verify`"
+        f"{partition.feed}: the ledger entry with seq {seq} on partition {partition.number} "
+        "is damaged: run `streams ledger verify`"
     )

@@ -8,25 +8,25 @@ from streams.store.ledger.epochs import Epoch
 _PAGE_RUNS = 100
 
 
-def first_seq_since(database: Database, place: PartitionId, since: str) -> int | None:
+def first_seq_since(database: Database, partition: PartitionId, since: str) -> int | None:
     """The first `seq` from a poll that began at `since` or later, passing over misdated polls."""
     sql = f"""SELECT run, poll_id FROM entry_runs
         WHERE {AT_PARTITION} AND run > ? AND polled_at >= ? AND polled_at <= ?
         ORDER BY run LIMIT {_PAGE_RUNS}"""
     after, earlier = 0, set()
-    while runs := database.query(sql, *place.columns, after, since, polls.horizon()):
+    while runs := database.query(sql, *partition.columns, after, since, polls.horizon()):
         for after, poll_id in runs:
             if poll_id in earlier:
                 continue
-            if not _began_before(database, place, poll_id, since):
+            if not _began_before(database, partition, poll_id, since):
                 return int(after)
             earlier.add(poll_id)
     return None
 
 
-def _began_before(database: Database, place: PartitionId, poll_id: str, since: str) -> bool:
+def _began_before(database: Database, partition: PartitionId, poll_id: str, since: str) -> bool:
     """Whether the brokers' clock, or the polls on either side, show that a poll is misdated."""
-    ours = polls.where(database, "poll_id = ? AND partition + 0 = ?", poll_id, place.partition)
+    ours = polls.where(database, "poll_id = ? AND partition + 0 = ?", poll_id, partition.number)
     if not ours:
         return False
     report = ours[0]
@@ -34,7 +34,7 @@ def _began_before(database: Database, place: PartitionId, poll_id: str, since: s
         return True
     # The `||` keeps the planner on the index by offset.
     beside = f"{AT_PARTITION} AND scope || '' = ? AND next_offset"
-    at = *place.columns, report.scope, report.next_offset
+    at = *partition.columns, report.scope, report.next_offset
     later = polls.where(
         database, f"{beside} > ? AND finished_at < ? ORDER BY next_offset LIMIT 1", *at, since
     )

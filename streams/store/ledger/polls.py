@@ -103,14 +103,16 @@ def last_finished(database: Database, feed: str, epoch: int, scope: str) -> Repo
     """The latest report of a poll that read the scope to its end."""
     condition = "feed = ? AND epoch = ? AND scope = ? AND outcome = 'finished'"
     latest = "AND finished_at <= ? ORDER BY finished_at DESC LIMIT 1"
-    found = where(database, f"{condition} {latest}", feed, epoch, scope, horizon())
-    return next(iter(found), None)
+    reports = where(database, f"{condition} {latest}", feed, epoch, scope, horizon())
+    return next(iter(reports), None)
 
 
-def latest_within(database: Database, place: PartitionId, seq: int) -> list[Report]:
+def latest_within(database: Database, partition: PartitionId, seq: int) -> list[Report]:
     """The last report that needs no delta beyond `seq`, if there is one."""
     condition = f"{AT_PARTITION} AND seq <= ?"
-    return where(database, f"{condition} ORDER BY next_offset DESC LIMIT 1", *place.columns, seq)
+    return where(
+        database, f"{condition} ORDER BY next_offset DESC LIMIT 1", *partition.columns, seq
+    )
 
 
 def losses_since(database: Database, epoch: Epoch, time: str) -> list[Report]:

@@ -21,14 +21,14 @@ _Holder = tuple[int, bytes | None, bytes | None]
 
 def insert(database: Database, batches: Sequence[DeltaBatch], links: Sequence[bytes]) -> None:
     """Store the deltas that follow a chain's head, each with its hash in the chain."""
-    place = batches[0].origin.place
+    partition = batches[0].origin.partition
     runs: list[int] = []
     run_rows = []
     for origin, same_poll in groupby(batches, lambda batch: batch.origin):
         first = batches[0].first_seq + len(runs)
         poll = origin.policy_id, origin.poll_id, origin.polled_at
         names = [name.decode() for name in _names(origin)] + [""] * len(MARKS)
-        run_rows.append((*place.columns, first, *poll, *names[: len(MARKS)]))
+        run_rows.append((*partition.columns, first, *poll, *names[: len(MARKS)]))
         runs += [first] * sum(map(len, same_poll))
     database.execute_many(f"INSERT INTO entry_runs VALUES ({marks(11)})", run_rows)
 
@@ -40,9 +40,9 @@ def insert(database: Database, batches: Sequence[DeltaBatch], links: Sequence[by
     scopes = chain.from_iterable([batch.origin.scope.encode()] * len(batch) for batch in batches)
     documents = [document and _encode(document) for document in column("documents")]
     columns = {
-        "feed": Column("text", [place.feed.encode()] * count),
-        "epoch": Column("int4", [place.epoch] * count),
-        "partition": Column("int4", [place.partition] * count),
+        "feed": Column("text", [partition.feed.encode()] * count),
+        "epoch": Column("int4", [partition.epoch] * count),
+        "partition": Column("int4", [partition.number] * count),
         "seq": Column("int8", column("seqs")),
         "run": Column("int8", runs),
         "scope": Column("text", list(scopes)),
@@ -140,7 +140,7 @@ def _holders(database: Database, origin: Origin, wanted: list[str]) -> dict[_Hol
     for start in range(0, len(wanted), _LOOKUPS_MAX):
         pairs = ",".join(wanted[start : start + _LOOKUPS_MAX])
         sql = f"SELECT key_crc, after_sha256, fingerprint, seq FROM (VALUES {pairs}) AS pair {join}"
-        for crc, row_hash, fingerprint, seq in database.query(sql, *origin.place.columns):
+        for crc, row_hash, fingerprint, seq in database.query(sql, *origin.partition.columns):
             if row_hash and fingerprint:
                 holders[crc, row_hash, fingerprint] = seq
     return holders

@@ -20,23 +20,23 @@ _CRC_SLOTS = 1 << 23
 def seqs_before(database: Database, epoch: Epoch, time: str | None) -> list[int]:
     """By partition, the last `seq` before any poll that began at `time` or later; or the heads."""
     seqs = []
-    for place in epoch.places:
-        seq = entries.head(database, place).seq
+    for partition in epoch.partition_ids:
+        seq = entries.head(database, partition).seq
         if time is not None:
-            first = poll_times.first_seq_since(database, place, time)
+            first = poll_times.first_seq_since(database, partition, time)
             seq = seq if first is None else min(seq, first - 1)
         seqs.append(seq)
     return seqs
 
 
-def has_changes(database: Database, place: PartitionId) -> bool:
+def has_changes(database: Database, partition: PartitionId) -> bool:
     """Whether any entry replaces an earlier one."""
     sql = f"SELECT 1 FROM entries WHERE {AT_PARTITION} AND version > 1 LIMIT 1"
-    return bool(database.query(sql, *place.columns))
+    return bool(database.query(sql, *partition.columns))
 
 
 def backfilled_beyond(
-    database: Database, place: PartitionId, seq: int, time: str
+    database: Database, partition: PartitionId, seq: int, time: str
 ) -> list[tuple[int, int]]:
     """The spans of entries beyond `seq` that were backfilled as of before `time`.
 
@@ -45,8 +45,8 @@ def backfilled_beyond(
     sql = f"""SELECT poll_id, run - 1, (
             SELECT min(run) - 1 FROM entry_runs WHERE {AT_PARTITION} AND run > ours.run
         ) FROM entry_runs AS ours WHERE {AT_PARTITION} AND run > ? AND polled_at < ? ORDER BY run"""
-    head = entries.head(database, place).seq
-    runs = database.query(sql, *place.columns, *place.columns, seq, time)
+    head = entries.head(database, partition).seq
+    runs = database.query(sql, *partition.columns, *partition.columns, seq, time)
     reports = polls.of_polls(database, list({run[0] for run in runs}))
     backfilled = {report.poll_id for report in reports if report.backfilled_at}
     return [(after, last or head) for poll_id, after, last in runs if poll_id in backfilled]
@@ -54,15 +54,15 @@ def backfilled_beyond(
 
 def last_seqs(
     database: Database,
-    place: PartitionId,
+    partition: PartitionId,
     until: int,
     *,
     deleted: bool = False,
     also: Iterable[tuple[int, int]] = (),
 ) -> MutableSequence[int]:
     """Each key's last `seq` up to `until`, or in a later span of `also`, in order."""
-    spans = [(place, *span) for span in ((0, until), *also)]
-    return last_in_spans(database, spans, deleted=deleted)[place]
+    spans = [(partition, *span) for span in ((0, until), *also)]
+    return last_in_spans(database, spans, deleted=deleted)[partition]
 
 
 def last_in_spans(
@@ -77,18 +77,18 @@ def last_in_spans(
     last: dict[PartitionId, MutableSequence[int]] = {span[0]: array("q") for span in spans}
     sql = f"""SELECT seq, key_crc & {_CRC_SLOTS - 1}, version, op = 'deleted' FROM stored_entries
         WHERE {AT_PARTITION} AND seq > ? AND seq <= ? ORDER BY seq DESC"""
-    for place, start, until in reversed(spans):
+    for partition, start, until in reversed(spans):
         for end in range(until, start, -_PAGE_KEYS):
-            rows = database.query(sql, *place.columns, max(start, end - _PAGE_KEYS), end)
+            rows = database.query(sql, *partition.columns, max(start, end - _PAGE_KEYS), end)
             for _, slot, version, _ in rows:
                 if version > 1:
                     repeats[slot] = True
             replaced = set()
-            for seq, name in key_names(database, place, [r[0] for r in rows if repeats[r[1]]]):
+            for seq, name in key_names(database, partition, [r[0] for r in rows if repeats[r[1]]]):
                 if name in met:
                     replaced.add(seq)
                 met.add(name)
-            last[place].extend(
+            last[partition].extend(
                 seq for seq, _, _, gone in rows if (deleted or not gone) and seq not in replaced
             )
     for seqs in last.values():
@@ -97,19 +97,21 @@ def last_in_spans(
 
 
 def key_names(
-    database: Database, place: PartitionId, seqs: Sequence[int]
+    database: Database, partition: PartitionId, seqs: Sequence[int]
 ) -> Iterator[tuple[int, int]]:
     """For some entries, newest first, their `seq` and a number that stands for their key."""
     sql = f"""SELECT seq, scope, key FROM entries
         WHERE {AT_PARTITION} AND seq IN ({pages.listed(seqs)}) ORDER BY 1 DESC"""
-    for seq, scope, key in database.query(sql, *place.columns) if seqs else ():
+    for seq, scope, key in database.query(sql, *partition.columns) if seqs else ():
         yield seq, int.from_bytes(sha256(f"{scope}\0{key}".encode()).digest()[:15])
 
 
-def at_seqs(database: Database, place: PartitionId, seqs: Iterable[int]) -> Iterator[LedgerEntry]:
+def at_seqs(
+    database: Database, partition: PartitionId, seqs: Iterable[int]
+) -> Iterator[LedgerEntry]:
     """Whole entries, with their hashes. `entries.deltas_at` is quicker."""
-    for page in pages.holding(database, place, seqs):
-        for row in entries.rows_in(database, place, page):
+    for page in pages.holding(database, partition, seqs):
+        for row in entries.rows_in(database, partition, page):
             yield entries.handed_out(database, entries.from_row(row))
 
 
@@ -119,8 +121,8 @@ def seqs_of_key(
     """One key's partition, and the `seq` of each of its entries in this epoch, in order."""
     condition, parameters = entries.at_key(epoch.feed, scope, key)
     sql = f"SELECT epoch, partition, seq FROM entries WHERE {condition}"
-    found = sorted(row[1:] for row in database.query(sql, *parameters) if row[0] == epoch.number)
-    return found[0][0] if found else 0, [seq for _, seq in found]
+    ours = sorted(row[1:] for row in database.query(sql, *parameters) if row[0] == epoch.number)
+    return ours[0][0] if ours else 0, [seq for _, seq in ours]
 
 
 def storm_of(database: Database, key: Sequence[str], reports: Sequence[Report]) -> Storm | None:

@@ -158,10 +158,10 @@ class Primaries:
 
     def _ask_sentinel(self, address: str) -> list[_Shard]:
         with translated(), closing(self._new_client(address, sentinel=True)) as sentinel:
-            found = sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
-        if not found:
+            primary = sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+        if not primary:
             raise _NotWatched(f"{_NAME}: Sentinel watches no primary named {self._service}")
-        return _whole(_address(found, address))
+        return _whole(_address(primary, address))
 
     def _ask_node(self, address: str) -> list[_Shard]:
         with translated():

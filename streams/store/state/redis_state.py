@@ -69,14 +69,16 @@ class RedisServer:
         """Refuse a server that may drop part of the state, and notice a failover."""
         self.primaries.check()
 
-    def state(self, place: PartitionId, deltas_topic_id: str) -> "RedisState":
+    def state(self, partition: PartitionId, deltas_topic_id: str) -> "RedisState":
         """The topic's id keeps apart feeds of one name on different clusters."""
-        tag = f"{place.feed}/{place.epoch}/{place.partition}/{deltas_topic_id}"
+        tag = f"{partition.feed}/{partition.epoch}/{partition.number}/{deltas_topic_id}"
         prefix = f"{_PREFIX}{{{tag}}}"
         return RedisState(self.primaries.client_for(prefix), prefix)
 
     def states(self, epoch: Epoch) -> list["RedisState"]:
-        return [self.state(place, epoch.topic_id("deltas")) for place in epoch.places]
+        return [
+            self.state(partition, epoch.topic_id("deltas")) for partition in epoch.partition_ids
+        ]
 
     def gather(self, report: Report) -> list[Report] | None:
         """All of a poll's reports, for the differ that brings the last of them."""

@@ -26,17 +26,19 @@ class DeadLetter(NamedTuple):
 
     def delta(self, database: Database) -> DeltaRecord | None:
         """Read its delta from the ledger, which may lack it for a while after a restore."""
-        place = PartitionId(self.feed, self.epoch, self.partition)
-        return next((entry.delta for entry in timeline.at_seqs(database, place, [self.seq])), None)
+        partition = PartitionId(self.feed, self.epoch, self.partition)
+        return next(
+            (entry.delta for entry in timeline.at_seqs(database, partition, [self.seq])), None
+        )
 
 
-def add(database: Database, subscriber: str, place: PartitionId, seq: int, reason: str) -> None:
+def add(database: Database, subscriber: str, partition: PartitionId, seq: int, reason: str) -> None:
     """Add a dead letter, or give the one at this place a new reason."""
     database.execute(
         """INSERT INTO dead_letters VALUES (?, ?, ?, ?, ?, ?, ?, 0)
         ON CONFLICT (feed, subscriber, epoch, partition, seq)
         DO UPDATE SET reason = excluded.reason, resend = 0""",
-        *(place.feed, subscriber, place.epoch, place.partition, seq),
+        *(partition.feed, subscriber, partition.epoch, partition.number, seq),
         *(now_text(), reason),
     )
 
@@ -59,5 +61,5 @@ def ask_resend(database: Database, letters: Iterable[DeadLetter]) -> None:
 
 
 def remove(database: Database, letters: Iterable[DeadLetter]) -> None:
-    if places := [letter[:5] for letter in letters]:
-        database.execute_many(f"DELETE FROM dead_letters WHERE {_AT_LETTER}", places)
+    if keys := [letter[:5] for letter in letters]:
+        database.execute_many(f"DELETE FROM dead_letters WHERE {_AT_LETTER}", keys)

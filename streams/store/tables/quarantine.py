@@ -69,7 +69,7 @@ def _subject(item: Quarantined) -> str:
 
 def _within_bound(database: Database, records: list[Quarantined]) -> Iterator[Quarantined]:
     """Once a poll has filled its share, only the rows that are stored already."""
-    counts = {poll: count_in(database, poll or "") for poll in {it.poll_id for it in records}}
+    counts = {poll: count_in(database, poll or "") for poll in {one.poll_id for one in records}}
     known = "SELECT 1 FROM quarantine WHERE feed = ? AND epoch = ? AND subject = ?"
     for item in records:
         counts[item.poll_id] += 1
@@ -88,7 +88,7 @@ def count_in(database: Database, poll_id: str) -> int:
 def remove(database: Database, epoch: Epoch, subject_ids: Iterable[str]) -> None:
     sql = "DELETE FROM quarantine WHERE feed = ? AND epoch = ? AND subject = ?"
     with database.transaction(f"quarantine {epoch.feed}"):
-        database.execute_many(sql, [(epoch.feed, epoch.number, it) for it in subject_ids])
+        database.execute_many(sql, [(epoch.feed, epoch.number, one) for one in subject_ids])
 
 
 def remove_older(database: Database, epoch: Epoch, time: str, *, cursor: bool) -> None:

@@ -85,7 +85,7 @@ def has_work(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
     lookups = " UNION ALL ".join(
         f"SELECT 1 FROM entries WHERE {AT_PARTITION} AND seq = ?" for _ in position.seqs
     )
-    wanted = zip(epoch.places, position.seqs, strict=True)
+    wanted = zip(epoch.partition_ids, position.seqs, strict=True)
     return bool(database.query(lookups, *(x for at, seq in wanted for x in (*at.columns, seq + 1))))
 
 
@@ -103,4 +103,6 @@ def is_in_ledger(database: Database, epoch: Epoch, position: SinkPosition) -> bo
     if position.last is None:
         return True
     partition, delta_id = position.last
-    return lineage.id_at(database, epoch.place(partition), position.seqs[partition]) == delta_id
+    return (
+        lineage.id_at(database, epoch.partition_id(partition), position.seqs[partition]) == delta_id
+    )

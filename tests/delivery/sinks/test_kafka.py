@@ -11,7 +11,7 @@ from delivery.subscribers.reading import admin, ids, messages, rows
 from harness import eventually
 
 from streams.admin.subscribers import replay
-from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.producer import KafkaProducer
 from streams.core.protocol.position import SinkPosition
 from streams.delivery.sinks.registry import make_sink
 from streams.delivery.sinks.sink import SinkContext
@@ -20,11 +20,11 @@ from streams.store.tables import sink_states
 
 
 def test_each_delta_is_on_the_topic_once_whatever_step_fails(kafka, monkeypatch):
-    topic, flush = f"{kafka.name}-out", Sender.flush
+    topic, flush = f"{kafka.name}-out", KafkaProducer.flush
     kafka.configure("[topics]\npartitions = 2\n" + sink(type="kafka", topic=topic))
     kafka.poll(rows(9))
     for step in (
-        (Sender, "flush", lambda s: flush(s) or 1 / 0),
+        (KafkaProducer, "flush", lambda s: flush(s) or 1 / 0),
         (sink_states, "move", lambda *_: 1 / 0),
     ):
         with monkeypatch.context() as patch:

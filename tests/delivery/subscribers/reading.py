@@ -4,8 +4,8 @@ from confluent_kafka import TopicPartition
 
 import streams
 from streams.clients.kafka.cluster import Cluster
-from streams.clients.kafka.consumer import Receiver, Slot
-from streams.clients.kafka.producer import Sender
+from streams.clients.kafka.consumer import KafkaPartition, Receiver
+from streams.clients.kafka.producer import KafkaProducer
 from streams.clients.kafka.topics import Admin
 
 ONE_PARTITION = "[topics]\npartitions = 1\n"
@@ -40,7 +40,7 @@ def expire(project, kind="deltas", before=None):
 
 
 def publish(project, values, partition=0):
-    sender = Sender(Cluster(project.connections))
+    sender = KafkaProducer(Cluster(project.connections))
     sender.send(f"{project.name}.deltas", [(partition, b"key", value) for value in values])
     sender.flush()
     sender.close()
@@ -52,6 +52,6 @@ def messages(project, topic):
         return [
             (message.key(), message.value())
             for partition in range(project.epoch().partitions)
-            for batch in receiver.scan(Slot(topic, partition), 0)
+            for batch in receiver.scan(KafkaPartition(topic, partition), 0)
             for message in batch
         ]

@@ -48,7 +48,7 @@ def differences(
         wrong |= _wrong_rows(target, tables, maker, layout, some)
     for later in (one for one in line.values() if one.number >= epoch.number):
         seqs = layout.position.seqs if later == epoch else [0] * later.partitions
-        for partition, seq in zip(later.places, seqs, strict=True):
+        for partition, seq in zip(later.partition_ids, seqs, strict=True):
             for page in entries.deltas_after(ledger, partition, seq):
                 for delta in page:
                     wrong.pop(delta.key_bytes, None)

@@ -135,8 +135,8 @@ class Tables:
         if not target.exists(self._records):
             return None
         sql = f"SELECT record FROM {target.table(self._records)} WHERE name = {target.mark}"
-        found = target.execute(sql + target.locking * locking, self._short_name).fetchall()
-        self._stored = found[0][0] if found else None
+        rows = target.execute(sql + target.locking * locking, self._short_name).fetchall()
+        self._stored = rows[0][0] if rows else None
         try:
             return msgspec.json.decode(self._stored, type=Layout) if self._stored else None
         except msgspec.DecodeError:

@@ -177,10 +177,10 @@ def is_plainly(kind: ColumnType, values: Sequence[Any]) -> bool:
 
 
 def _boolean(value: Any) -> bool:
-    found = _BOOLEANS.get(str(value).strip().lower())
-    if found is None:
+    truth = _BOOLEANS.get(str(value).strip().lower())
+    if truth is None:
         raise Misfit
-    return found
+    return truth
 
 
 def _json(value: Any) -> str:
