@@ -75,7 +75,7 @@ class Comparison:
         *,
         allow_deletes: bool = False,
     ) -> None:
-        """Without `key`, one is found. `settings` are those of [source], for both files."""
+        """Compare by `key`, or else by one that is found. `settings` are [source]'s, for both."""
         self.key = key
         self.notes: list[str] = []
         """What was not compared, though nothing is wrong with it."""

@@ -43,7 +43,7 @@ def exit_with_worst(statuses: Iterable[int]) -> NoReturn:
 
 
 def stop_on_signal() -> threading.Event:
-    """Set by the first SIGTERM or SIGINT. A second one ends the process at once."""
+    """Make an event that the first SIGTERM or SIGINT sets. A second ends the process at once."""
     stop = threading.Event()
 
     def handle(number: int, _frame: object) -> None:
@@ -69,7 +69,7 @@ def on_reload(action: Callable[[], None]) -> None:
 
 
 def reload_on_signal() -> threading.Event:
-    """Set by each SIGHUP."""
+    """Make an event that each SIGHUP sets."""
     reload = threading.Event()
     on_reload(reload.set)
     return reload

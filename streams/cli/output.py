@@ -96,7 +96,7 @@ def say(*parts: str | tuple[str, str]) -> None:
 
 
 def show(parts: Iterable["RenderableType"]) -> None:
-    """Lines are left for the terminal to wrap. Tables are fitted to it."""
+    """Print lines, which the terminal wraps, and tables, which are fitted to it."""
     from rich.text import Text
 
     with _printing(parts) as ready:

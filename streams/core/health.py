@@ -172,7 +172,7 @@ class Group(msgspec.Struct, kw_only=True):
 
     @property
     def catch_up_seconds(self) -> float | None:
-        """None if it is not catching up. A burst's own messages do not count against it."""
+        """The time to catch up, if it will. A burst's own messages do not count against it."""
         if not self.messages:
             return 0.0
         if not self.reading or self.reading <= self.arriving:

@@ -80,7 +80,7 @@ class FeedFolder:
             self._bad[path] = BrokenFile(path, name, error)
 
     def _name_feeds(self) -> None:
-        """Of files with one name, only the one that was already in use may stay in use."""
+        """Index the feeds by name. Of files with one name, only that already in use may stay so."""
         by_name: defaultdict[str, list[Feed]] = defaultdict(list)
         for feed in self._good.values():
             by_name[feed.name].append(feed)
@@ -109,7 +109,7 @@ def is_feed_folder(path: Path) -> bool:
 
 
 def _files_at(path: Path) -> list[Path]:
-    """Hidden files in a folder are editors' locks and the like."""
+    """List the feed files at a path. Hidden files in a folder are editors' locks and the like."""
     files = [path]
     with suppress(OSError):
         if path.is_dir():

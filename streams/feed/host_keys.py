@@ -26,7 +26,7 @@ def with_host_key_check(options: dict[str, Any], folder: Path) -> dict[str, Any]
 
 @dataclass(frozen=True)
 class _KnownOnly(paramiko.MissingHostKeyPolicy):  # type: ignore[misc]
-    """It is asked about every key, since fsspec loads none. Equal policies share a connection."""
+    """Accepts only known keys; fsspec itself loads none. Equal policies share a connection."""
 
     pinned: str | None
     files: tuple[str, ...]

@@ -92,7 +92,7 @@ cron_timetable = lru_cache(maxsize=1024)(Cron)
 
 @lru_cache(maxsize=4096)
 def _next_time(cron: Cron, minute: float) -> float:
-    """Cached, since a feed may ask for each of 100,000 scopes."""
+    """Find the next time. It is cached, since a feed may ask for each of 100,000 scopes."""
     # Within an hour that daylight saving repeats, cronsim may give a time of its first pass.
     return next(at for time in cron._times(minute) if (at := time.timestamp()) > minute)
 

@@ -17,7 +17,7 @@ _PAUSE_SECONDS = 0.1
 
 
 class LedgerReader(Reader):
-    """With `closed`, the epoch is known to be over, and its end is no surprise."""
+    """Reads the ledger. With `closed`, the epoch is over, and its end is no surprise."""
 
     def __init__(
         self, request: Request, open_database: OpenDatabase, *, closed: bool = False

@@ -191,7 +191,7 @@ class Reader(ABC):
 
     @abstractmethod
     def _session(self) -> Runs:
-        """From one connection. An empty run is a pause. However it ends, it commits."""
+        """Read runs from one connection. An empty run is a pause. However it ends, it commits."""
 
     @abstractmethod
     def commit(self) -> None:

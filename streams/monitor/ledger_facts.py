@@ -82,7 +82,7 @@ def read_polls(database: Database, feed: Feed, epoch: Epoch, now: float) -> Poll
 
 
 def _recent_whole_polls(database: Database, epoch: Epoch, horizon: str) -> list[list[Report]]:
-    """Of a feed without scopes, the latest first. Some of a poll's reports may be on their way."""
+    """List an unscoped feed's last polls, the latest first, but for those that lack a report."""
     condition = "feed = ? AND epoch = ? AND scope = '' AND outcome = 'finished'"
     by_poll = defaultdict(list)
     for report in polls.where(

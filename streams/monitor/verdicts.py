@@ -134,7 +134,7 @@ def of_polls(feed: Feed, status: Status, listed: Container[str] | None) -> Itera
 
 
 def _is_the_pollers_fault(feed: Feed, status: Status, polls: Polls, scope: Scope) -> bool:
-    """Reports also stop when the source fails, or when the differ or the ledger writer does."""
+    """Tell a dead poller from a failing source, differ or ledger writer, which stop reports too."""
     if scope.began_at < _stale_before(feed, polls, status.at):
         return True
     if scope.failure:

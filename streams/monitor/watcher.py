@@ -37,7 +37,7 @@ _SCAN_SECONDS = 1
 
 
 class Watcher:
-    """It writes nothing. Rates, and whether a group stands still, come from its earlier looks."""
+    """Looks at one feed, and writes nothing. Rates and standstills come from its earlier looks."""
 
     def __init__(self, feed: Feed, mode: Mode) -> None:
         self.feed = feed
@@ -166,7 +166,7 @@ class Watcher:
                 lag.excused = age <= verdicts.wait_allowed(self.feed)
 
     def _listed(self, status: Status) -> set[str] | None:
-        """Listing may ask a database, so it is done only when some scope is stale."""
+        """List the feed's scopes, but only when one is stale, since that may ask a database."""
         if status.polls and verdicts.stale_scopes(self.feed, status.polls, status.at):
             with suppress(StreamsError), self._mode.open_database() as database:
                 return set(ScopeList(self.feed, database).listed(Deadline.after(_LISTING_SECONDS)))

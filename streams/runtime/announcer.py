@@ -59,7 +59,7 @@ class _Announced(msgspec.Struct, kw_only=True):
 
 
 class Announcer(SinkRunner):
-    """It has a sink's lease, retries and failure, but follows `status` instead of the deltas."""
+    """Sends findings. It has a sink's lease, retries and failure, but follows `status`."""
 
     def __init__(
         self, feed: Feed, settings: WebhookSettings, mode: Mode, stop: threading.Event, now: str

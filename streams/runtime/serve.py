@@ -44,7 +44,7 @@ class _Edit:
 
 
 class Fleet:
-    """Nothing here waits: each `adjust` takes every feed one step further."""
+    """The feeds' supervisors. Nothing waits: each `adjust` takes every feed one step further."""
 
     def __init__(self, start: Callable[[Feed], Supervisor], *, polls: bool) -> None:
         self.supervisors: dict[str, Supervisor] = {}

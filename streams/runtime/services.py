@@ -31,7 +31,7 @@ _LEDGER_SECONDS = 120
 
 
 class StormWatch:
-    """It holds up no stage: a storm that the ledger does not get in time goes unexplained."""
+    """Explains storms in the log, if the ledger gets them in time. It holds up no stage."""
 
     def __init__(self, mode: Mode, stop: threading.Event) -> None:
         self._mode = mode

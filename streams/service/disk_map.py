@@ -21,7 +21,7 @@ def _explained() -> Iterator[None]:
 
 
 class DiskMap:
-    """By row key. SQLite makes the file only when it needs one, and unlinks it at once."""
+    """Maps keys to bytes. SQLite makes the file only when it needs one, and unlinks it at once."""
 
     def __init__(self) -> None:
         self._connection = connection = sqlite3.connect("", check_same_thread=False)

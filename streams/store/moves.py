@@ -33,7 +33,7 @@ def pause(database: Database, feed: str) -> None:
 
 
 def seal(database: Database, old: Epoch, plan: Seal, reason: str) -> None:
-    """From now on the epoch takes no poll, and the move can only go forward."""
+    """Seal an epoch: it takes no more polls, and the move can only go forward."""
     detail = msgspec.to_builtins(plan)
     decisions.record(database, old.feed, SEALED, detail, reason=reason, subject=str(old.number))
 

@@ -25,7 +25,7 @@ _Filled = Annotated[
 
 
 class Order(BaseModel, extra="forbid"):
-    """For one scope, or else for all of the feed. The reason is recorded, with who and when."""
+    """An order for one scope, or for all of the feed. The reason is recorded, with who and when."""
 
     scope: _Text = ""
     reason: _Text = ""
@@ -35,7 +35,7 @@ class Order(BaseModel, extra="forbid"):
 
 
 class Consent(BaseModel, extra="forbid"):
-    """For exactly the review that was listed with this `seen`, in this scope."""
+    """The approval of exactly the review that was listed with this `seen`, in this scope."""
 
     scope: _Text = ""
     seen: _Text
@@ -43,7 +43,7 @@ class Consent(BaseModel, extra="forbid"):
 
 
 class SinkOrder(BaseModel, extra="forbid"):
-    """For the delta that a sink is stuck at, or for some of its dead letters."""
+    """An order for the delta that a sink is stuck at, or for some of its dead letters."""
 
     sink: _Filled
     deltas: list[_Filled] = Field([], description="Their ids. Only `resend` takes none, for all.")
@@ -51,7 +51,7 @@ class SinkOrder(BaseModel, extra="forbid"):
 
 
 class Dismissal(BaseModel, extra="forbid"):
-    """For some of a cursor feed's quarantined rows."""
+    """The dismissal of some of a cursor feed's quarantined rows."""
 
     rows: list[_Filled] = Field(description="Their ids.")
     reason: _Filled

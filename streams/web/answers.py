@@ -65,7 +65,7 @@ class ProvenRow(msgspec.Struct, frozen=True):
 
 
 def row(opened: OpenFeed, scope: str, key: dict[str, str], as_of: str) -> Row | None:
-    """None if the ledger has never heard of the key."""
+    """Look a row up. None if the ledger has never heard of the key."""
     database, feed, epoch = opened
     events = [one for one in holds.events(database, feed.name, scope) if one.key == key]
     if not (events or entries.knows(database, feed.name, scope, key)):
@@ -171,7 +171,7 @@ def _with_only(change: NetChange, fields: tuple[str, ...]) -> NetChange:
 
 
 def as_json(answer: Any) -> bytes:
-    """Rows are JSON in the source's own spelling, so that no number is rounded."""
+    """Encode an answer. Rows keep the source's own spelling, so that no number is rounded."""
     return _encode(_with_rows(answer))
 
 

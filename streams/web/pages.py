@@ -203,7 +203,7 @@ def list_columns(request: Request, feeds: Served, name: str) -> Response:
 
 @router.get("/feeds/{name}/review")
 def review(request: Request, feeds: Served, name: str, scope: str | None = None) -> Response:
-    """With `scope`, that scope's withheld keys are paged."""
+    """Show what waits for a person. With `scope`, that scope's withheld keys are paged."""
 
     def after(section: str) -> str | None:
         return request.query_params.get(f"{section}_after") or None

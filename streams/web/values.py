@@ -112,7 +112,7 @@ def edit(change: FieldChange | Example, chars_max: int, path: str = "") -> Edit:
 
 
 def _marked(old: str, new: str) -> tuple[Pieces, Pieces] | None:
-    """None if they have nothing in common, since marking everything says nothing."""
+    """Mark where two values differ. None if they have nothing in common."""
     words = [_words(old), _words(new)]
     sides: tuple[Pieces, Pieces] = [], []
     in_common = _look(old) == _look(new)

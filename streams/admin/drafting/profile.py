@@ -84,7 +84,7 @@ class _Read:
         return len(keys) - len(set(keys))
 
     def is_unique(self, key: Key) -> bool:
-        """It stops at the first repeat, since thousands of keys may be tried."""
+        """Say whether no key repeats. It stops at the first, since thousands may be tried."""
         keys, seen, count = self.keys(key), set[tuple[str | None, ...]](), 0
         while some := list(islice(keys, 250)):
             whole = [parts for parts in some if None not in parts and any(parts)]
@@ -138,7 +138,7 @@ def _cost(path: str, values: Sequence[str | None], position: int) -> float:
 
 
 def propose(old_rows: Sequence[Row], new_rows: Sequence[Row], key: Key = ()) -> Proposal | None:
-    """None if no field is in nearly every row. A `key` that is given stands."""
+    """Propose a key, unless one is given, and a policy. None if no field is in nearly every row."""
     new = _Read(new_rows)
     old = new if old_rows == new_rows else _Read(old_rows)
     tested = old.texts != new.texts
@@ -198,7 +198,7 @@ def _choose_key(old: _Read, new: _Read, tested: bool) -> Proposal | None:
 
 
 def _matches(old: _Read, new: _Read, key: Key) -> list[tuple[int, int]]:
-    """As in a poll, the first row with a key wins."""
+    """Pair the two reads' rows by key. As in a poll, the first row with a key wins."""
     before, after = (
         {parts: at for at, parts in reversed(list(enumerate(read.keys(key)))) if None not in parts}
         for read in (old, new)

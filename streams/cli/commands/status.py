@@ -75,7 +75,7 @@ class Plots:
 
 
 def sparkline(points: Sequence[float]) -> str:
-    """Only zero gets the lowest bar."""
+    """Draw a bar for each point. Only zero gets the lowest."""
     top = max(points)
     return "".join(_BARS[1 + int(point / top * 6)] if point else _BARS[0] for point in points)
 
@@ -305,7 +305,7 @@ def _print_polls(listed: list[Poll]) -> None:
 
 
 def _flat(poll: Poll) -> dict[str, Any]:
-    """With the counts beside `rows`, as `run --once --json` prints them."""
+    """Give a poll with its counts beside `rows`, as `run --once --json` prints them."""
     fields = msgspec.structs.asdict(poll)
     del fields["counts"]
     return fields | msgspec.structs.asdict(poll.counts)

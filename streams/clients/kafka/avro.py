@@ -18,7 +18,7 @@ class NotOurs(Exception):
 
 class Schema:
     def __init__(self, name: str, only: Collection[str] = ()) -> None:
-        """With `only`, it is for those fields of a message, which come without a header."""
+        """Load a schema or, with `only`, those of its fields, which come without a header."""
         self.text = files("streams.schemas").joinpath(f"{name}.avsc").read_text(encoding="utf-8")
         # The canonical form has no logical types, so that times pass through as integers.
         canonical = to_parsing_canonical_form(orjson.loads(self.text))

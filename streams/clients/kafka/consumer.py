@@ -153,7 +153,7 @@ class Receiver:
         return [message for message in messages if not message.error()]
 
     def close(self) -> None:
-        """In a thread, since librdkafka retries a close, or a commit, while brokers are away."""
+        """Close in a thread: librdkafka retries a close, or a commit, while brokers are away."""
         _consumers.discard(self)
         futures.wait([in_thread(self._consumer.close)], REQUEST_SECONDS)
 

@@ -48,7 +48,7 @@ class _Outcomes(dict[int, Any]):
 
 
 class KafkaProducer:
-    """For one thread. After it has raised, close it and make another."""
+    """Sends one thread's messages. After it has raised, close it and make another."""
 
     def __init__(self, cluster: Cluster, transactional_id: str | None = None) -> None:
         self._cluster = cluster

@@ -43,12 +43,12 @@ _CRC_BYTES = 4
 
 
 def partition_of(key: bytes, partitions: int) -> int:
-    """As Java's default partitioner has it."""
+    """Choose a key's partition, as Java's default partitioner does."""
     return murmur2(key, partitions)
 
 
 def spread(keys: list[bytes], partitions: int) -> list[list[int]]:
-    """For each partition, the indexes of its keys."""
+    """List, for each partition, the indexes of its keys."""
     indexes: list[list[int]] = [[] for _ in range(partitions)]
     for index, partition in enumerate(map(murmur2, keys, repeat(partitions))):
         indexes[partition].append(index)

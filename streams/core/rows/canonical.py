@@ -151,7 +151,7 @@ def _maybe_too_deep(rows: list[bytes]) -> list[bytes]:
 
 
 def _nests_too_deep(row: bytes) -> bool:
-    """For a row that is valid JSON."""
+    """Say whether a row that is valid JSON is nested too deep."""
     if len(row) <= 2 * NESTING_MAX or row.count(b"{") + row.count(b"[") <= NESTING_MAX:
         return False
     # Without its strings and all else but its brackets, each pass takes the innermost level off.

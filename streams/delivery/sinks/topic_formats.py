@@ -111,7 +111,7 @@ def _typed(delta: DeltaRecord, name: str, raw: msgspec.Raw | None, kind: str) ->
 
 
 def _declared_types(feed: Feed) -> dict[str, str]:
-    """From the top-level `properties` of the feed's JSON Schema."""
+    """Read the fields' types from the top-level `properties` of the feed's JSON Schema."""
     validator = open_validator(feed)
     properties = validator.schema.get("properties") if validator else None
     if not properties:

@@ -36,7 +36,7 @@ _GONE = ", so the sink has stopped: give it another `url`, or start it again"
 
 
 class WebhookSink(Sink):
-    """It also posts the events of `send = "findings"`, through `post`."""
+    """Posts deltas to a receiver and, through `post`, the events of `send = "findings"`."""
 
     batch_chars = 1 << 20
 

@@ -66,7 +66,7 @@ def tail(
     follow: bool,
     group: str | None = None,
 ) -> Runs:
-    """By default from the ledger's end. An epoch that is over is read from its start."""
+    """Read deltas, by default from the ledger's end, or from the start of an epoch that is over."""
     request = Request(feed=feed, group=group, epoch=epoch, follow=follow, stop=stop)
     if group is not None:  # as `subscribe`: from its position, or else from the first delta
         check_group(group)

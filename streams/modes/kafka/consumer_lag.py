@@ -40,7 +40,7 @@ _Span = tuple[KafkaPartition, int, int | None]
 
 
 class KafkaLag:
-    """It joins no group, and commits nothing."""
+    """Measures the lag of a feed's consumer groups. It joins none, and commits nothing."""
 
     def __init__(self, admin: Admin, directory: GroupDirectory, feed: str) -> None:
         self._admin = admin

@@ -30,7 +30,7 @@ _PAUSE_SECONDS = 0.02
 def poll_to_ledger(
     mode: Mode, redis: RedisServer, poller: Poller, scopes: list[str], options: PollOptions
 ) -> list[Polled]:
-    """Both join their groups, so they share the work with any services that are running."""
+    """Poll, and wait for the ledger. Both stages share their groups with any running services."""
     done, size = threading.Event(), FeedSize()
     stages = {stage: MovingStage(mode, stage, poller.feed, done, size) for stage in _STAGES}
 

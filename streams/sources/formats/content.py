@@ -135,7 +135,7 @@ class Content:
 
 
 class Lines:
-    """Lines are in UTF-8, without their line ends."""
+    """A file's lines, in UTF-8 and without their line ends."""
 
     def __init__(self, content: Content) -> None:
         self.number = 1

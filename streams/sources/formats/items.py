@@ -169,7 +169,7 @@ class Source:
 
 
 class NoSource(Source):
-    """For a poller whose polls come from elsewhere."""
+    """The source of a poller whose polls come from elsewhere."""
 
     def read(self, reading: ReadRequest) -> Items:
         raise PollFailed("this poller has no source")

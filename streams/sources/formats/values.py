@@ -115,7 +115,7 @@ def to_json(row: Any, *, spell_nan: bool = False, null_nan: bool = True) -> byte
 
 
 def as_items(rows: Iterable[Any], allowance: Allowance, paged: bool) -> Items:
-    """With `paged`, the rows are in cursor order, so the cursor may be stored along the way."""
+    """Turn rows into blocks. With `paged` they are in cursor order, which is stored on the way."""
     yield from in_blocks(_numbered(enumerate(rows, 1), allowance, paged, False))
     yield PageEnd()
 

@@ -103,10 +103,10 @@ class ReadOnlyDatabase(Database):
         return 1
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        """Dropped."""
+        """Write nothing."""
 
     def append(self, table: str, columns: Mapping[str, Column]) -> None:
-        """Dropped."""
+        """Write nothing."""
 
     def transaction(self, lock: str) -> AbstractContextManager[None]:
         return nullcontext()

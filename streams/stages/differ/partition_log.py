@@ -51,7 +51,7 @@ class PartitionLog:
             yield deltas, (messages[-1].offset() or 0) + 1
 
     def ledger_after(self, seq: int) -> Iterator[list[DeltaRecord]]:
-        """Not through the gate, or an erasure under way could change a later delta's `before`."""
+        """Read without the gate, or an erasure under way could change a later delta's `before`."""
         with self._open_database() as database:
             for page in pages.beyond(database, self._partition, seq):
                 self._check_stop()

@@ -148,5 +148,5 @@ class Recovery:
 
 
 def _batches(deltas: list[DeltaRecord]) -> list[DeltaBatch]:
-    """For the state, an erased delta's key stands in for its row: a live key needs one."""
+    """Batch deltas for the state. An erased one's key stands in for its row, as it needs one."""
     return batches_of(DeltaRecord(*astuple(d)) if d.content_erased else d for d in deltas)

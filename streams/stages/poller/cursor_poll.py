@@ -155,7 +155,7 @@ def set_future_rows_aside(rows: Rows, settings: Cursor, date_order: str | None, 
 
 
 def _parked_rank(order: str | None, date_order: str | None) -> Rank:
-    """Any later row takes the place of a parked delete that has no order."""
+    """Rank a parked row. Any later row replaces a parked delete that has no order."""
     return rank(None if order == AFTER_ALL else order, date_order)
 
 

@@ -181,7 +181,7 @@ class Schedule:
         self._listed_at = time.monotonic()
 
     def _resume_from_ledger(self, poller: Poller, listed: list[str]) -> None:
-        """After a restart, a scope whose last poll went well waits for its time."""
+        """Fill the agenda after a restart. A scope whose last poll went well waits for its time."""
         unfinished = scopes.unfinished(poller.database, poller.epoch)
         self._known_polls = scopes.polled(poller.database, poller.epoch)
         poller.record_orders(self._options, listed)

@@ -74,7 +74,7 @@ def _key_check(feed: Feed) -> dict[str, str]:
 
 
 def transform_id(feed: Feed, poll_id: str) -> str:
-    """Equal for two polls only if they reshape rows alike. Nothing shows that of a function."""
+    """Hash how a poll reshapes rows. With a function, no two polls have the same hash."""
     if feed.transform and feed.transform.function:
         return poll_id
     return hmac.digest(mask_key(feed), msgspec.json.encode(feed.transform), "sha256").hex()

@@ -164,7 +164,7 @@ class LedgerWriter:
         return committed.offset if first <= committed.offset <= end else first
 
     def _check_next_note(self, partitions: list[KafkaPartition]) -> None:
-        """For a restore that we slept through, since a resting connection is renewed unseen."""
+        """Look for a restore that we slept through, as a resting connection is renewed unseen."""
         if noted := [partition for partition in partitions if self._notes[partition]]:
             self._check_note(noted[next(self._turns) % len(noted)])
 

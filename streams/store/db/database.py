@@ -26,7 +26,7 @@ class NoLedger(StreamsError):
 
 
 class Database(ABC):
-    """Safe to share between threads. Parameters are `?`. An outage raises `Unavailable`."""
+    """A ledger that threads may share. Parameters are `?`. An outage raises `Unavailable`."""
 
     dialect: str
 

@@ -141,7 +141,7 @@ def have_arrived(database: Database, reports: Sequence[Report]) -> bool:
 
 
 def _sample(database: Database, reports: Sequence[Report]) -> Iterator[DeltaRecord]:
-    """Evenly spaced over each report's deltas. Its deletes come last, and are left out."""
+    """Sample each report's deltas evenly. Its deletes come last, and are left out."""
     changed = [report for report in reports if report.counts.changed][:SAMPLE_DELTAS]
     total = sum(report.counts.changed for report in changed)
     for report in changed:

@@ -123,7 +123,7 @@ class RedisState:
             yield from page
 
     def segments_since(self, scope: str, offset: int) -> Iterator[bytes]:
-        """For a reader that does not own the partition, and needs it handled up to `offset`."""
+        """Read the segments of a partition that is not ours, once it is handled up to `offset`."""
         for stored, page in self._pages(scope):
             if (_mark(stored) or (0,))[0] < offset:
                 raise Fenced("the differ has not come as far as this poll")

@@ -121,7 +121,7 @@ class ScopeRecord:
         return None
 
     def claim(self, poll_id: str, polled_at: str) -> Memory | None:
-        """From now on only this poll can save or park. Gives None if the scope is new."""
+        """Let only this poll save or park from now on. Gives the memory, or None if it is new."""
         self._poll_id = poll_id
         with self._database.transaction(f"scope {self._where}"):
             memory = self.read()

@@ -83,7 +83,7 @@ class Target(Dialect):
                 self.execute(self._dropped_indexes.pop())
 
     def retype(self, table: str, name: str, kind: ColumnType, *, keep: bool) -> None:
-        """By way of text, since its cast from a decimal to a double can miss the nearest one."""
+        """Cast by way of text: its cast from a decimal to a double can miss the nearest one."""
         column, to = self.quote(name), self.types[kind]
         using = f"CAST(CAST({column if keep else 'NULL'} AS VARCHAR) AS {to})"
         self.execute(f"ALTER TABLE {self.table(table)} ALTER {column} TYPE {to} USING {using}")
@@ -93,7 +93,7 @@ class Target(Dialect):
         yield from self._with_batch(sql, keys).fetchall()
 
     def index(self, table: str, name: str, column: str) -> None:
-        """It joins without an index, and alters no table that has one."""
+        """Make none: DuckDB joins without an index, and alters no table that has one."""
 
     def insert(self, table: str, columns: Columns, rows: Rows) -> None:
         self.upsert(table, columns, (), rows)

@@ -130,7 +130,7 @@ class Tables:
         self._stored: str | None = None
 
     def load(self, *, locking: bool = False) -> Layout | None:
-        """With `locking`, nobody else stores a layout until our transaction ends."""
+        """Read the layout. With `locking`, nobody else stores one until our transaction ends."""
         target = self._target
         if not target.exists(self._records):
             return None

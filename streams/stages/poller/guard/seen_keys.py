@@ -41,7 +41,7 @@ class SeenKeys:
         return filter(None, chain.from_iterable(lines.split(b"\n") for lines in self._lines))
 
     def hashes(self) -> set[int]:
-        """If two keys share a hash, one is taken for seen, and so is kept."""
+        """Hash the keys. If two share a hash, one is taken for seen, and so is kept."""
         return set(map(hash, chain(self, self._spared)))
 
     def missing(self, state: KnownKeys) -> list[bytes]:
