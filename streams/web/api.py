@@ -1,9 +1,12 @@
 """The JSON API. A function's docstring is its description in /openapi.json."""
 
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
+import msgspec
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Request, Response
+from fastapi.openapi.utils import get_openapi
 
 from streams.admin.approvals import Approval
 from streams.core.errors import SettingsError
@@ -32,7 +35,6 @@ from streams.web import actions, answers
 from streams.web.actions import Consent, Dismissal, Done, Order, SinkOrder, SinkVerb, Verb
 from streams.web.answers import ProvenRow, Row
 from streams.web.events import Event, Events, LimitedStream
-from streams.web.openapi import answering
 from streams.web.parameters import (
     Cursor,
     FeedName,
@@ -45,6 +47,12 @@ from streams.web.parameters import (
     refuse_unknown,
 )
 
+_REF = "#/components/schemas/{name}"
+_schemas: dict[str, Any] = {}
+_PROBLEMS = {
+    "4XX": "400: a wrong request. 401, 403: the token. 404: no such feed or row. 409: not now.",
+    "503": "A server does not answer, or the console is at a limit: try again.",
+}
 router = APIRouter(
     prefix="/api/v1/feeds",
     dependencies=[Depends(refuse_unknown)],
@@ -52,6 +60,41 @@ router = APIRouter(
 )
 _LOOK_SECONDS = 10
 _Route = TypeVar("_Route", bound=Callable[..., Response])
+
+
+class Problem(msgspec.Struct, frozen=True):
+    error: str
+    """The cause and, where there is one, the fix."""
+
+
+def answering(kind: Any, media_type: str = "application/json") -> dict[int | str, dict[str, Any]]:
+    """Make a route's `responses`. FastAPI describes the requests, and msgspec our answers."""
+    (answer, problem), named = msgspec.json.schema_components([kind, Problem], ref_template=_REF)
+    _schemas.update(named)
+    responses: dict[int | str, dict[str, Any]] = {
+        status: {"description": text, "content": {"application/json": {"schema": problem}}}
+        for status, text in _PROBLEMS.items()
+    }
+    responses[200] = {"description": "The answer.", "content": {media_type: {"schema": answer}}}
+    return responses
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    document = get_openapi(
+        title="Snapshot Streams",
+        version=version("snapshot-streams"),
+        description="Follow a page's `next` until it is null: one that has it may be empty.",
+        routes=app.routes,
+        servers=[{"url": "."}],
+    )
+    row, delta = {"type": ["object", "null"]}, _schemas["DeltaRecord"]
+    delta["description"] = "A delta. Its rows keep the source's own spelling of each number."
+    delta["properties"] |= {"before": row, "after": row, "erased": {"type": "boolean"}}
+    _schemas["NetChange"]["properties"] |= {"before": row, "after": row}
+    document["components"]["schemas"] |= _schemas
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"token": []}]
+    return document
 
 
 def _get(path: str, kind: Any, media_type: str = "application/json") -> Callable[[_Route], _Route]:

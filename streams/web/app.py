@@ -12,9 +12,9 @@ from starlette.types import ASGIApp
 from streams.core.errors import StreamsError
 from streams.web import api, forms, pages
 from streams.web.access import Access
+from streams.web.api import describe
 from streams.web.feeds import Feeds
 from streams.web.gate import Gate
-from streams.web.openapi import describe
 from streams.web.rendering import compile_templates, explained, problem, status_of
 
 

@@ -26,7 +26,7 @@ from streams.sources.formats.items import PageEnd
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.guard.breaker import Breaker, Event
 from streams.stages.poller.guard.column_watch import ColumnWatch
-from streams.stages.poller.guard.origin import is_elsewhere
+from streams.stages.poller.guard.delete_guard import is_elsewhere
 from streams.stages.poller.poll import Poll
 from streams.stages.poller.snapshot_log import PollWriter
 from streams.store.tables.reviews import Approved

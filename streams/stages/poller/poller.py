@@ -14,7 +14,7 @@ from streams.service.deadline import now_text
 from streams.sources.formats.items import Source
 from streams.stages.poller.cursor_poll import CursorPoll
 from streams.stages.poller.documents import open_documents
-from streams.stages.poller.guard.origin import origin_of
+from streams.stages.poller.guard.delete_guard import origin_of
 from streams.stages.poller.poll import Polled, PollOptions, RemovalPoll
 from streams.stages.poller.scope_list import ScopeList
 from streams.stages.poller.snapshot_log import SnapshotLog

@@ -23,8 +23,7 @@ from streams.service.log import log
 from streams.sources.formats.items import CacheValidators, Contradiction, NoLineEnd, NotModified
 from streams.stages.poller.batcher import Batch
 from streams.stages.poller.guard.breaker import DIFFER_SECONDS, Breaker, Event
-from streams.stages.poller.guard.delete_guard import CUT_RULE, DeleteGuard
-from streams.stages.poller.guard.origin import has_changed
+from streams.stages.poller.guard.delete_guard import CUT_RULE, DeleteGuard, has_changed
 from streams.stages.poller.guard.seen_keys import known_keys
 from streams.stages.poller.poll import Poll
 from streams.stages.poller.snapshot_log import PollWriter

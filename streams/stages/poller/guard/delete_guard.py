@@ -1,10 +1,12 @@
-"""The delete guard: gathers the facts about a snapshot's keys, and what the next is judged by."""
+"""The delete guard: gathers the facts about a snapshot's keys, and about their source."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
+from pathlib import Path
 from zlib import crc32
 
+import msgspec
 from msgspec.structs import replace
 
 from streams.core.errors import BadRow
@@ -19,6 +21,7 @@ from streams.core.protocol.records import identity
 from streams.core.rows.instants import AHEAD_SECONDS_MAX
 from streams.core.rows.keys import KEYLESS, encode_key
 from streams.core.rows.policy import CompiledPolicy
+from streams.feed.file import Feed
 from streams.sources.formats.items import (
     Contradiction,
     Counted,
@@ -30,13 +33,15 @@ from streams.sources.formats.items import (
 )
 from streams.stages.poller.guard.seen_keys import KeyDifference, SeenKeys
 from streams.stages.poller.snapshot_log import KnownKeys
-from streams.store.tables.scopes import Baseline, Memory
+from streams.store.tables.scopes import Baseline, Memory, Origin
 
 _SHIFTED = "a key was on two pages, so rows have shifted while the source was read"
 _CUT = "the last row has lost its line end, and known keys are missing: the file was cut"
 _CUT_CELL = "the last row has lost its line end, and part of what it held: the file was cut"
 BY_NUMBER = [rule.__name__ for rule in rules.BY_NUMBER]
 CUT_RULE = rules.missing_ending.__name__
+_ADDRESS = ("type", "path", "url", "function", "command", "stream", "topic")
+_SELECTION = ("query", "params", "body", "rows_at", "sheet", "config")
 
 
 class DeleteGuard:
@@ -259,3 +264,33 @@ def _quarantine_dateless(rows: Rows, window: KeyWindow) -> None:
                 window.holds(key)
         except BadRow as error:
             _stamp_invalid(rows, index, str(error))
+
+
+def origin_of(feed: Feed) -> Origin:
+    """The source as the feed file spells it. A secret counts by its name, not by its value."""
+    settings = msgspec.to_builtins(feed.source, enc_hook=float) or {}
+    address, selection = (
+        {name: settings[name] for name in names if settings.get(name)}
+        for names in (_ADDRESS, _SELECTION)
+    )
+    if "url" in address:
+        address["url"], _, selection["url"] = address["url"].partition("?")
+    is_local = "://" not in address.get("path", address.get("url", "")).replace(":///", "")
+    folder = (
+        str(feed.folder.resolve()).encode(errors="replace").decode()
+        if is_local and settings
+        else ""
+    )
+    return Origin(identity(address), identity(selection), folder)
+
+
+def is_elsewhere(last: Origin | None, now: Origin) -> bool:
+    """Whether the rows come from another place. A folder that was moved is the same place."""
+    if last is None:
+        return False
+    return last.address != now.address or (last.folder != now.folder and Path(last.folder).is_dir())
+
+
+def has_changed(last: Origin | None, now: Origin) -> bool:
+    """Whether the rows come from another place, or are selected in another way."""
+    return last is not None and (is_elsewhere(last, now) or last.selection != now.selection)
