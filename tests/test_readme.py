@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import tomllib
 from contextlib import closing
 from pathlib import Path
 
@@ -122,3 +123,13 @@ def test_each_page_that_a_message_or_an_alert_names_is_there():
 def test_the_readme_lists_every_page():
     manual = PAGES[0].read_text().partition("\n## Manual\n")[2]
     assert set(re.findall(r"docs/([\w-]+\.md)", manual)) == {p.name for p in ROOT.glob("docs/*.md")}
+
+
+def test_the_architecture_page_shows_the_tree_as_it_is():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(?!streams/)([a-z_]+/[a-z_/.]*)`", text)
+    assert len(paths) > 50
+    assert [path for path in paths if not (ROOT / "streams" / path).exists()] == []
+    linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layers = " | ".join(linter["contracts"][0]["layers"]).split(" | ")
+    assert re.findall(r"(?m)^\| `(\w+)` \|", text.partition("## The code")[2]) == layers
