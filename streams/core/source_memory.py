@@ -29,6 +29,8 @@ class SourceMemory(msgspec.Struct, kw_only=True, omit_defaults=True):
     """See `reads_as_before`."""
     sheet: str | None = None
     """The sheet of a workbook that the scope first read."""
+    other_sheets: set[str] = set()
+    """The sheets that were beside it, none of which is that sheet under a new name."""
     xml: XmlNames = msgspec.field(default_factory=XmlNames)
     decimal_marks: dict[str, str] = {}
     """By a path of `numbers` under [policy], the decimal mark that its values were read with."""

@@ -41,7 +41,7 @@ class NearKeys(msgspec.Struct, frozen=True):
 
 
 def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str]) -> NearKeys:
-    """Find the keys that have these parts, but for blanks, punctuation, case and accents."""
+    """Find the keys that have these parts, but for blanks, punctuation, case, accents and zeros."""
     wanted = {name: _folded(text) for name, text in parts.items() if text}
     partition_ids = [
         partition for one in lineage.of(database, epoch) for partition in one.partition_ids
@@ -68,7 +68,7 @@ def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str
 
 
 def _folded(text: str) -> str:
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold())).lstrip("0")
 
 
 def _stable_runs(parts: Iterable[str]) -> list[str]:
@@ -78,7 +78,8 @@ def _stable_runs(parts: Iterable[str]) -> list[str]:
         return c.isalnum() and (c.isascii() or c.upper() == _folded(c) == c)
 
     text = unicodedata.normalize("NFKC", " ".join(parts))
-    return "".join(c.lower() if is_stable(c) else " " for c in text).split()[:10]
+    runs = "".join(c.lower() if is_stable(c) else " " for c in text).split()[:10]
+    return [run.lstrip("0") or "0" for run in runs]
 
 
 def field_names(database: Database, epoch: Epoch) -> list[str]:

@@ -85,6 +85,11 @@ def test_a_keyless_row_with_an_erased_key_is_counted_without_its_content(embedde
     assert sorted(kept) == [b"", b'{"id": 12, "oak']
 
 
+def test_the_nearest_key_is_one_with_other_zeros(embedded):
+    embedded.poll([{"id": "00007"}, {"id": "00017"}])
+    assert "nearest key is id=00007" in embedded.call("ledger erase", "0007", status=3).stdout
+
+
 def test_a_mistyped_key_is_kept_out_and_the_nearest_is_named(embedded):
     embedded.poll([{"id": "ada@example.org"}, {"id": "bob@example.org"}])
     said = embedded.call("ledger erase", "Ada@exmaple.org", status=3).stdout

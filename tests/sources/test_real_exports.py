@@ -77,11 +77,26 @@ def test_a_line_break_without_quotes_changes_nothing(project):
         ("7,a\r\nb,c\r\nd,e\r\n", [], [2]),
         ("7,a,b\n8,a,b\n9\n", ["7", "8", "9"], []),
         ("7,a\n8,a,b\n9,a\n10,a,b\n", ["7", "8", "9", "10"], []),
+        ("7,a,b,sea\nview\n8,a,b,c\n", ["8"], [2]),
+        ("7,a,b,sea\r\nview of the bay\r\nApt 4\r\n8,a,b,c\r\n", ["8"], [2]),
+        ("7,a\nb,c,sea\nview\n8,a,b,c\n", ["8"], [2]),
+        ("7,a,b,c\nA8\n9,a,b,c\n", ["7", "A8", "9"], []),
+        ("Hut 7,a,b,c\nHut 8\nHut 9,a,b,c\n", ["Hut 7", "Hut 8", "Hut 9"], []),
+        ("x,a,b,c\ny\nz,a,b,c\n", ["x", "y", "z"], []),
+        ("7,a,b,c\nError: timed out\n8,a,b,c\nsee the notes below\n", ["7", "8"], [3, 5]),
     ],
 )
 def test_which_short_lines_are_pieces_of_a_row(tmp_path, lines, ids, broken):
     given = read_file(tmp_path, "a.csv", f"id,a,b,c\n{lines}")
     assert (given.ids, [bad.line for bad in given.of(Unreadable)]) == (ids, broken)
+
+
+def test_a_break_in_a_first_cell_takes_its_row_along(tmp_path):
+    given = read_file(tmp_path, "a.csv", "a,id,n\nx,6,1\nsea\nview,7,1\nx,8,1\n")
+    assert (given.ids, [bad.raw for bad in given.of(Unreadable)]) == (
+        ["6", "8"],
+        [b"sea\nview,7,1"],
+    )
 
 
 def test_parts_are_one_snapshot_in_any_order(project):
@@ -133,6 +148,7 @@ def test_a_scope_keeps_to_its_sheet(project):
     assert counts(poll(project, "a.xlsx", workbook(A=first, B=second))) == {"new": 2}
     assert counts(poll(project, "a.xlsx", workbook(B=second, A=first))) == {"unchanged": 2}
     assert "`sheet`" in poll(project, "a.xlsx", workbook(B=second, C=first))["reasons"][0]
+    assert "'A' has gone" in poll(project, "a.xlsx", workbook(B=second))["reasons"][0]
     assert counts(poll(project, "a.xlsx", workbook(C=first))) == {"unchanged": 2}
 
 
@@ -169,6 +185,9 @@ def test_xml_names_from_other_namespaces_stay_apart(tmp_path):
         ("<t>a</t><net:t>b</net:t>", {"t": "a", "net:t": "b"}),
         ("<n2:t>b</n2:t><t>a</t>", {"t": "a", "net:t": "b"}),
         ("<net:t>b</net:t>", {"net:t": "b"}),
+        ('<t net:sum="5"/>', {"t": {"@sum": "5"}}),
+        ('<t n2:sum="5"/>', {"t": {"@sum": "5"}}),
+        ('<t gross:sum="5"/>', {"t": {"@gross:sum": "5"}}),
     ]:
         assert xml_rows(tmp_path, memory, row) == [expected]
 

@@ -20,8 +20,8 @@ _COMMON = 0.25
 """A column that a sample shows in this share of the rows may be in more than half of them."""
 _NOTICEABLE = 8
 """An earlier sample would not have missed a column that so many sampled rows have."""
-_TYPES = {str: "text", bool: "boolean", dict: "object", list: "list"}
-_NO_VALUES: tuple[object, ...] = (None, "", [], {})
+_TYPES = {bool: "boolean", dict: "object", list: "list"}
+_NO_VALUES: tuple[object, ...] = (None, [], {})
 _Choice = Literal["accept", "hold"]
 
 
@@ -78,6 +78,12 @@ class ColumnChanges(msgspec.Struct, kw_only=True):
         return listed(events)
 
 
+def _type_of(value: object) -> str:
+    if type(value) is str:
+        return "text" if value.strip() else EMPTY
+    return EMPTY if not value and value in _NO_VALUES else _TYPES.get(type(value), "number")
+
+
 class Profile:
     """Counts, for each field's path, the rows that have a value of each type there."""
 
@@ -124,10 +130,7 @@ class Profile:
     ) -> None:
         if len(self.types) >= COLUMNS_MAX and path not in self.types:
             return
-        names = [
-            EMPTY if not value and value in _NO_VALUES else _TYPES.get(type(value), "number")
-            for _, value in values
-        ]
+        names = [_type_of(value) for _, value in values]
         if path in self._declared:
             pairs = zip(names, values, strict=True)
             names = [self._read(path, v) if name == "text" else name for name, (_, v) in pairs]

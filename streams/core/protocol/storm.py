@@ -190,7 +190,7 @@ def _of_fields(
         fields = sorted(pairs, key=lambda path: -len(pairs[path]))[:3]
         message = f"{start}, in no one field; most often in {named(fields)}{basis}"
         return Storm(kind="fields", fields=fields, message=message)
-    added = [path for path in fields if all(old == _ABSENT for old, _ in pairs[path])]
+    added = [path for path in fields if all(old == _ABSENT != new for old, new in pairs[path])]
     dropped = [path for path in fields if all(new == _ABSENT for _, new in pairs[path])]
     if added or dropped:
         new_names = _find_renames(dropped, added, pairs)

@@ -9,7 +9,7 @@ from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import repeat
+from itertools import repeat, takewhile
 
 from streams.core.errors import BadRow, PollFailed
 from streams.core.rows.canonical import encode_exact
@@ -45,6 +45,11 @@ _IN_PIECES = (
     "these short lines together have the header's width, so they may be one row: put quotes around "
     "a cell that holds a line break, or give each row all its delimiters"
 )
+_STRAY_WORDS = (
+    "a line of words seems to belong to a cell of the row beside it: put quotes around a cell that "
+    'holds a line break, or set `skip_lines` under [source] to a pattern for it, or to ""'
+)
+_LETTER = re.compile(r"[^\W\d_]")
 
 
 def read_csv(file: SourceFile) -> Items:
@@ -191,8 +196,11 @@ class _Body:
             if not self._header.is_row(cells):
                 return None
             if length == 1 and (pieces := self._further_pieces(cells, number)):
-                record = b"\n".join([record, *lines.take(pieces)])
+                record = b"\n".join([record, *lines.take(pieces + self._words_ahead(pieces))])
                 raise BadRow(_IN_PIECES)
+            if length == 1 and (joined := self._with_neighbours(record, cells, number)):
+                record, number = joined
+                raise BadRow(_STRAY_WORDS)
             if self._file.settings.skip_lines != "" and is_prose(cells, self._header.width):
                 # The guard knows a last object without a key by its words: its digits may change.
                 self._notes.append(Unreadable(encode_exact({"(line)": cells[0]}), PROSE, number))
@@ -222,6 +230,45 @@ class _Body:
         has_neighbour = above == (number - 1, keys[0]) or self._key_look(below or []) == keys[0]
         are_rows = has_neighbour and "9" in keys[0] and len(set(keys)) == 1
         return len(keys) - 1 if reached == width and not are_rows else 0
+
+    def _with_neighbours(
+        self, record: bytes, cells: list[str], number: int
+    ) -> tuple[bytes, int] | None:
+        """Join a line of words to each row beside it whose outer cell it may have broken from.
+
+        Gives them, and their first line. Words above the first row or below the last are notes.
+        """
+        if not self._are_words(cells) or self._numbers[-1:] != [number - 1]:
+            return None
+        above, more = _first(self._dialect, [self._records[-1].decode()]), self._words_ahead(0)
+        below = _first(self._dialect, [_text(self._lines.ahead(more) or b"")])
+        may_be_key = 0 in (self._header.key_places or [0])
+        usual = self._key_look(above)
+        if may_be_key and ("9" not in usual or usual == self._key_look(cells)):
+            return None
+        if not len(above) == len(below) == self._header.width:
+            return None
+        is_end = bool(_LETTER.search(above[-1]))
+        is_start = not may_be_key and bool(_LETTER.search(below[0]))
+        if not (is_end or is_start):
+            return None
+        record = b"\n".join([record, *self._lines.take(more + is_start)])
+        if is_end:
+            return self._records.pop() + b"\n" + record, self._numbers.pop()
+        return record, number
+
+    def _are_words(self, cells: list[str]) -> bool:
+        """Whether a line is one cell, and unlike both a numbered key and a sentence of its own."""
+        if len(cells) != 1 or self._header.width == 1 or self._file.settings.skip_lines == "":
+            return False
+        if is_prose(cells, self._header.width):
+            return cells[0][0].islower() and ": " not in cells[0]
+        return bool(re.match(r"\s*[^\W\d_]+(\s|[.!?]?$)", cells[0]))
+
+    def _words_ahead(self, start: int) -> int:
+        """Count the lines of words that follow one another, from so many lines ahead."""
+        lines = (self._short_line(start + n) or [] for n in range(_PIECES_MAX))
+        return len(list(takewhile(self._are_words, lines)))
 
     def _short_line(self, ahead: int) -> list[str] | None:
         line = self._lines.ahead(ahead)

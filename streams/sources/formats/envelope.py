@@ -35,8 +35,13 @@ MORE = re.compile(
 )
 TOTAL = re.compile(
     r"total(count|results|items|records|features|rows|entries|size|elements)?|count"
-    r"|numbermatched|filteredtablerowscount|numfound|(record|result)s?count"
+    r"|numbermatched|filteredtablerowscount|numfound|(total)?(record|result)s?count"
+    r"|(records|results|items)total|(total|nb)hits|total(item|row)s?count"
 )
+_COUNT = re.compile(
+    rf"{TOTAL.pattern}|(item|row|hit)s?count|(n|nb|num|number)(of)?(results|records|rows|items)"
+)
+"""These may count one page only, so they are believed once they have matched a snapshot."""
 TOTAL_HEADERS = ("x-total-count", "x-total", "x-wp-total")
 _STATUS = re.compile(r"(response)?(status(code)?|stat|result|code)")
 _ABOUT_THE_REPLY = re.compile(r"(response)?(meta(data)?|header|status)?|result")
@@ -138,7 +143,7 @@ def _failure(path: str, words: str | None, *, is_guess: bool) -> str:
 
 def claimed_counts(envelope: Mapping[str, Any], headers: Mapping[str, str]) -> dict[str, int]:
     """Give the whole numbers that have a usual name for a count of rows, by their paths."""
-    values = {path: v for path, v in _about_pages(envelope) if TOTAL.fullmatch(plain_name(path))}
+    values = {path: v for path, v in _about_pages(envelope) if _COUNT.fullmatch(plain_name(path))}
     values |= {f"header:{name}": headers.get(name) for name in TOTAL_HEADERS}
     return {path: int(v) for path, v in values.items() if re.fullmatch("[0-9]{1,18}", str(v))}
 

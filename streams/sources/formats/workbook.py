@@ -91,8 +91,11 @@ def _find_table(file: SourceFile) -> _Table:
                 break
     except calamine.CalamineError as error:
         raise PollFailed(f"the workbook cannot be read: {error}") from None
+    if not wanted and tables and memory.other_sheets.issuperset(tables):
+        tables, failure = {}, PollFailed(f"the sheet {memory.sheet!r} has gone")
     if len(tables) == 1:
         memory.sheet, table = tables.popitem()
+        memory.other_sheets = set(shown) - {memory.sheet}
         return table
     both = f"the sheets {' and '.join(map(repr, tables))} both have the key's columns"
     cause = both if tables else failure or "it has no visible sheet"

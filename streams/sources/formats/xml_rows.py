@@ -61,7 +61,9 @@ class RowMaker:
         return value if isinstance(value, dict) else {TEXT_FIELD: value}
 
     def _value(self, element: Element, above: str, prefixes: Prefixes, room: int) -> Any:
-        fields: dict[str, Any] = attribute_fields(element.attrib) if element.keys() else {}
+        fields: dict[str, Any] = (
+            self._attributes(element, above, prefixes) if element.keys() else {}
+        )
         children, text = list(element), element.text
         if not children:
             if text is None and fields.get("@nil") in ("true", "1") and len(fields) == 1:
@@ -88,6 +90,16 @@ class RowMaker:
             fields.update(zip(names, values, strict=True))
             return fields
         return fields | self._grouped(names, values, above)
+
+    def _attributes(self, element: Element, above: str, prefixes: Prefixes) -> dict[str, str]:
+        """An attribute keeps its prefix where the scope has had its name from another namespace."""
+        fields = attribute_fields(element.attrib)
+        for tag in element.attrib:
+            if ":" in tag and f"@{tag}" not in fields and not tag.startswith("xmlns:"):
+                space = _namespace(tag, prefixes)
+                if (name := self._name(tag, space, f"{above}@", {space})) != local(tag):
+                    fields[f"@{name}"] = fields.pop(f"@{local(tag)}")
+        return fields
 
     def _grouped(self, names: list[str], values: list[Any], above: str) -> dict[str, Any]:
         groups: dict[str, list[Any]] = {}

@@ -87,6 +87,19 @@ def test_a_count_that_matched_the_rows_is_heeded(project, server, in_header):
     assert counts(poll(85, rows(15, 100))) == {"unchanged": 85, "deleted": 15}
 
 
+@pytest.mark.parametrize("name", ["recordsTotal", "num_results", "rowCount"])
+def test_a_count_has_many_names(embedded, server, name):
+    from_server(embedded, server, 'rows_at = "items"')
+    server.on("/rows", {name: 20, "items": rows(20)}, {name: 20, "items": rows(19)})
+    embedded.poll()
+    assert counts(embedded.poll()) == {"unchanged": 19, "missing": 1}
+
+
+def test_a_column_of_blanks_is_lost(embedded):
+    embedded.poll(rows(20, note="a"))
+    assert embedded.poll(rows(20, note="  "))["outcome"] == "held_back"
+
+
 def test_a_number_that_never_matched_is_no_count(embedded, server):
     from_server(embedded, server, 'rows_at = "items"')
     server.on("/rows", {"total": 5000, "items": rows(20)}, {"total": 5000, "items": rows(19)})
