@@ -10,16 +10,13 @@ from functools import cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import msgspec
-
-from streams.core.rows.canonical import fields_of
+from streams.core.rows.canonical import encode_exact, fields_of
 from streams.service.log import printable
 from streams.service.progress import progress
 
 if TYPE_CHECKING:  # Rich is slow to import, and `--json` needs none of it
     from rich.console import Console, RenderableType
     from rich.text import Text
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 # JSON lets these stand raw in a string: DEL, the C1 controls, and Unicode's line separators.
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
 _UNSAFE_STARTS = b"\x7f", b"\xc2", b"\xe2"
@@ -49,7 +46,9 @@ def print_json(objects: Iterable[Any]) -> None:
     with _printing(objects) as ready:
         try:
             for item in ready:
-                lines += _encode({"feed": feed} | fields_of(_encode(item)) if feed else item)
+                lines += encode_exact(
+                    {"feed": feed} | fields_of(encode_exact(item)) if feed else item
+                )
                 lines += b"\n"
                 if len(lines) > _WRITE_BYTES:
                     _write_lines(lines)

@@ -16,7 +16,7 @@ from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
 from streams.clients.kafka.merged import Stretches
 from streams.clients.kafka.topics import END, FIRST, Admin, may_be_same
 from streams.core.errors import BadRow, PollFailed, SettingsError, StreamsError
-from streams.core.rows.canonical import decode_exact, encode_exact
+from streams.core.rows.canonical import decode_exact, encode_exact, fields_of
 from streams.core.source_memory import SourceMemory
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
@@ -28,7 +28,6 @@ from streams.sources.formats.items import Items, PageEnd, ReadRequest, Source
 from streams.sources.formats.values import PAGE_ROWS
 
 _INVALID = (msgspec.DecodeError, UnicodeError, RecursionError, ArithmeticError)
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class _Cursor(msgspec.Struct):
@@ -171,7 +170,7 @@ class KafkaReader(Source):
             return self._key_fields(message.key()) | {KAFKA_DELETED: True}
         try:
             has_breaks = b"\n" in value or b"\r" in value
-            return _decode_fields(msgspec.json.format(value, indent=-1) if has_breaks else value)
+            return fields_of(msgspec.json.format(value, indent=-1) if has_breaks else value)
         except _INVALID as error:
             raise BadRow(f"the value is no JSON object: {error}") from None
 

@@ -39,7 +39,6 @@ from streams.web.wording import just_before
 
 NET_WAIT_SECONDS = 0.7
 _CSV_LINES_AT_ONCE = 500
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True):
@@ -172,7 +171,7 @@ def _with_only(change: NetChange, fields: tuple[str, ...]) -> NetChange:
 
 def as_json(answer: Any) -> bytes:
     """Encode an answer. Rows keep the source's own spelling, so that no number is rounded."""
-    return _encode(_with_rows(answer))
+    return encode_exact(_with_rows(answer))
 
 
 def _with_rows(value: Any) -> Any:

@@ -16,7 +16,7 @@ from streams.admin.drafting.address import Vault, body_table, header_table, with
 from streams.admin.drafting.layout import Layout, trailer_pattern
 from streams.admin.drafting.profile import Proposal, propose
 from streams.core.errors import PollFailed, SettingsError
-from streams.core.protocol.storm import setting_line, toml_text
+from streams.core.protocol.storm import setting_line, toml_name, toml_text
 from streams.feed.file import NAME
 from streams.feed.places import is_remote
 from streams.feed.secrets import shown
@@ -239,12 +239,7 @@ def _comment(text: str) -> list[str]:
 
 def _inline(value: Any) -> str:
     if isinstance(value, dict):
-        names = (
-            name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else toml_text(name) for name in value
-        )
-        pairs = (
-            f"{name} = {_inline(item)}" for name, item in zip(names, value.values(), strict=True)
-        )
+        pairs = (f"{toml_name(name)} = {_inline(item)}" for name, item in value.items())
         return f"{{ {', '.join(pairs)} }}" if value else "{}"
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"

@@ -41,7 +41,7 @@ def safe_offset(seq: int) -> int:
 
 
 class Earlier(msgspec.Struct, frozen=True):
-    """A place in an epoch that the feed has left by `streams feed move`."""
+    """A position in an epoch that the feed has left by `streams feed move`."""
 
     epoch: int
     seqs: list[int]
@@ -58,9 +58,9 @@ class Earlier(msgspec.Struct, frozen=True):
 
 
 class ReaderPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A subscriber's place on one partition.
+    """A subscriber's position on one partition.
 
-    As JSON: the note on its committed offset or, embedded, its record in `positions`.
+    As JSON: the note on its committed offset or, embedded, its record in `group_positions`.
     """
 
     format: int
@@ -121,7 +121,7 @@ class ReaderPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
 
 class FeedPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A place on every partition. As JSON: what an export gives, and what a caller keeps.
+    """A position on every partition. As JSON: what an export gives, and what a caller keeps.
 
     The offsets follow from it, by `safe_offset`.
     """
@@ -192,7 +192,7 @@ def position_in(note: str) -> ReaderPosition | None:
 
 
 class SinkPosition(msgspec.Struct, frozen=True, kw_only=True):
-    """A sink's place on every partition. The ledger keeps it, and so may the sink's target."""
+    """A sink's position on every partition. The ledger keeps it, and so may the sink's target."""
 
     format: Literal[1] = 1
     epoch: int

@@ -144,6 +144,10 @@ def toml_text(text: str) -> str:
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in encode(text).decode())
 
 
+def toml_name(name: str) -> str:
+    return name if re.fullmatch("[A-Za-z0-9_-]+", name) else toml_text(name)
+
+
 def setting_line(setting: str, names: Iterable[str]) -> str:
     return f"{setting} = [{', '.join(map(toml_text, names))}]"
 
@@ -156,10 +160,7 @@ def renamed(sample: Iterable[DeltaRecord], lost: list[str], added: Sequence[str]
 def rename_advice(new_names: Mapping[str, str], renames: Mapping[str, str]) -> str:
     """Say how to give fields their old names back, beside the feed's other `renames`."""
     wanted = {**renames, **{new: old for old, new in new_names.items()}}
-    entries = (
-        f"{name if re.fullmatch('[A-Za-z0-9_-]+', name) else toml_text(name)} = {toml_text(old)}"
-        for name, old in wanted.items()
-    )
+    entries = (f"{toml_name(name)} = {toml_text(old)}" for name, old in wanted.items())
     events = listed([f"`{old}` was renamed to `{new}`" for old, new in new_names.items()])
     line = f"rename = {{ {', '.join(entries)} }}"
     return f"{events}. To keep the old name, put under [transform]: {line}"

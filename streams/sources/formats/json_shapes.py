@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from streams.core.errors import BadRow, PollFailed
-from streams.core.rows.canonical import decode_exact, encode_exact
+from streams.core.rows.canonical import decode_exact, encode_exact, fields_of
 from streams.core.rows.paths import EACH
 from streams.sources.formats.blocks import Unreadable
 from streams.sources.formats.content import SourceFile
@@ -15,7 +15,6 @@ from streams.sources.formats.json_walk import Run
 _NAMING = ("fieldName", "name", "id", "label", "title")
 _INVALID = (msgspec.DecodeError, UnicodeError, RecursionError, ArithmeticError)
 _decode_cells = msgspec.json.Decoder(list[msgspec.Raw]).decode
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def column_names(columns: Any) -> list[str] | None:
@@ -104,7 +103,7 @@ class Shape:
 
     def _fields(self, item: bytes, run: Run) -> dict[str, msgspec.Raw]:
         if item.startswith(b"{"):
-            return _decode_fields(item)
+            return fields_of(item)
         if item.startswith(b"[") and self._names:
             cells = _decode_cells(item)
             if len(cells) != len(self._names):
@@ -112,7 +111,7 @@ class Shape:
             return dict(zip(self._names, cells, strict=True))
         if run.name is None:
             raise BadRow("the row is not a JSON object")
-        return _decode_fields(b'{"value":%b}' % item)
+        return fields_of(b'{"value":%b}' % item)
 
 
 def _joined(added: dict[str, Any], fields: dict[str, msgspec.Raw]) -> dict[str, Any]:
