@@ -24,6 +24,7 @@ from streams.sources.formats.items import (
     NoLineEnd,
     NotModified,
     PageEnd,
+    PartEnd,
     ReadRequest,
     Source,
 )
@@ -155,8 +156,9 @@ class FileReader(Source):
                     if isinstance(item, NoLineEnd) and part is not parts[-1]:
                         reason = f"the part {name} has lost its last line end, so it may be cut"
                         yield Contradiction(reason, f"unended {name}".encode(errors="replace"))
-                    else:
-                        yield item
+                    yield item
+            if part is not parts[-1]:
+                yield PartEnd()
         if files.matching(pattern) != matches:
             raise PollFailed(
                 "a part was written to, came or went while the parts were read: write each export "

@@ -89,6 +89,11 @@ def test_a_key_that_is_unique_only_in_the_first_rows(tmp_path):
     assert (key, counts(report)) == (("date", "sku"), {"unchanged": 5999, "changed": 1})
 
 
+def test_a_few_rows_do_not_tell_against_an_id(tmp_path):
+    key, summary = compare(tmp_path, "id,n,s\n1,5,a\n2,6,b\n", "id,n,s\n1,5,a\n3,6,b\n")
+    assert (list(key), summary["new"], summary["deleted"]) == (["id"], 1, 1)
+
+
 def test_a_key_that_no_row_has(tmp_path):
     with pytest.raises(SettingsError, match=r"a\.jsonl: no row has the key.*'code'"):
         compare(tmp_path, '{"id":1}\n', '{"id":1}\n', ("code",), ("a.jsonl", "b.jsonl"))

@@ -29,6 +29,8 @@ Key = tuple[str, ...]
 _PARTS_MAX = 5
 _CANDIDATES_MAX = 14
 _FIELDS_MAX = 300
+_ROWS_TELLING_MIN = 5
+"""Fewer rows agree by chance, so they cannot tell against a field that is named as a key."""
 _FINALISTS_MAX = 12
 _ROWS_COMPARED = 2000
 _ROWS_TRIED_MAX = 3_000_000
@@ -190,6 +192,8 @@ def _choose_key(old: _Read, new: _Read, tested: bool) -> Proposal | None:
     if not finalists:
         return Proposal((max(costs, key=lambda path: (variety[path], -costs[path])),))
     agreement = {key: _agreement(old, new, key) if tested else 1 for key in finalists}
+    if len(new.rows) < _ROWS_TELLING_MIN and cost(finalists[0]) < 2:
+        agreement = dict.fromkeys(finalists, 1)
     stable = [key for key in finalists if agreement[key] >= 0.8 * max(agreement.values())]
     best, *others = (tuple(path for path in new.columns if path in key) for key in stable)
     unstable = [key[0] for key in singles if key in agreement and key not in stable]

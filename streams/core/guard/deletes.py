@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterable
 from copy import copy
 from hashlib import blake2b
-from itertools import chain
 from typing import Annotated
 from zlib import crc32
 
@@ -94,7 +93,9 @@ class Census:
         self.missing = set(known.hashes) if known else set()
         self.is_empty = True
         self._min_count = min_count
-        self._last = deque[bytes](maxlen=min(min_count + 1, _LAST_KEYS_MAX))
+        self._ending_keys = min(min_count + 1, _LAST_KEYS_MAX)
+        self._last = deque[bytes](maxlen=self._ending_keys)
+        self._endings: list[int] = []
 
     @property
     def new(self) -> int:
@@ -142,17 +143,29 @@ class Census:
         )
         return rest
 
+    def end_file(self) -> None:
+        """Note the last keys of a file, or of one part of an export."""
+        if len(self._last) == self._ending_keys:
+            self._endings += map(crc32, self._last)
+        self._last.clear()
+
     def ending(self) -> list[int]:
-        """Give the CRCs of the last `min_count` + 1 keys, by which a later cut shows."""
-        return list(map(crc32, self._last))
+        """Give the CRCs of each file's last `min_count` + 1 keys, by which a later cut shows."""
+        return self._endings
 
     def lacks(self, ending: list[int], keys: Iterable[bytes]) -> bool:
-        """Say whether all of an earlier `ending` is missing. `keys` are seldom read."""
-        if len(ending) != self._last.maxlen or self.known is None:
+        """Say whether one file's earlier `ending` is all missing. `keys` are seldom read."""
+        size = self._ending_keys
+        if len(ending) % size or self.known is None:
             return False
         if self.known.is_exact and len(self.missing) <= self._min_count:
             return False
-        return set(ending).isdisjoint(map(crc32, chain(self._last, keys)))
+        files = [set(ending[start : start + size]) for start in range(0, len(ending), size)]
+        for present in (self._endings, map(crc32, keys)):
+            if files:
+                met = set(ending).intersection(present)
+                files = [last for last in files if last.isdisjoint(met)]
+        return bool(files)
 
 
 def forecast_of(census: Census, thresholds: Thresholds) -> Forecast | None:

@@ -114,6 +114,11 @@ class FileVersion:
 
 
 @dataclass(frozen=True)
+class PartEnd:
+    """One part of an export has ended, and another follows."""
+
+
+@dataclass(frozen=True)
 class NoLineEnd:
     """The next row is the file's last, and has no line end. So the file may be cut short."""
 
@@ -139,6 +144,7 @@ Notice = (
     | Inconsistent
     | Counted
     | FileVersion
+    | PartEnd
     | NoLineEnd
     | CacheValidators
     | NotModified

@@ -30,7 +30,7 @@ class Baseline(msgspec.Struct, frozen=True):
     last_key: int | None = None
     """A hash of the last row's key, if that row had its line end."""
     ending: list[int] = []
-    """Hashes of the last keys of a file that has no closing mark."""
+    """Hashes of the last keys of each file that has no closing mark."""
     counts: list[str] = []
     """The names under which the source gave its number of rows."""
     parts: list[str] = []

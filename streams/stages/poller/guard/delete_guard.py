@@ -29,6 +29,7 @@ from streams.sources.formats.items import (
     Inconsistent,
     Notice,
     PageEnd,
+    PartEnd,
     Partial,
 )
 from streams.stages.poller.guard.seen_keys import KeyDifference, SeenKeys
@@ -73,6 +74,7 @@ class DeleteGuard:
         self._damage = DamageWatch(memory.baseline.damage, policy)
         self._counts: list[str] = []
         self._last_key: int | None = None
+        self._parts_read = 0
         for key in held:
             self.census.spare(key)
 
@@ -81,6 +83,9 @@ class DeleteGuard:
         baseline = self._memory.baseline
         if isinstance(notice, PageEnd):
             self._turn_page()
+        elif isinstance(notice, PartEnd):
+            self._parts_read += 1
+            self.census.end_file()
         elif isinstance(notice, Contradiction) and notice.mark is not None:
             self._damage.note(notice.mark, notice.reason)
         elif isinstance(notice, Contradiction):
@@ -111,12 +116,14 @@ class DeleteGuard:
         """Watch a last row that has no line end, and stamp it as invalid if the file was cut."""
         known, last_key, reason = self.census.known, self._memory.baseline.last_key, None
         if last_key is not None and known and not overruled:
-            self.facts.contradiction = self.facts.contradiction or _CUT
+            is_last_file = self._parts_read + 1 >= len(self.version.parts)
+            if is_last_file:  # the source speaks for its other parts
+                self.facts.contradiction = self.facts.contradiction or _CUT
             for key in filter(None, rows.keys):
                 self.census.spare(key)
             # A sample of a large scope may hold none of the few keys that a cut takes.
             unsure = not known.is_exact and last_key not in map(crc32, rows.keys)
-            if self.census.missing or unsure:
+            if is_last_file and (self.census.missing or unsure):
                 reason = _CUT
             elif is_cut_short and is_cut_short(rows):
                 reason = _CUT_CELL
@@ -142,6 +149,7 @@ class DeleteGuard:
 
     def end_read(self) -> None:
         self._turn_page()
+        self.census.end_file()
         damaged = self._damage.finish()
         self.facts.contradiction = self.facts.contradiction or damaged
 

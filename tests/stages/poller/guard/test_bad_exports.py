@@ -237,6 +237,18 @@ def test_a_part_that_has_gone_withholds_deletes(embedded):
     assert counts(embedded.poll()) == {"unchanged": 97, "missing": 3}
 
 
+def test_any_part_may_be_cut(embedded):
+    from_file(embedded, "part-*.csv", "parts = true")
+    first = [f"{n},12345" for n in range(50)]
+    csv(embedded, [f"{n},1" for n in range(50, 100)], "part-1.csv")
+    csv(embedded, first, "part-0.csv")
+    assert counts(csv(embedded, first[:35], "part-0.csv")) == {"unchanged": 85, "missing": 15}
+    assert counts(csv(embedded, first, "part-0.csv")) == {"unchanged": 100}
+    cut = csv(embedded, [*first[:-1], "49,12"], "part-0.csv", end="")
+    assert counts(cut) == {"unchanged": 99, "quarantined": 1}
+    assert counts(csv(embedded, first[15:], "part-0.csv")) == {"unchanged": 85, "deleted": 15}
+
+
 def test_an_approval_does_not_outlive_a_sound_poll_and_its_304s(project, server):
     def reply(request):
         status = 304 if request.headers["If-None-Match"] == '"whole"' else 200
