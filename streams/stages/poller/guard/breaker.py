@@ -254,7 +254,7 @@ class Breaker:
             values=tally.values,
             examples=tally.changed_keys,
             new_keys=tally.new_keys,
-            added_fields=facts.columns.added,
+            added_fields=[p for p in facts.new_fields if columns.is_under(p, facts.columns.added)],
         )
         return HeldBack(review, deletes, rehearsal.marks)
 

@@ -100,6 +100,14 @@ def test_a_column_of_blanks_is_lost(embedded):
     assert embedded.poll(rows(20, note="  "))["outcome"] == "held_back"
 
 
+def test_one_approval_covers_an_added_object_and_its_fields(embedded):
+    embedded.configure('[columns]\nadded = "hold"')
+    embedded.poll(rows(3))
+    assert embedded.poll(rows(3, size={"w": 1}))["outcome"] == "held_back"
+    embedded.call("breaker approve")
+    assert counts(embedded.poll()) == {"changed": 3}
+
+
 def test_a_number_that_never_matched_is_no_count(embedded, server):
     from_server(embedded, server, 'rows_at = "items"')
     server.on("/rows", {"total": 5000, "items": rows(20)}, {"total": 5000, "items": rows(19)})
