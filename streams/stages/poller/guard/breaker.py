@@ -131,13 +131,14 @@ class Breaker:
         """Apply the rules to a poll that was read to its end. A cursor poll has no `keys`."""
         feed, watch = self._feed, self._watch
         watch.admit(approved.fields, self._begin.polled_at)
+        flattened_fields = set(watch.flattened(self._reading.unmatched)) - set(approved.fields)
         facts = ChangeFacts(
             policy=feed.policy,
             settings=feed.columns,
             limits=feed.changes,
             renames=dict(flattened(feed.transform.rename)) if feed.transform else {},
             unmatched=sorted(self._reading.unmatched),
-            new_fields=watch.new_fields,
+            new_fields=[*watch.new_fields, *sorted(flattened_fields)],
             versions=self._guard.older if self._guard else None,
             min_count=feed.deletes.min_count,
         )

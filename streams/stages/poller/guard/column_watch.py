@@ -1,6 +1,6 @@
 """Looks at a poll's columns: in every row while one is in doubt, and otherwise in a sample."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from random import Random
 from typing import Any
@@ -59,6 +59,16 @@ class ColumnWatch:
         marks = (LEFT_OUT, self._feed.cursor and self._feed.cursor.deleted)
         paths = (path for path in self.profile.types if path not in self._known)
         return [path for path in paths if path not in marks and not path.endswith(".*")]
+
+    def flattened(self, paths: Collection[str]) -> list[str]:
+        """List the objects and lists that led to one of `paths`, and have turned into text."""
+        return [
+            parent
+            for parent, column in self._known.items()
+            if column.type in ("object", "list")
+            and self.profile.usual_type(parent) == "text"
+            and any(columns.is_under(path.lower(), [parent.lower()]) for path in paths)
+        ]
 
     @property
     def returned_fields(self) -> list[str]:

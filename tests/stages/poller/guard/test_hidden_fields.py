@@ -43,6 +43,17 @@ def test_a_mistyped_name_holds_back_even_the_first_poll(project, setting):
     assert SECRET not in stored(project)
 
 
+def test_an_object_that_turns_into_text_is_held_back_until_it_is_approved(embedded):
+    hiding(embedded, "drop", "guest.ssn")
+    embedded.poll([{"id": 1, "guest": {"name": "a", "ssn": SECRET}}])
+    report = embedded.poll([{"id": 1, "guest": json.dumps({"name": "a", "ssn": SECRET})}])
+    assert report["outcome"] == "held_back"
+    assert SECRET not in embedded.call("breaker show").stdout + stored(embedded)
+    embedded.call("breaker approve", "--reason", "only a name now")
+    assert counts(embedded.poll([{"id": 1, "guest": "a"}])) == {"changed": 1}
+    assert counts(embedded.poll([{"id": 1, "guest": "b"}])) == {"changed": 1}
+
+
 @pytest.mark.parametrize("setting", ["drop", "mask"])
 def test_a_field_that_the_source_renames_is_held_back(embedded, setting):
     hiding(embedded, setting, "ssn")
