@@ -100,6 +100,7 @@ def test_sound_replies_raise_no_alarm(tmp_path, server, monkeypatch, reply, sett
         ({"_links": {"next": {"href": "/more"}}}, "", "_links.next"),
         ({"paging": {"next": {"after": "1"}}}, "", "paging.next"),
         ({"LastEvaluatedKey": {"id": 1}}, "", "LastEvaluatedKey"),
+        ({"status": "Partial"}, 'paging = {type = "link"}', "status"),
         ({"incomplete_results": True}, 'paging = {type = "link"}', "incomplete_results"),
         ({"next_cursor": "b"}, 'paging = {type = "cursor", next_at = "nxt"}', "next_cursor"),
     ],

@@ -51,6 +51,7 @@ _NEXT = re.compile(
     r"|continuationtoken|lastevaluatedkey"
 )
 _PARTIAL = re.compile(r"incompleteresults|timedout|(is)?partial(results?|response)?")
+_PARTIAL_STATUS = re.compile(r"partial([ _-]?(success|content|results?))?|incomplete|truncated")
 _ABOUT_PAGES = re.compile(
     r"(response)?meta(data)?|pag(e|es|ing|ination)|(page|paging|result)?info|properties|links"
     r"|cursors?|additionaldata"
@@ -228,13 +229,15 @@ def is_connection_flag(name: str) -> bool:
 def partial_result(envelope: Mapping[str, Any], *, is_empty: bool = False) -> str | None:
     """Return the path at which a reply says that it left rows out, if it does.
 
-    A `status` may be that of something else, so it counts only in a reply without rows.
+    A failed `status` may be that of something else, so it counts only in a reply without rows.
     """
     for path, value in _about_pages(envelope):
         if _PARTIAL.fullmatch(plain_name(path)) and flag(value):
             return path
-        if is_empty and plain_name(path) == "status" and str(value).lower() in _FAILED:
-            return path
+        if plain_name(path) == "status":
+            status = str(value).lower()
+            if _PARTIAL_STATUS.fullmatch(status) or (is_empty and status in _FAILED):
+                return path
     return None
 
 
