@@ -12,7 +12,7 @@ from streams.core.protocol.records import DeltaRecord, PartitionId, Report
 from streams.core.rows.keys import encode_key
 from streams.core.rows.policy import compiled_policy
 from streams.store.db.database import AT_PARTITION, Database
-from streams.store.ledger import entries, holds, lineage, pages, polls
+from streams.store.ledger import holds, lineage, pages, polls
 from streams.store.ledger.epochs import Epoch
 
 _decode_key = msgspec.json.Decoder(dict[str, str]).decode
@@ -118,9 +118,11 @@ class LiveKeys:
         """Whether anything came or went. It stops early once it knows over `keys_max` keys."""
         sql = f"""SELECT scope, key, op FROM entries
             WHERE {AT_PARTITION} AND seq > ? AND seq <= ? AND op <> 'changed' ORDER BY seq"""
+        # Not `entries.head`: the poller's role may read only some columns of the view.
+        last_seq = f"SELECT max(seq) FROM entries WHERE {AT_PARTITION}"
         moved = False
         for partition in self._seqs:
-            last = entries.head(database, partition).seq
+            last = database.query(last_seq, *partition.columns)[0][0] or 0
             while (after := self._seqs[partition]) < last and len(self) <= keys_max:
                 until = min(after + _PAGE_ENTRIES, last)
                 for scope, key, op in database.query(sql, *partition.columns, after, until):
