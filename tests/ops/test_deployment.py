@@ -14,7 +14,7 @@ import yaml
 from harness import ROOT, eventually
 
 from ops.servers import Program, find_or_install
-from streams.monitor.metrics import LAG
+from streams.monitor.metrics import LAG_ROWS
 
 UNIT = (ROOT / "ops/systemd/snapshot-streams.service").read_text()
 STREAMS = Path(sys.executable).with_name("streams")
@@ -74,8 +74,8 @@ def test_the_differs_are_scaled_on_a_metric_that_the_monitor_exports(manifests):
     assert target["template"]["spec"]["containers"][0]["args"][0] == "diff"
     assert "replicas" not in target
     metric = scaler["metrics"][0]["external"]["metric"]
-    assert metric["name"] == LAG.name
-    assert metric["selector"]["matchLabels"].keys() <= set(LAG.labels)
+    assert metric["name"] == LAG_ROWS.name
+    assert metric["selector"]["matchLabels"].keys() <= set(LAG_ROWS.labels)
 
 
 def test_the_image_has_every_extra():

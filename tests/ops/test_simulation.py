@@ -13,16 +13,24 @@ ROOT = Path(__file__).parents[2]
 # Where the search begins, for safeguards that few seeds need. From 0 it only takes longer.
 FIRST_SEEDS = {
     "block-checksum": 130,
+    "contradiction": 18,
+    "cursor-before-now": 30,
+    "cursor-keys-once": 86,
+    "end-marker-again": 13,
     "erasure-on-topic": 470,
-    "cursor-keys-once": 80,
-    "forecast": 100,
-    "inherited-in-fence": 27,
+    "forecast": 184,
+    "inherited-in-fence": 98,
     "kept-out": 427,
-    "lookback": 50,
+    "lookback": 76,
     "outdated-memory": 91,
-    "overlapping-deltas": 200,
-    "shifted-pages": 66,
-    "unsorted-pages": 175,
+    "overlapping-deltas": 212,
+    "quarantine-before-deltas": 10,
+    "reader-waits-at-gap": 11,
+    "shifted-pages": 68,
+    "source-identity": 79,
+    "unsorted-pages": 207,
+    "watch": 29,
+    "writer-backlog": 255,
 }
 
 
