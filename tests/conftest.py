@@ -11,7 +11,7 @@ from hypothesis import settings
 from sources.rig import Server
 
 SERVER_SETTINGS = ("STREAMS_KAFKA", "STREAMS_REDIS_URL", "STREAMS_DATABASE_URL")
-ON_A_SERVER = ("kafka", "postgres", "postgresql", "mariadb")
+ON_A_SERVER = ("kafka", "postgres", "postgresql", "mariadb", "${STREAMS_DATABASE_URL}")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -54,6 +54,7 @@ def test_grant_portal(project: Project, monkeypatch: pytest.MonkeyPatch) -> None
     assert 'status: "unknown"' in quarantined["reason"]
 
 
+@pytest.mark.slow
 def test_hotel_inventory(project: Project) -> None:
     serve(project, "hotel_inventory")
     listing, hotels = project.folder / "hotels.toml", project.folder / "hotels.json"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import venv
 
+import pytest
 from harness import ROOT
 
 
@@ -16,6 +17,7 @@ def output(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo():
     shown = output(sys.executable, ROOT / "examples/quickstart/demo.py")
     assert "4 rows: 0 new, 0 changed, 4 unchanged, 0 deleted" in shown

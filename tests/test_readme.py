@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 PAGES += sorted(ROOT.glob("examples/*/README.md"))
 
 
+@pytest.mark.slow
 def test_the_first_screen_leads_to_a_running_feed(embedded):
     blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[:2])
     embedded.file.unlink()
@@ -41,6 +42,7 @@ def test_the_first_screen_leads_to_a_running_feed(embedded):
         assert shown in done.stdout
 
 
+@pytest.mark.slow
 def test_an_address_leads_to_a_table_and_a_webhook(embedded, server):
     [script] = re.findall(r"```sh\n([^`]*\[\[sink\]\][^`]*)```", PAGES[0].read_text())
     rooms = [{"room": 101 + number, "rate": 120.5} for number in range(3)]

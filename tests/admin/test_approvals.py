@@ -86,6 +86,7 @@ def test_an_approval_ends_with_the_poll_that_is_under_way(project):
     assert counts(project.poll(rows(97, 100))) == {"unchanged": 3, "missing": 97}
 
 
+@pytest.mark.slow
 def test_an_approval_can_be_withdrawn(project):
     project.poll(rows(0, 100))
     project.poll(rows(50, 100))

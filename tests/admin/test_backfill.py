@@ -158,6 +158,7 @@ def test_a_files_time_is_read_from_its_name(embedded, monkeypatch, name, expecte
     assert expected in found
 
 
+@pytest.mark.slow
 def test_the_manual(embedded):
     section = page("sources.md").partition("\n## Backfill\n")[2]
     follow(embedded, section.replace('"rates"', f'"{embedded.name}"'))

@@ -105,6 +105,7 @@ LINES = st.lists(st.lists(CELLS, min_size=2, max_size=4).map(",".join), max_size
 
 @settings(max_examples=120)
 @given(LINES, LINES, LINES, st.sampled_from(["a", "b", "ab"]), st.booleans(), st.randoms())
+@pytest.mark.slow
 def test_taking_out_shared_rows_changes_no_result(
     tmp_path_factory, shared, gone, come, key, ended, random
 ):

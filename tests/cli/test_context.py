@@ -15,6 +15,7 @@ def call(project, *words, status=0):
     return done
 
 
+@pytest.mark.slow
 def test_readers_give_the_same_by_name_as_by_file(project):
     project.configure('[policy]\nignore = ["seen"]\n' + SINK)
     project.settings["OUT"] = "out"

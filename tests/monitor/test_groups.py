@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import closing
 
+import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from harness import eventually
 
@@ -62,6 +63,7 @@ def test_a_stopped_subscriber_is_flagged_once_something_waits_for_it(project, ou
         assert abs(found["retention_left_seconds"] + found["lag_seconds"] - 30 * 86_400) < 1
 
 
+@pytest.mark.slow
 def test_a_subscriber_that_hangs_on_its_first_delta_is_stuck(project, outside, monkeypatch):
     monkeypatch.setattr(verdicts, "wait_allowed", lambda feed: 1)
     monkeypatch.setattr(verdicts, "WATCH_SECONDS_MIN", 1)

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 from harness import Project, eventually, json_lines
 
 from streams.feed.folder import FeedFolder
@@ -29,6 +30,7 @@ def past_polls(project):
         return polls(database, project.epoch(), limit=1000).items
 
 
+@pytest.mark.slow
 def test_a_feed_is_added_broken_paused_reviewed_and_removed_with_no_restart(project):
     steady, feed = project, Project(project.folder, project.settings)
     feed.file = feed.folder / "added.toml"

@@ -38,6 +38,7 @@ def found(project, code):
     return [finding for finding in status.findings if finding.code == code]
 
 
+@pytest.mark.slow
 def test_a_broken_feed_says_so_and_recovers_while_another_runs(embedded, tmp_path_factory):
     broken, metrics = Project(tmp_path_factory.mktemp("b"), embedded.settings), StageMetrics()
     embedded.configure(top='every = "0.2s"')

@@ -47,6 +47,7 @@ def test_only_a_sorted_query_moves_the_cursor_early(tmp_path: Path, order: str, 
     assert (len(poll.rows), len(poll.of(PageEnd))) == (2400, pages)
 
 
+@pytest.mark.slow
 def test_postgresql_values_are_exact(tmp_path: Path) -> None:
     query = """select 1 as id, 0.10000000000000000001 as n,
         '{"n": 1.000000000000000000001}'::jsonb j,
@@ -57,11 +58,13 @@ def test_postgresql_values_are_exact(tmp_path: Path) -> None:
     ]
 
 
+@pytest.mark.slow
 def test_postgresql_takes_a_cursor_with_a_cast(tmp_path: Path) -> None:
     query = "select * from (values (1), (2), (3)) t(id) where id >= :cursor::integer order by id"
     assert read(sql_feed(tmp_path, POSTGRESQL, query, CURSOR), cursor="2").ids == [2, 3]
 
 
+@pytest.mark.slow
 def test_no_postgresql_value_loses_its_meaning_or_fails_the_poll(tmp_path: Path) -> None:
     values = {
         "'1 year'::interval": "1 year",
@@ -84,12 +87,14 @@ def test_no_postgresql_value_loses_its_meaning_or_fails_the_poll(tmp_path: Path)
     assert list(row.values()) == [1, *values.values()]
 
 
+@pytest.mark.slow
 def test_json_that_cannot_be_parsed_fails_in_its_own_row(tmp_path: Path) -> None:
     query = "select n id, repeat('9', n)::json j from (values (5000), (1)) t(n)"
     poll = read(sql_feed(tmp_path, POSTGRESQL, query))
     assert (poll.ids, len(poll.of(Unreadable))) == ([1], 1)
 
 
+@pytest.mark.slow
 def test_isolation(tmp_path: Path) -> None:
     query, more = "select current_setting('transaction_isolation') id", 'isolation = "SERIALIZABLE"'
     assert read(sql_feed(tmp_path, POSTGRESQL, query, more)).ids == ["serializable"]

@@ -32,6 +32,7 @@ def test_the_console_logs_no_token_and_stops_cleanly_under_an_open_stream(embedd
 
 
 @pytest.mark.parametrize("command", [("console", "--port"), ("run", "--console")])
+@pytest.mark.slow
 def test_a_token_that_is_removed_ends_at_a_sighup_with_its_stream(embedded, command):
     embedded.configure(top='every = "1h"')
     embedded.poll([{"id": 1}])
@@ -55,6 +56,7 @@ def test_without_its_extra_it_says_what_to_install(embedded):
     assert "the console needs uvicorn: pip install" in service.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_keeps_changing_and_has_something_to_review(embedded):
     demo = embedded.spawn([sys.executable, ROOT / "examples/console/demo.py", "0"])
     try:

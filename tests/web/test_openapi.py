@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from streams.store.tables import dead_letters
 
 SETTINGS = """
@@ -20,6 +22,7 @@ positive_data_acceptance.enabled = false
 """
 
 
+@pytest.mark.slow
 def test_every_answer_is_as_described(embedded, console):
     embedded.poll([{"id": n, "rate": 1} for n in range(40)])
     embedded.poll([{"rate": 1}, *({"id": n, "rate": 2} for n in range(20))])

@@ -234,6 +234,7 @@ def test_each_approval_says_beside_its_button_what_happened(embedded, console):
     assert "Nothing was approved" in words(submit(client, page, "Approve 21", reason="late"))
 
 
+@pytest.mark.slow
 def test_a_stuck_webhook_is_skipped_resent_and_dropped_from_review(embedded, console, server):
     sink = f'[[sink]]\nname = "hook"\ntype = "webhook"\nurl = "{server.url}/hook"\n'
     embedded.configure(sink)

@@ -125,6 +125,7 @@ class Everything(dict):
 
 @pytest.mark.parametrize("at_first", [2, 7])
 @pytest.mark.parametrize("style", ["stripe", "arcgis", "pages", "header", "graphql"])
+@pytest.mark.slow
 def test_paging_is_found_even_while_one_page_holds_all(server, style, at_first):
     def answer(request):
         query = dict(parse_qsl(urlsplit(request.target).query))

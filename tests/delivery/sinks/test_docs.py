@@ -4,6 +4,7 @@ import re
 import sqlite3
 from contextlib import closing
 
+import pytest
 from harness import ROOT
 
 
@@ -15,6 +16,7 @@ def test_each_sink_on_the_page_is_accepted(embedded):
         assert len(embedded.feed.sink) == 1
 
 
+@pytest.mark.slow
 def test_the_mirror_example(embedded):
     embedded.file = ROOT / "examples/mirror/feed.toml"
     embedded.settings["MIRROR_DATABASE_URL"] = f"sqlite:///{embedded.folder}/mirror.db"

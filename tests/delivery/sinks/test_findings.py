@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from delivery.sinks.driving import run, serving, sink
 from harness import eventually
 from sources.rig import Reply
@@ -26,6 +27,7 @@ def people(count=20, **more):
     return [{"id": number, "name": f"secret{number}", **more} for number in range(count)]
 
 
+@pytest.mark.slow
 def test_a_finding_is_told_once_as_it_begins_and_once_as_it_ends(project, server):
     declare(project, server)
     assert (run(project, people()), told(server)) == ({}, [])
@@ -42,6 +44,7 @@ def test_a_finding_is_told_once_as_it_begins_and_once_as_it_ends(project, server
     assert project.results("status")[0]["findings"] == []
 
 
+@pytest.mark.slow
 def test_what_a_receiver_missed_comes_later_in_order_under_its_id(embedded, server, impatient):
     server.on("/hook", Reply(b"", 503), Reply(b"", 503), Reply(b"", 204))
     declare(embedded, server)

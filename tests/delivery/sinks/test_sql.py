@@ -22,6 +22,7 @@ from streams.delivery.sinks.sql.sink import SqlSink
 from streams.store.tables import dead_letters, sink_states
 
 
+@pytest.mark.slow
 def test_the_table_equals_the_source_and_the_history_has_every_version(warehouse):
     project = warehouse.project
     warehouse.declare()

@@ -269,6 +269,7 @@ def test_an_outage_makes_no_dead_letter_and_refusals_only_so_many(
     assert "is full" in findings(embedded)["sink_failing"].cause
 
 
+@pytest.mark.slow
 def test_run_once_names_the_sink_that_is_behind_and_serves_the_others(embedded, server):
     server.on("/T0KEN-in-path", Reply(b"", 503, {"Retry-After": "3600"}))
     embedded.settings["HOOK"] = f"{server.url}/T0KEN-in-path"
@@ -287,6 +288,7 @@ def test_run_once_names_the_sink_that_is_behind_and_serves_the_others(embedded, 
     assert "T0KEN" not in done.stderr + status
 
 
+@pytest.mark.slow
 def test_a_running_sink_waits_at_a_poison_delta_until_it_is_skipped(project, server):
     server.on("/hook", refusing("b"))
     project.configure("[topics]\npartitions = 1\n" + hook(server), top='every = "200ms"')

@@ -39,6 +39,7 @@ def page(name):
     return (ROOT / "docs" / name).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_subscribers(project):
     text = page("subscribers.md").replace("inventory", project.name)
     text = re.sub(r'(group[= ]"?)pricing', rf"\1{project.name}", text)
@@ -46,6 +47,7 @@ def test_subscribers(project):
     assert len(project.ledger()) == 5
 
 
+@pytest.mark.slow
 def test_python(project):
     text = page("python.md")
     for name in ("rates", "rooms"):
@@ -57,6 +59,7 @@ def test_python(project):
         assert warehouse.execute("SELECT count(rate) FROM rooms").fetchone() == (40,)
 
 
+@pytest.mark.slow
 def test_auditors(project):
     follow(project, page("auditing.md").replace('"awards"', f'"{project.name}"'))
     assert len(project.ledger()) == 6

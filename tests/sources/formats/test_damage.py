@@ -125,6 +125,7 @@ def damaged_files(name, sound):
 
 
 @pytest.mark.parametrize("name", [*TEXTS, *BINARIES])
+@pytest.mark.slow
 def test_no_row_of_the_sound_file_is_deleted_or_changed(embedded, name):
     path, home, saved = (embedded.folder / step for step in (name, "home", "saved"))
     more = 'rows_at = "list.r"\n' if name == "a.xml" else ""

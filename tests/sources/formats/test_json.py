@@ -28,6 +28,7 @@ VALUES = st.recursive(
     indent=st.sampled_from([None, 1]),
     chunk=st.sampled_from([3, 7, 64, 200, 4096]),
 )
+@pytest.mark.slow
 def test_any_document_splits_into_its_rows(
     tmp_path_factory: pytest.TempPathFactory, rows: Any, beside: Any, indent: int | None, chunk: int
 ) -> None:

@@ -73,6 +73,7 @@ def or_empty(work_out):
     st.sampled_from([("id",), ("id",), ("a", "id"), ("b.a",), ("id", 'x"a')]),
     randoms,
 )
+@pytest.mark.slow
 def test_keys_and_fingerprints_equal_those_of_each_row_alone(lines, policy, key, random):
     comparer = CompiledPolicy(policy)
     hasher = BulkHasher(comparer, "s", key)
@@ -90,6 +91,7 @@ def test_keys_and_fingerprints_equal_those_of_each_row_alone(lines, policy, key,
 
 @settings(max_examples=200)
 @given(st.lists(templates(), max_size=6), policies, policies, st.booleans(), randoms)
+@pytest.mark.slow
 def test_the_differ_gives_what_the_oracle_does(lines, policy, later, hashes, random):
     """A few keys are shared by several rows, so they repeat within and across blocks."""
     partition, oracle = Partition(hashes=hashes, row_bytes=20_000), Oracle()

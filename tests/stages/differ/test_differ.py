@@ -213,6 +213,7 @@ _polls = st.tuples(st.lists(_rows, max_size=5), _policies, st.sampled_from("xxy"
 
 
 @given(st.lists(_polls, min_size=2, max_size=6))
+@pytest.mark.slow
 def test_neither_the_digests_nor_the_batches_reach_the_output(polls):
     partition = Partition()
     for rows, policy, scope, damage in polls:

@@ -63,6 +63,7 @@ def test_a_row_that_is_always_unreadable_does_not_block_deletes_for_ever(project
     assert project.poll([*ids(4), "{broken"])["deleted"] == 1
 
 
+@pytest.mark.slow
 def test_a_much_larger_snapshot_of_other_keys_is_no_evidence(embedded):
     embedded.poll(ids(30))
     assert embedded.poll(ids(100, 40_000))["missing"] == 30

@@ -51,6 +51,7 @@ def test_a_huge_exponent_is_never_written_out(embedded):
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl.gz", "rows.csv.gz", "rows.json.gz"])
+@pytest.mark.slow
 def test_a_gzip_bomb_fails_the_poll(embedded, name):
     start = {"rows.csv.gz": b"id\n", "rows.json.gz": b'[{"id": "'}.get(name, b"")
     bomb = gzip.compress(start) + gzip.compress(b"x" * (16 << 20)) * 128

@@ -3,6 +3,7 @@
 import json
 from hashlib import sha256
 
+import pytest
 from harness import counts, eventually
 
 
@@ -55,6 +56,7 @@ def test_ignoring_one_more_field_emits_nothing(project):
     assert counts(project.poll()) == {"changed": 1}
 
 
+@pytest.mark.slow
 def test_many_batches_of_rows_and_of_deletes(project):
     assert counts(project.poll(rooms(12_000))) == {"new": 12_000}
     report = project.poll(rooms(12_000, r5=1, r9000=2)[:9_699] + rooms(12_000)[-1:])
@@ -101,6 +103,7 @@ def test_the_service_polls_on_schedule_and_tail_follows(project):
     assert (service.stop(), tail.stop()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_service_outlives_a_secret_that_is_empty_for_a_while(embedded):
     secret = embedded.folder / "secret"
     secret.write_text("rows")

@@ -203,6 +203,7 @@ def test_keys_in_another_spelling_are_held_back(project, spelling, respelling):
     assert counts(csv(project, lines(range(10)))) == {"unchanged": 990, "new": 10, "deleted": 10}
 
 
+@pytest.mark.slow
 def test_respelled_keys_late_in_a_large_snapshot_are_not_published(embedded, monkeypatch):
     def keyed(respelled):
         return [{"id": f"K{n:05}" if n < 12_000 - respelled else f"k{n:05}"} for n in range(12_000)]
@@ -257,6 +258,7 @@ def test_any_part_may_be_cut(embedded):
     assert counts(csv(embedded, first[15:], "part-0.csv")) == {"unchanged": 85, "deleted": 15}
 
 
+@pytest.mark.slow
 def test_an_approval_does_not_outlive_a_sound_poll_and_its_304s(project, server):
     def reply(request):
         status = 304 if request.headers["If-None-Match"] == '"whole"' else 200
