@@ -129,6 +129,29 @@ class Receiver:
                 )
         self.unassign(partition)
 
+    def committed(
+        self, partitions: list[KafkaPartition]
+    ) -> dict[KafkaPartition, CommittedOffset | None]:
+        """Give the group's offsets, once the transactions that commit them have ended.
+
+        The admin client's request for them can abort the process when a broker goes away
+        (confluentinc/librdkafka#4605), so a stage or a sink asks here.
+        """
+        asked = [TopicPartition(*partition) for partition in partitions]
+        with self._cluster.errors():
+            answers = self._consumer.committed(asked, 2 * REQUEST_SECONDS) if asked else []
+        for answer in answers:
+            if answer.error is not None:
+                raise self._cluster.explained(answer.error)
+        return {
+            KafkaPartition(answer.topic, answer.partition): (
+                CommittedOffset(answer.offset, answer.metadata or "")
+                if answer.offset >= 0
+                else None
+            )
+            for answer in answers
+        }
+
     def commit_in(
         self, transaction: Any, partition: KafkaPartition, position: CommittedOffset
     ) -> None:
@@ -306,17 +329,8 @@ class Member(Receiver):
     def _assigned(self, _consumer: Consumer, assigned: list[TopicPartition]) -> None:
         if self._closed:
             return
-        starts = {}
-        with self._cluster.errors():  # or it would leave the callback as a bare KafkaError
-            answers = self._consumer.committed(assigned, 2 * REQUEST_SECONDS) if assigned else []
-        for given in answers:
-            if given.error is not None:
-                raise self._cluster.explained(given.error)
-            partition = KafkaPartition(given.topic, given.partition)
-            committed = (
-                CommittedOffset(given.offset, given.metadata or "") if given.offset >= 0 else None
-            )
-            starts[partition] = self._start(partition, committed)
+        committed = self.committed([KafkaPartition(one.topic, one.partition) for one in assigned])
+        starts = {partition: self._start(partition, at) for partition, at in committed.items()}
         self.assign(
             {
                 partition: self._end_of(partition) if at is None else at

@@ -45,19 +45,15 @@ def committed(
     wanted: Mapping[str, list[KafkaPartition]],
     *,
     strict: bool = False,
-    stable: bool = False,
 ) -> dict[str, dict[KafkaPartition, CommittedOffset]]:
-    """Each group's offsets. Unless `strict`, those that cannot be read are left out.
-
-    With `stable`, it waits for the transactions that are committing them.
-    """
+    """Each group's offsets. Unless `strict`, those that cannot be read are left out."""
     futures: dict[str, Any] = {}
     for name, partitions in wanted.items():
         request = ConsumerGroupTopicPartitions(
             name, [TopicPartition(*partition) for partition in partitions]
         )
         futures |= admin.client.list_consumer_group_offsets(
-            [request], request_timeout=REQUEST_SECONDS, require_stable=stable
+            [request], request_timeout=REQUEST_SECONDS
         )
     by_group = {}
     for name, future in futures.items():

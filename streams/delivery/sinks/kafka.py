@@ -6,7 +6,6 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
-from streams.clients.kafka import groups
 from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Receiver
 from streams.clients.kafka.producer import KafkaProducer
 from streams.clients.kafka.snapshot_wire import partition_of
@@ -80,14 +79,8 @@ class KafkaSink(Sink):
         # First, since it settles the transaction that an earlier run may have left open.
         self._producer = self._clients.enter_context(closing(KafkaProducer(admin.cluster, group)))
         self._receiver = self._clients.enter_context(Receiver(admin.cluster, group))
-        offsets = groups.committed(
-            admin, {group: [self._first_partition]}, strict=True, stable=True
-        )[group]
-        note = (
-            msgspec.json.decode(offsets[self._first_partition].note, type=_Note)
-            if offsets
-            else None
-        )
+        (committed,) = self._receiver.committed([self._first_partition]).values()
+        note = msgspec.json.decode(committed.note, type=_Note) if committed else None
         position = (note and note.position(noted)) or noted
         if not self._keeps_rows:
             return position
