@@ -78,8 +78,10 @@ class Deadline:
 
     def result(self, future: "futures.Future[T]") -> T:
         """Wait for a future's result, or raise `Expired`."""
-        while not futures.wait([future], min(_LOOK_SECONDS, self.seconds_left)).done:
-            if self.expired:
+        while not future.done():
+            with suppress(TimeoutError):
+                future.exception(min(_LOOK_SECONDS, self.seconds_left))
+            if self.expired and not future.done():
                 raise Expired
         return future.result()
 

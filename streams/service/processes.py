@@ -42,6 +42,8 @@ def tune() -> None:
     gc.set_threshold(100_000)
     # A thread that writes to a database needs the GIL only briefly, and should get it at once.
     sys.setswitchinterval(0.0005)
+    # Once glibc has freed so large a piece, it reuses smaller ones instead of mapping each anew.
+    bytes(4 << 20)
     # Or the interpreter would search every module for cycles as it ends, several times.
     atexit.register(gc.freeze)
 

@@ -15,7 +15,7 @@ from streams.core.errors import Unavailable
 from streams.service.deadline import Deadline, in_thread
 
 WAIT_SECONDS = 0.1
-_IDLE_SECONDS, _IDLE_WAIT_SECONDS = 2, 0.5
+_BUSY_WAIT_SECONDS, _IDLE_WAIT_SECONDS = 0.02, 0.5
 _BATCH_MESSAGES_MAX = 10_000
 _SCAN_STALL_SECONDS = 30
 # On a silent connection, librdkafka waits five minutes for the answer to a JoinGroup. We
@@ -227,9 +227,9 @@ class Member(Receiver):
 
     @property
     def fetch_seconds(self) -> float:
-        """A wait for `fetch`, which is longer when nothing goes on: a process may have hundreds."""
-        is_idle = time.monotonic() - self._active_at > _IDLE_SECONDS and not self._paused
-        return _IDLE_WAIT_SECONDS if is_idle else WAIT_SECONDS
+        """A wait for `fetch`, which grows while nothing goes on: a process may have hundreds."""
+        longest = WAIT_SECONDS if self._paused else _IDLE_WAIT_SECONDS
+        return min(max((time.monotonic() - self._active_at) / 4, _BUSY_WAIT_SECONDS), longest)
 
     def fetch(self, wait: float = WAIT_SECONDS) -> Fetched:
         self.commit({})

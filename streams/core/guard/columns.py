@@ -104,8 +104,8 @@ class Profile:
 
     def filled(self, path: str) -> float:
         """Count the rows that have a value at `path`."""
-        types = self.types.get(path, Counter())
-        return min(types.total() - types[EMPTY], self.rows)
+        types = self.types.get(path)
+        return min(types.total() - types.get(EMPTY, 0), self.rows) if types else 0
 
     def usual_type(self, path: str) -> str:
         ranked = self.types[path].most_common() if path in self.types else []
@@ -136,12 +136,13 @@ class Profile:
             names = [self._read(path, v) if name == "text" else name for name, (_, v) in pairs]
         if repeats:
             names = [name for _, name in set(zip((row for row, _ in values), names, strict=True))]
-        counts = Counter(names)
-        self.types[path].update({name: round(count * weight) for name, count in counts.items()})
-        if "object" in counts:
+        counts, met = self.types[path], dict.fromkeys(names)
+        for name in met:
+            counts[name] = counts.get(name, 0) + round(names.count(name) * weight)
+        if "object" in met:
             objects = (pair for pair in values if type(pair[1]) is dict)
             self._add_objects(f"{path}.", objects, weight, repeats=repeats)
-        if "list" in counts:
+        if "list" in met:
             items = [(row, item) for row, value in values if type(value) is list for item in value]
             self._add_values(f"{path}.{EACH}", items, weight, repeats=True)
 

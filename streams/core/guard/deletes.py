@@ -19,6 +19,8 @@ from streams.core.protocol.messages import Forecast
 SAMPLE_KEYS_MAX = 4096
 EVERY_KEY = 1 << 32
 _LAST_KEYS_MAX = 1000
+_LATEST_KEYS = 2000
+"""Where a few rows were appended, a file's earlier ending is among so many last keys."""
 _SCRAMBLER = 0x9E3779B1
 UNFORESEEN = (
     "more known keys are missing than the delete guard knew of, as after a restore of the ledger. "
@@ -96,6 +98,7 @@ class Census:
         self._ending_keys = min(min_count + 1, _LAST_KEYS_MAX)
         self._last = deque[bytes](maxlen=self._ending_keys)
         self._endings: list[int] = []
+        self._latest = deque[bytes](maxlen=_LATEST_KEYS)
 
     @property
     def new(self) -> int:
@@ -118,7 +121,8 @@ class Census:
         hashes = key_hashes(keys, max(bound, self.sample.bound))
         self.missing.difference_update(hashes)
         self.sample.add(hashes)
-        self._last.extend(keys[-_LAST_KEYS_MAX:])
+        self._last.extend(keys[-self._ending_keys :])
+        self._latest.extend(keys[-_LATEST_KEYS:])
 
     def set_aside(self, key: bytes) -> None:
         """Count a quarantined or held row, which is seen, but brings no key in."""
@@ -161,7 +165,7 @@ class Census:
         if self.known.is_exact and len(self.missing) <= self._min_count:
             return False
         files = [set(ending[start : start + size]) for start in range(0, len(ending), size)]
-        for present in (self._endings, map(crc32, keys)):
+        for present in (self._endings, map(crc32, self._latest), map(crc32, keys)):
             if files:
                 met = set(ending).intersection(present)
                 files = [last for last in files if last.isdisjoint(met)]

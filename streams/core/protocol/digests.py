@@ -24,7 +24,7 @@ DICT_KEYS_MAX = 400_000
 """For one feed in one process: about 80 MiB."""
 PAGE_KEYS = 5000
 SEGMENTS_AT_ONCE = 32
-WASTE_MIN = 1000
+WASTE_MIN = 128
 _SEGMENT_WASTE = 32
 _BUCKET_KEYS_MAX = 8
 _RECORD = re.compile(rb"(?s)([^\0]+)\0(.{%d})" % DIGEST_BYTES)

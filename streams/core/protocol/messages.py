@@ -102,6 +102,13 @@ class Rows:
     offset: int = 0
     """Where the block lies in its partition, once it has been sent."""
 
+    def extend(self, later: "Rows") -> None:
+        self.stamps |= {len(self.keys) + index: stamp for index, stamp in later.stamps.items()}
+        self.keys += later.keys
+        self.contents += later.contents
+        if self.fingerprints and later.fingerprints:
+            self.fingerprints += later.fingerprints
+
     def only(self, indexes: Sequence[int]) -> "Rows":
         """A block of some of the rows."""
         keys, contents, fingerprints = (

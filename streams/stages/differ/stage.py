@@ -19,7 +19,7 @@ from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import PartitionId
 from streams.feed.file import Feed
 from streams.service.backoff import Backoff
-from streams.service.deadline import in_thread
+from streams.service.deadline import Deadline, in_thread
 from streams.service.log import log
 from streams.service.poll_log import log_poll, log_quarantined
 from streams.stages.differ.partition_log import PartitionLog
@@ -30,6 +30,7 @@ from streams.store.state.redis_state import RedisServer, RedisState
 from streams.store.topology import Topology
 
 _GAPS_MAX = 1000
+_COMMIT_SECONDS = 0.5
 QUICK_RECOVERY_SECONDS = 0.5
 _RECOVERIES_AT_ONCE = 8
 _TRANSACTIONS_AT_ONCE = 8
@@ -82,6 +83,8 @@ class DifferStage:
         self._workers: dict[KafkaPartition, PartitionWorker] = {}
         self._recovering: dict[KafkaPartition, _Recovering] = {}
         self._offset_checks: dict[KafkaPartition, OffsetCheck] = {}
+        self._committed: dict[KafkaPartition, CommittedOffset] = {}
+        self._commit_due = Deadline.after(0)
         self._recovery_slots = threading.Semaphore(_RECOVERIES_AT_ONCE)
         self._producers: dict[int | None, KafkaProducer | PooledProducer] = {}
 
@@ -116,7 +119,7 @@ class DifferStage:
                 Member(self._cluster, group, topics, self._start, self._release)
             )
             pool = stack.enter_context(ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE))
-            committed: dict[KafkaPartition, int] = {}
+            self._committed = {}
             while not self._stop.is_set():
                 batch = member.fetch(member.fetch_seconds)
                 if self._feed.delivery == "exactly-once":  # a transaction is mostly waiting
@@ -130,21 +133,19 @@ class DifferStage:
                     if recovery.done.done()
                 ]:
                     member.start_at(partition, self._take_up(partition))
-                offsets = {
-                    partition: worker.checkpoint.offset
-                    for partition, worker in self._workers.items()
-                }
-                member.commit(
-                    {
-                        partition: CommittedOffset(at)
-                        for partition, at in offsets.items() - committed.items()
-                    }
-                )
-                committed = offsets
+                self._commit(member)
                 if self._topology.check_is_due:
                     self._check_servers()
                 if member.joined and not self._recovering:
                     self.backoff.end()
+
+    def _commit(self, member: Member) -> None:
+        """Show the lag. Nothing resumes from these offsets, so an open poll seldom waits for it."""
+        reached = {partition: worker.checkpoint for partition, worker in self._workers.items()}
+        if self._commit_due.expired or all(at.resume == at.offset for at in reached.values()):
+            offsets = {partition: CommittedOffset(at.offset) for partition, at in reached.items()}
+            member.commit(dict(offsets.items() - self._committed.items()))
+            self._committed, self._commit_due = offsets, Deadline.after(_COMMIT_SECONDS)
 
     def _start(self, partition: KafkaPartition, _committed: CommittedOffset | None) -> int | None:
         """Recover a partition. If that takes long it goes on aside, and the others are handled."""

@@ -23,7 +23,7 @@ from streams.store import erasing
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, erasures, holds
 from streams.store.ledger.epochs import Epoch
-from streams.store.ledger.gates import erasures_of
+from streams.store.ledger.gates import last_read
 
 HOLDS_MAX = 50_000
 _KIND = "registry.changed"
@@ -121,10 +121,9 @@ class KeptOut:
 
     def read_erased(self) -> None:
         """Add the keys that are erased by now."""
-        known = erasures_of(self._database, self._epoch.feed)
         self.erased.update(erasures.excluded(self._database, self._epoch.feed, self._scope))
         self.keys |= self.erased
-        self.hashes = known.hashes.copy()
+        self.hashes = last_read(self._database, self._epoch.feed).hashes.copy()
 
     def __bool__(self) -> bool:
         return bool(self.keys or self.hashes)

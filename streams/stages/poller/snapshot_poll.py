@@ -78,6 +78,7 @@ class SnapshotPoll(Poll):
                 self._send_all(writer, breaker.release() if is_sound else ())
                 guard.break_off(sent_some=breaker.has_passed_rows, sent_all=is_sound)
                 raise
+            writer.flush()  # their deltas need not wait for the deletes to be judged
             reason = self._judge_deletes(writer, guard, approved if breaker.used_approval else None)
         memory.validators, memory.validators_under = validators, circumstances
         memory.last_finished, memory.origin = self._polled.poll_id, self._poller.origin
@@ -256,9 +257,15 @@ class SnapshotPoll(Poll):
         return review if keys else None
 
     def _send_all(self, writer: PollWriter, events: Iterable[Event]) -> None:
-        for event in events:
-            if isinstance(event, Batch):
-                self._send(writer, event.rows)
+        """Send batches that have waited. A last row without a line end joins the one before it."""
+        rows, is_joined = Rows(self._begin.poll_id, [], []), False
+        for following in (event.rows for event in events if isinstance(event, Batch)):
+            if is_joined := len(following.keys) == 1 < len(rows.keys) and not is_joined:
+                rows.extend(following)
+            else:
+                self._send(writer, rows)
+                rows = following
+        self._send(writer, rows)
 
     def _circumstances(self) -> str:
         """Hash what could make the same answer from the source give other deltas."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _MESSAGE_CHARS_MAX = 300
 _EXPONENT_MAX = 400
+_FLOAT_DIGITS = 15
 # Sources bend these, as with a time that has no zone, and schemas name them to describe a field.
 _UNCHECKED_FORMATS = (
     *("date-time", "time", "duration", "hostname", "json-pointer", "relative-json-pointer"),
@@ -61,8 +62,10 @@ def open_validator(feed: "Feed") -> SchemaValidator | None:
     return None if feed.schema is None else SchemaValidator(feed.folder / feed.schema)
 
 
-def _modest(text: str) -> Decimal:
-    """jsonschema-rs would work out every digit of 1e999999999."""
+def _modest(text: str) -> Decimal | float:
+    """Read a number, unless it is like 1e999999999: jsonschema-rs would work out every digit."""
+    if len(text) <= _FLOAT_DIGITS and "e" not in text and "E" not in text:
+        return float(text)  # which it checks faster, and by these same digits
     number = Decimal(text)
     if abs(number.adjusted()) > _EXPONENT_MAX:
         raise OverflowError

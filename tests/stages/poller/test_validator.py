@@ -30,6 +30,14 @@ def test_numbers_are_exact(tmp_path: Path) -> None:
     assert validator(tmp_path, SCHEMA).problem(b'{"id":1.0,"price":19.99}') is None
 
 
+def test_a_short_number_is_judged_as_its_long_spelling_is(tmp_path: Path) -> None:
+    limits = '{"multipleOf": 0.05, "exclusiveMaximum": 9.9500000000000000001, "minimum": 0.15}'
+    checker = validator(tmp_path, f'{{"additionalProperties": {limits}}}')
+    for zeros in b"", b"0" * 20:
+        rows = [b'{"n":%d.%02d%b}' % (*divmod(cents, 100), zeros) for cents in range(1100)]
+        assert checker.passes(rows) == [cents in range(15, 1000, 5) for cents in range(1100)]
+
+
 @pytest.mark.parametrize(
     ("row", "says"),
     [
