@@ -41,16 +41,19 @@ class FeedSize:
         """Set when the feed proves large, or when its stages should wait for that no longer."""
         self._rows, self._since = 0, time.monotonic()
 
+    def add(self, rows: int) -> None:
+        if time.monotonic() - self._since > _LARGE_SECONDS:
+            self._rows, self._since = 0, time.monotonic()
+        self._rows += rows
+        if self._rows >= LARGE_ROWS:
+            self.is_large = True
+            self.is_settled.set()
+
     def watching(self, options: PollOptions) -> PollOptions:
         """The same options, under which a poll's rows are counted here too."""
 
         def count(rows: int) -> None:
-            if time.monotonic() - self._since > _LARGE_SECONDS:
-                self._rows, self._since = 0, time.monotonic()
-            self._rows += rows
-            if self._rows >= LARGE_ROWS:
-                self.is_large = True
-                self.is_settled.set()
+            self.add(rows)
             if options.progress:
                 options.progress(rows)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from streams.core.protocol.records import Counts, DeltaRecord
-from streams.core.rows.canonical import decoders, encode, parse
+from streams.core.rows.canonical import decode_value, encode, parse
 from streams.core.rows.instants import read_instant
 from streams.core.rows.paths import listed, locate, named
 from streams.core.rows.policy import CompiledPolicy, Policy
@@ -32,7 +32,6 @@ Pair = tuple[bytes, bytes]
 """One field's values in two versions of a row, each as a JSON list. An empty one is absence."""
 _ABSENT = b"[]"
 _EMPTY = (_ABSENT, b"[null]", b'[""]')
-_decode = decoders(Any)[1]  # not `parse`: the list makes a value one level deeper than a row may be
 
 
 class Storm(msgspec.Struct, frozen=True, kw_only=True):
@@ -131,7 +130,7 @@ def quieting(pairs: Sequence[Pair], policy: Policy) -> Setting:
             Policy(decimal=policy.decimal, date_order=policy.date_order, **named)
         )
         views = (
-            [comparer.view({"values": _decode(side)}, strict=False) for side in pair]
+            [comparer.view({"values": decode_value(side)}, strict=False) for side in pair]
             for pair in pairs
         )
         if sum(encode(old) == encode(new) for old, new in views) >= NEARLY_ALL * len(pairs):

@@ -26,7 +26,7 @@ from streams.core.rows.policy import CHANGED_FIELDS_CHARS_MAX, CompiledPolicy, c
 
 _NAMES_MAX = 512
 _WIDENINGS_MAX = 32
-_CACHED_ROWS = 500
+_CACHED_ROWS = 350
 """The columns of this many rows stay in the processor's cache."""
 _FEW_ROWS = 32
 """A block with an unusual row is tried again in parts of this size."""
@@ -133,6 +133,9 @@ class BulkHasher:
         self._widenings_left = _WIDENINGS_MAX
 
     def hash(self, rows: list[bytes]) -> Hashed:
+        return _in_parts(self._hashed, rows, _CACHED_ROWS)
+
+    def _hashed(self, rows: list[bytes]) -> Hashed:
         if self._shape is None:
             self._widen(rows[:1])
         hashed = self._together(rows)
@@ -141,12 +144,9 @@ class BulkHasher:
         if hashed is None and not self._widenings_left:
             hashed = self._as_dicts(rows)
         if hashed is None:
-            hashed = Hashed([], [])
-            for start in range(0, len(rows), _FEW_ROWS):
-                few = rows[start : start + _FEW_ROWS]
-                keys, fingerprints = self._as_dicts(few) or self._one_by_one(few)
-                hashed.keys.extend(keys)
-                hashed.fingerprints.extend(fingerprints)
+            return _in_parts(
+                lambda few: self._as_dicts(few) or self._one_by_one(few), rows, _FEW_ROWS
+            )
         return hashed
 
     def changed_fields(self, befores: list[bytes], afters: list[bytes]) -> list[list[str]]:
@@ -247,10 +247,19 @@ class BulkHasher:
         return False
 
 
+def _in_parts(work: Callable[[list[bytes]], Hashed], rows: list[bytes], size: int) -> Hashed:
+    hashed = Hashed([], [])
+    for start in range(0, len(rows), size):
+        keys, fingerprints = work(rows[start : start + size])
+        hashed.keys.extend(keys)
+        hashed.fingerprints.extend(fingerprints)
+    return hashed
+
+
 def _rewritten(column: list[Any], rewrite: Callable[[Any], Any]) -> Iterable[Any]:
-    """Rewrite each distinct text once."""
-    if set(map(type, column)) != {str}:
-        return map(rewrite, column)
+    """Rewrite each distinct text once. A rewrite changes only texts and lists."""
+    if (kinds := set(map(type, column))) != {str}:
+        return column if kinds.isdisjoint((str, list)) else map(rewrite, column)
     distinct = dict.fromkeys(column)
     return map(dict(zip(distinct, map(rewrite, distinct), strict=True)).__getitem__, column)
 

@@ -15,7 +15,6 @@ from streams.core.errors import BadRow
 
 NESTING_MAX = 100
 EXPONENT_DIGITS_MAX = 9
-_SHORT_ROW_BYTES = 1024
 _FIELD_BYTES_MAX = 1 << 20
 # Past this many zeros beside its digits, a number is written with an exponent. So the canonical
 # form of a row is never much longer than the row.
@@ -61,19 +60,12 @@ def number_text(text: str) -> str:
 
 def number(text: str) -> msgspec.Raw:
     """A number as JSON spells it, in its canonical spelling."""
-    if len(text) > _ZEROS_MAX or text[-1] == "0" or "e" in text or "E" in text:
+    if len(text) > _ZEROS_MAX or "e" in text or "E" in text:
         text = number_text(text)
+    elif text[-1] == "0" and "." in text:
+        text = text.rstrip("0").rstrip(".")
+        text = "0" if text == "-0" else text
     return msgspec.Raw(text.encode())
-
-
-_remembered_number = lru_cache(maxsize=65_536)(number)
-
-
-def decoders(kind: Any) -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]:
-    """For short rows, and for long ones, whose numbers might be too long to keep in a cache."""
-    hooks = (_remembered_number, number)
-    short, long = (msgspec.json.Decoder(kind, float_hook=hook).decode for hook in hooks)
-    return short, long
 
 
 @lru_cache(maxsize=256)
@@ -82,12 +74,11 @@ def block_decoder(kind: Any) -> Callable[[list[bytes]], list[Any]]:
 
     Rows are decoded apart: joined, the halves of two broken ones could pass for a whole.
     """
-    short, long = decoders(kind)
+    decode_one = msgspec.json.Decoder(kind, float_hook=number).decode
 
     def decode(rows: list[bytes]) -> list[Any]:
-        is_short = max(map(len, rows), default=0) < _SHORT_ROW_BYTES
         try:
-            values = list(map(short if is_short else long, rows))
+            values = list(map(decode_one, rows))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadRow(str(error)) from None
         if any(map(_nests_too_deep, _maybe_too_deep(rows))):
@@ -97,7 +88,8 @@ def block_decoder(kind: Any) -> Callable[[list[bytes]], list[Any]]:
     return decode
 
 
-_decode_short, _decode_long = decoders(Any)
+decode_value = msgspec.json.Decoder(float_hook=number).decode
+"""Any JSON value as `parse` reads it, unchecked."""
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 decode_exact = msgspec.json.Decoder(float_hook=Decimal).decode
@@ -108,7 +100,7 @@ encode_exact = msgspec.json.Encoder(decimal_format="number").encode
 def parse(row: bytes) -> dict[str, Any]:
     """A row's fields, or `BadRow`."""
     try:
-        value = _decode_short(row) if len(row) < _SHORT_ROW_BYTES else _decode_long(row)
+        value = decode_value(row)
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
     except msgspec.ValidationError:

@@ -11,7 +11,7 @@ from streams.core.protocol.records import Report
 from streams.core.protocol.summary import is_whole
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.mode import Mode
-from streams.modes.stage_process import SIZING_SECONDS, FeedSize, MovingStage
+from streams.modes.stage_process import LARGE_ROWS, SIZING_SECONDS, FeedSize, MovingStage
 from streams.service.deadline import ThreadGroup
 from streams.service.processes import cores
 from streams.stages.poller.poll import Polled, PollOptions
@@ -20,6 +20,7 @@ from streams.stages.poller.schedule import poll_once
 from streams.store.ledger import entries, polls
 from streams.store.state.redis_state import RedisServer
 from streams.store.tables import quarantine
+from streams.store.tables.scopes import ScopeRecord
 
 STALL_SECONDS = 60
 _STAGES: tuple[Stage, ...] = ("differ", "ledger writer")
@@ -33,6 +34,9 @@ def poll_to_ledger(
     """Poll, and wait for the ledger. Both stages share their groups with any running services."""
     done, size = threading.Event(), FeedSize()
     stages = {stage: MovingStage(mode, stage, poller.feed, done, size) for stage in _STAGES}
+    last = ScopeRecord(poller.database, poller.epoch, scopes[0]).read() if scopes else None
+    if last and last.rows >= LARGE_ROWS:  # so the stages join their groups while the source is read
+        size.add(last.rows)
 
     def run(stage: MovingStage) -> None:
         size.is_settled.wait(SIZING_SECONDS if cores() > 1 else 0)  # a move would cost a rebalance
