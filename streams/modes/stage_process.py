@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from streams.core.errors import StreamsError, Unavailable
+from streams.core.errors import Unavailable
 from streams.core.health import Stage
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
@@ -19,7 +19,7 @@ from streams.modes.mode import Mode
 from streams.service import processes
 from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline, in_thread
-from streams.service.log import explain, log
+from streams.service.log import log
 from streams.service.poll_log import listening, tell_listeners
 from streams.stages.poller.poll import PollOptions
 
@@ -155,4 +155,4 @@ def _serve(
         with listening(lambda reports: tell(("poll", reports))):
             service.run()
     except Exception as error:
-        tell(("error", error if isinstance(error, StreamsError) else StreamsError(explain(error))))
+        tell(("error", processes.reportable(error)))

@@ -14,19 +14,29 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, Self
+from functools import partial
+from itertools import count
+from typing import Any, NoReturn, Self, TypeVar
 
+from streams.core.errors import StreamsError, Unavailable
 from streams.service.deadline import Deadline, in_thread
-from streams.service.log import hushed, log
+from streams.service.log import explain, hushed, log
 
 STOP_SECONDS = 20
 _START_SECONDS = 60
 _LOOK_SECONDS = 0.02
 _spares: list[socket.socket] = []
+_Result = TypeVar("_Result")
 
 Work = Callable[[Callable[[Any], None], threading.Event], None]
 """What a child does. It is given a way to tell its parent things, and the signal to stop."""
+
+
+def reportable(error: Exception) -> StreamsError:
+    """Give an error as a child may tell it: fit to pickle, and with no library's own words."""
+    return error if isinstance(error, StreamsError) else StreamsError(explain(error))
 
 
 def cores() -> int:
@@ -70,14 +80,18 @@ def spare_process() -> Iterator[None]:
 
 
 class Child:
-    """Runs `work`, which must be fit to pickle. It shares our log."""
+    """Runs `work`, which must be fit to pickle. It shares our log.
 
-    def __init__(self, work: Work) -> None:
+    The spare waits for its forks to end, so one that lasts as long as we do is not `forked`.
+    """
+
+    def __init__(self, work: Work, *, forked: bool = True) -> None:
+        spares = _spares if forked else []
         ours, theirs = socket.socketpair()
         self._interpreter: subprocess.Popen[bytes] | None = None
         with theirs:
             try:
-                socket.send_fds(_spares[-1], [b"!"], [theirs.fileno()])
+                socket.send_fds(spares[-1], [b"!"], [theirs.fileno()])
             except (IndexError, OSError):
                 command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
                 self._interpreter = subprocess.Popen(
@@ -102,6 +116,10 @@ class Child:
         except (OSError, EOFError):
             self._pid = None
 
+    def send(self, call: tuple[int, Callable[[], Any]]) -> None:
+        """Have it call a function, and tell us the number with the result or the error."""
+        self._line.send(call)
+
     def __enter__(self) -> Self:
         return self
 
@@ -114,6 +132,44 @@ class Child:
         if self._interpreter:
             self._interpreter.kill()
             self._interpreter.wait()
+
+
+class Sandbox:
+    """Calls functions in a child, for a library that can abort. A child that died is replaced."""
+
+    def __init__(self) -> None:
+        self._lock, self._numbers = threading.Lock(), count()
+        self._child: Child | None = None
+        self._waiting: dict[int, Future[Any]] = {}
+
+    def call(self, function: Callable[[], _Result], seconds: float) -> _Result:
+        """Return what `function` does, which must be fit to pickle, or raise its error."""
+        answer: Future[_Result] = Future()
+        with self._lock:
+            if self._child is None:
+                self._child = Child(_wait_for_calls, forked=False)
+                in_thread(partial(self._listen, self._child))
+            self._waiting[number := next(self._numbers)] = answer
+            with suppress(OSError):  # it has died, which `_listen` reports
+                self._child.send((number, function))
+        try:
+            return answer.result(seconds)
+        except TimeoutError:
+            raise Unavailable(f"a child process gave no answer in {seconds:g} s") from None
+
+    def _listen(self, child: Child) -> None:
+        for number, result, error in child.messages(threading.Event()):
+            answer = self._waiting.pop(number)
+            answer.set_exception(error) if error else answer.set_result(result)
+        with self._lock, child:
+            self._child = None
+            while self._waiting:
+                died = Unavailable("a child process has ended, and is started again")
+                self._waiting.popitem()[1].set_exception(died)
+
+
+def _wait_for_calls(_tell: Callable[[Any], None], stop: threading.Event) -> None:
+    stop.wait()
 
 
 def _line(descriptor: int) -> Any:
@@ -146,8 +202,16 @@ def _work(descriptor: int) -> None:
         with telling, suppress(OSError):
             line.send(message)
 
+    def answer(number: int, function: Callable[[], Any]) -> None:
+        try:
+            tell((number, function(), None))
+        except Exception as error:
+            tell((number, None, reportable(error)))
+
     def mind_parent() -> None:
-        line.poll(None)  # it asks us to stop, or has died
+        with suppress(OSError, EOFError):
+            while call := line.recv():  # until it asks us to stop, or has died
+                in_thread(partial(answer, *call))
         stop.set()
         Deadline().sleep(STOP_SECONDS)
         os._exit(1)

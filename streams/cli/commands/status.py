@@ -237,6 +237,7 @@ def monitor_command(
 
     Example: streams monitor feeds/ --metrics-port 9464
     """
+    log.hand_to_structlog()
     mode = choose_mode()
     folder = open_folder(feeds, mode)
     require_a_feed(folder, mode)
@@ -343,6 +344,7 @@ def console_command(
 
     Example: streams console feed.toml --port 8470
     """
+    log.hand_to_structlog()
     mode, stop = choose_mode(), stop_on_signal()
     folder = open_folder(feeds, mode)
     require_a_feed(folder, mode)

@@ -3,19 +3,25 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
 
-from streams.clients.kafka.cluster import REQUEST_SECONDS
+from streams.clients.kafka.cluster import REQUEST_SECONDS, Cluster
 from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
 from streams.clients.kafka.topics import Admin, awaiting_coordinator
 from streams.core.errors import Unavailable
 from streams.core.protocol.position import stage_groups
+from streams.feed.connections import Connections
+from streams.service.log import log
+from streams.service.processes import Sandbox
 
 NOT_FOR_US = (KafkaError.GROUP_ID_NOT_FOUND, KafkaError.GROUP_AUTHORIZATION_FAILED)
 _SEARCH_EVERY_SECONDS = 15
+_ANSWER_SECONDS = 120
+_Answer = TypeVar("_Answer")
 
 
 def names(admin: Admin) -> list[str]:
@@ -116,13 +122,54 @@ def _checked(admin: Admin, future: Any) -> Any:
     return result
 
 
+def _readers_by_topic(admin: Admin) -> dict[str, set[str]]:
+    listed = set(names(admin))
+    for feed in {name.rpartition(".")[0] for name in listed}:
+        if (stages := set(stage_groups(feed))) <= listed:
+            listed -= stages
+    offsets = {
+        name: admin.client.list_consumer_group_offsets(
+            [ConsumerGroupTopicPartitions(name)], request_timeout=REQUEST_SECONDS
+        )[name]
+        for name in listed
+    }
+    readers = defaultdict(set)
+    for name, (_, topics) in members(admin, sorted(listed)).items():
+        answer = admin.result(offsets[name], *NOT_FOR_US)
+        stored = (answer.topic_partitions if answer else None) or []
+        for topic in topics | {one.topic for one in stored if one.offset >= 0}:
+            readers[topic].add(name)
+    return readers
+
+
+@cache
+def _own_admin(connections: Connections) -> Admin:
+    return Admin(Cluster(connections))
+
+
+def _ask_own_admin(connections: Connections, request: Callable[..., Any], *given: Any) -> Any:
+    return request(_own_admin(connections), *given)
+
+
 class GroupDirectory:
-    def __init__(self, admin: Admin) -> None:
+    """Asks about consumer groups for whoever watches them."""
+
+    def __init__(self, admin: Admin, connections: Connections) -> None:
         self._admin = admin
+        self._connections = connections
+        self._sandbox = Sandbox()
         self._lock = threading.Lock()
         self._readers: dict[str, set[str]] = {}
         self._search_at = 0.0
         self._failure: tuple[float, str] = (0.0, "")
+
+    def ask(self, request: Callable[..., _Answer], *given: Any) -> _Answer:
+        """Make one of this module's requests. A service makes it in a child process, since
+        librdkafka can abort in it when a broker goes away (confluentinc/librdkafka#4605)."""
+        if not log.is_service:
+            return request(self._admin, *given)
+        call: Callable[[], _Answer] = partial(_ask_own_admin, self._connections, request, *given)
+        return self._sandbox.call(call, _ANSWER_SECONDS)
 
     def readers_of(self, topic: str) -> list[str]:
         """List the groups that have offsets on a topic or are reading it, but for our stages'."""
@@ -132,28 +179,9 @@ class GroupDirectory:
                 raise Unavailable(self._failure[1])
             if asked_at >= self._search_at:
                 try:
-                    self._readers = self._search()
+                    self._readers = self.ask(_readers_by_topic)
                 except Unavailable as error:
                     self._failure = time.monotonic(), str(error)
                     raise
                 self._search_at = time.monotonic() + _SEARCH_EVERY_SECONDS
             return sorted(self._readers.get(topic, ()))
-
-    def _search(self) -> dict[str, set[str]]:
-        admin, listed = self._admin, set(names(self._admin))
-        for feed in {name.rpartition(".")[0] for name in listed}:
-            if (stages := set(stage_groups(feed))) <= listed:
-                listed -= stages
-        offsets = {
-            name: admin.client.list_consumer_group_offsets(
-                [ConsumerGroupTopicPartitions(name)], request_timeout=REQUEST_SECONDS
-            )[name]
-            for name in listed
-        }
-        readers = defaultdict(set)
-        for name, (_, topics) in members(admin, sorted(listed)).items():
-            answer = admin.result(offsets[name], *NOT_FOR_US)
-            stored = (answer.topic_partitions if answer else None) or []
-            for topic in topics | {one.topic for one in stored if one.offset >= 0}:
-                readers[topic].add(name)
-        return readers
