@@ -133,16 +133,17 @@ class DifferStage:
                     if recovery.done.done()
                 ]:
                     member.start_at(partition, self._take_up(partition))
-                self._commit(member)
+                self._commit(member, at_once=self._commit_due.expired)
                 if self._topology.check_is_due:
                     self._check_servers()
                 if member.joined and not self._recovering:
                     self.backoff.end()
+            self._commit(member, at_once=True)
 
-    def _commit(self, member: Member) -> None:
+    def _commit(self, member: Member, *, at_once: bool) -> None:
         """Show the lag. Nothing resumes from these offsets, so an open poll seldom waits for it."""
         reached = {partition: worker.checkpoint for partition, worker in self._workers.items()}
-        if self._commit_due.expired or all(at.resume == at.offset for at in reached.values()):
+        if at_once or all(at.resume == at.offset for at in reached.values()):
             offsets = {partition: CommittedOffset(at.offset) for partition, at in reached.items()}
             member.commit(dict(offsets.items() - self._committed.items()))
             self._committed, self._commit_due = offsets, Deadline.after(_COMMIT_SECONDS)
