@@ -77,6 +77,12 @@ class Checks:
         changes = self.model.changes
         for delta in self._world.records("deltas", self._number):
             first = self._deltas.setdefault(delta.seq, delta)
+            if (delta.scope, delta.key["id"]) in self._world.erasing and key_row(delta.key) in (
+                delta.before,
+                first.before,
+            ):  # one of the two is from a state that was rebuilt from a blank entry
+                rest = {name: getattr(first, name) for name in ("before", "changed_fields", "id")}
+                delta = msgspec.structs.replace(delta, **rest)
             require(delta == first, "a delta's copy differs from the first", first, delta)
         for seq, delta in self._deltas.items():
             require(seq <= len(changes), "a false delta", delta)

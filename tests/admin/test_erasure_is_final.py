@@ -4,6 +4,7 @@ import shutil
 import stat
 from unittest.mock import patch
 
+import msgspec
 import pytest
 from admin.test_erase import MIRROR, NEVER, SECRET, erase, on_disk, people, read
 from delivery.sinks.driving import run, sink
@@ -11,10 +12,12 @@ from harness import counts
 
 import streams
 from streams.admin.erase import lift
+from streams.core.protocol.delta_batch import batches_of
 from streams.core.protocol.erasure import Exclusion
 from streams.runtime.pipeline import open_poller
 from streams.stages.poller.kept_out import KeptOut
 from streams.stages.poller.poll import PollOptions
+from streams.store.ledger import entries
 from streams.store.tables import quarantine
 
 
@@ -36,6 +39,24 @@ def restored(embedded):
         shutil.copy(backup, ledger)
 
     return restore
+
+
+def test_only_an_erased_entrys_copy_may_differ_from_it(embedded):
+    for value in (1, 2):
+        embedded.poll([{"id": n, "value": value} for n in (1, 2)])
+    by_id = {delta.key["id"]: delta for delta in embedded.ledger()}
+    erase(embedded)
+    erased, other = by_id.pop("1"), by_id.popitem()[1]
+    with embedded.database() as database:
+
+        def append(delta, **changes):
+            copy = msgspec.structs.replace(delta, id="0" * 64, **changes)
+            return entries.append(database, embedded.epoch().partition_id(0), batches_of([copy]))
+
+        assert append(erased).seq == 5
+        for delta, changes in ((other, {}), (erased, {"seq": other.seq})):
+            with pytest.raises(streams.StreamsError, match="differs from its ledger entry"):
+                append(delta, **changes)
 
 
 def test_a_restored_file_loses_the_content_as_it_is_opened(embedded, restored):

@@ -50,6 +50,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
     "seed",
     [
         pytest.param(4613, id="a rebuild without snapshots meets deltas ahead of their turn"),
+        pytest.param(6236, id="a copy is made from a state that was rebuilt during an erasure"),
         pytest.param(15838, id="a row is quarantined again after its begin marker was lost"),
         pytest.param(18223, id="one erasure brings to light another that a restore cut off"),
     ],

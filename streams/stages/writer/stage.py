@@ -8,6 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+import msgspec
+
 from streams.clients.kafka.avro import NotOurs
 from streams.clients.kafka.consumer import (
     CommittedOffset,
@@ -243,8 +245,8 @@ class LedgerWriter:
                 altered = decode_delta(stray.raw)
                 ours = (altered.feed, altered.epoch, altered.partition) == partition_id.columns
                 if ours and altered.seq <= head.seq:
-                    true_id = bytes.fromhex(altered.expected_id())
-                    entries.check_copies(self._database, partition_id, altered.seq, [true_id])
+                    with_true_id = msgspec.structs.replace(altered, id=altered.expected_id())
+                    entries.check_copies(self._database, partition_id, [with_true_id])
         if head.seq < int(self._notes[partition] or 0):
             raise Unavailable(_BEHIND)
         self._notes[partition] = str(head.seq)

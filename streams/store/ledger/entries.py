@@ -13,7 +13,7 @@ from streams.core.protocol.chain import Head, LedgerEntry, links
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Document
 from streams.core.protocol.position import Gap
-from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
+from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId, key_row
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import AT_PARTITION, Database, Row, json_text
 from streams.store.ledger import blocks, gates, pages, stored_entries
@@ -72,24 +72,32 @@ def append(database: Database, partition: PartitionId, batches: Sequence[DeltaBa
             blocks.summarise(database, partition, seq)
             last = Head(seq, hashes[-1].hex())
         for copy in copies:
-            check_copies(database, partition, copy.first_seq, copy.ids)
+            check_copies(database, partition, list(copy.records()))
     return last
 
 
-def check_copies(
-    database: Database, partition: PartitionId, first_seq: int, ids: Sequence[bytes]
-) -> None:
-    """Raise unless the entries from `first_seq` on have these ids."""
-    sql = f"SELECT seq, id FROM stored_entries WHERE {AT_PARTITION} AND seq >= ? AND seq < ?"
-    end = first_seq + len(ids)
-    stored: dict[int, bytes] = dict(database.query(sql, *partition.columns, first_seq, end))
-    for seq, copy_id in enumerate(ids, first_seq):
-        if stored.get(seq) != copy_id:
+def check_copies(database: Database, partition: PartitionId, copies: Sequence[DeltaRecord]) -> None:
+    """Raise unless each of these deltas, which follow each other, is a copy of its entry."""
+    sql = f"SELECT seq, id FROM stored_entries WHERE {AT_PARTITION} AND seq >= ? AND seq <= ?"
+    span = copies[0].seq, copies[-1].seq
+    ids = {seq: digest.hex() for seq, digest in database.query(sql, *partition.columns, *span)}
+    for copy in copies:
+        if ids.get(seq := copy.seq) == copy.id:
+            continue
+        entry = next(deltas_after(database, partition, seq - 1))[0] if seq in ids else None
+        if not (entry and _differs_by_erasure(entry, copy)):
             raise StreamsError(
                 f"{partition.feed}: a copy of seq {seq} on partition {partition.number} "
                 "differs from its ledger entry. Run `streams ledger verify`, and find out what "
                 f"else writes to {partition.feed}.deltas"
             )
+
+
+def _differs_by_erasure(entry: DeltaRecord, copy: DeltaRecord) -> bool:
+    """Whether they are one change, and one has only the key for `before`, as it has from a differ
+    whose state was rebuilt while that key was being erased."""
+    change = attrgetter("scope", "key", "version", "fingerprint", "poll_id")
+    return change(entry) == change(copy) and key_row(copy.key) in (entry.before, copy.before)
 
 
 def rows_after(database: Database, partition: PartitionId, seq: int = 0) -> Iterator[list[Row]]:
