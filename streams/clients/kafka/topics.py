@@ -157,7 +157,9 @@ class Admin:
     def result(self, future: Any, *harmless: int) -> Any:
         """An admin request's result; None if it failed with one of the `harmless` codes."""
         try:
-            return future.result()
+            return future.result(_SETTLE_SECONDS + REQUEST_SECONDS)
+        except TimeoutError:  # longer than any request's own limit, so no answer will come
+            raise self._failure(KafkaError(KafkaError._TIMED_OUT)) from None
         except KafkaException as exception:
             if exception.args[0].code() in harmless:
                 return None
