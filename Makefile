@@ -4,7 +4,7 @@ WITH_STACK := ops/stack up && eval "$$(ops/stack env)" &&
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 # More workers than cores, since most tests wait for a server.
-TESTS ?= -n 5 --dist worksteal --ignore tests/interop -m "not long"
+TESTS ?= -n 5 --dist loadfile --no-loadscope-reorder --ignore tests/interop -m "not long"
 
 .PHONY: demo console test quick test-long interop lowest lint simulate privacy fuzz chaos bench bench-features
 

@@ -11,6 +11,7 @@ from hypothesis import settings
 from sources.rig import Server
 
 SERVER_SETTINGS = ("STREAMS_KAFKA", "STREAMS_REDIS_URL", "STREAMS_DATABASE_URL")
+WAITING_FOLDERS = ("faults", "monitor", "ops", "runtime", "subscribers", "upgrade", "web")
 ON_A_SERVER = ("kafka", "postgres", "postgresql", "mariadb", "${STREAMS_DATABASE_URL}")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -18,7 +19,11 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Mark the tests that need a server, ours or their own, so that `make quick` leaves them."""
+    """Mark the tests that need a server, ours or their own, so that `make quick` leaves them.
+
+    The files that wait longest come first, or the other workers would end idle beside them.
+    """
+    items.sort(key=lambda item: item.path.parent.name not in WAITING_FOLDERS)
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
         if (
