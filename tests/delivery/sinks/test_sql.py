@@ -270,6 +270,7 @@ def test_a_table_that_is_not_ours_is_left_alone(lite):
     assert lite.rows() == [{"id": "mine"}]
 
 
+@pytest.mark.slow
 def test_a_service_that_is_killed_inside_a_transaction_applies_each_delta_once(request, embedded):
     warehouse = warehouse_of(request, embedded, "postgres")
     warehouse.declare()

@@ -72,6 +72,7 @@ def test_a_column_that_widens_keeps_views_and_indexes(warehouse):
     assert warehouse.query(f"SELECT * FROM {table}_v") == [{"rate": 5.5, "later": 5}]
 
 
+@pytest.mark.slow
 def test_a_view_keeps_its_grants_or_is_named(request, embedded):
     warehouse = warehouse_of(request, embedded, "postgres")
     table = warehouse.table
@@ -186,6 +187,7 @@ def test_a_row_that_is_too_wide_is_refused_with_its_width(request, embedded, kin
     assert (run(embedded, rates(a=1)), warehouse.rows()[0]["rate"]) == ({}, 1)
 
 
+@pytest.mark.slow
 def test_a_nul_in_jsonb_is_named(request, embedded):
     warehouse = warehouse_of(request, embedded, "postgres")
     warehouse.declare()
@@ -193,6 +195,7 @@ def test_a_nul_in_jsonb_is_named(request, embedded):
     assert "NUL" in run(embedded, rates(a=["\0"]))["out"]
 
 
+@pytest.mark.slow
 def test_connecting_takes_no_lock_that_a_vacuum_holds(request, embedded):
     warehouse = warehouse_of(request, embedded, "postgres")
     warehouse.declare()
