@@ -1,5 +1,6 @@
 """Ends a poll on time, though its source is stuck in a call that nothing can interrupt."""
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -32,6 +33,9 @@ def detached(
 
     @wraps(read)
     def read_in_thread(source: _Reader, reading: ReadRequest) -> Items:
+        if reading.deadline == math.inf:  # no poll, so there is no time to keep
+            yield from read(source, reading)
+            return
         stuck = _left_behind.setdefault(source, [])
         stuck[:] = filter(threading.Thread.is_alive, stuck)
         if len(stuck) >= STUCK_MAX:

@@ -8,7 +8,8 @@ import re
 from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import repeat, takewhile
 
 from streams.core.errors import BadRow, PollFailed
@@ -123,6 +124,34 @@ def _fitting(dialects: list[Dialect], lines: list[str], width: int) -> Dialect:
     return best
 
 
+@dataclass(frozen=True)
+class _AreOrdinary:
+    """Says whether each of some lines is certainly one whole row. It looks at all at once."""
+
+    dialect: Dialect
+    header: tuple[str, ...]
+    width: int
+    skip_lines: str | None
+
+    def __call__(self, lines: list[bytes]) -> bool:
+        text = b"\n".join(lines)
+        if self.width == 1 or self._sign_of_header in text or _LOST_SECTOR in text:
+            return False
+        if not (_is_utf8(text) and all(map(bytes.strip, lines, repeat(_NOT_ALPHANUMERIC)))):
+            return False
+        pattern = self.skip_lines
+        if pattern and any(map(re.compile(pattern).search, map(bytes.decode, lines))):
+            return False
+        if self.dialect.quoted and b'"' in text:
+            return all(map(self.dialect.record_pattern(self.width).fullmatch, lines))
+        delimiters = set(map(bytes.count, lines, repeat(self.dialect.delimiter.encode())))
+        return delimiters <= {self.width - 1}
+
+    @cached_property
+    def _sign_of_header(self) -> bytes:
+        return max(re.split('["\n]', '"'.join(self.header)), key=len).encode()
+
+
 class _Body:
     """The lines below the header."""
 
@@ -134,9 +163,9 @@ class _Body:
         self._delimiter = table.dialect.delimiter.encode()
         self._is_full = table.dialect.record_pattern(table.header.width).fullmatch
         self._skips = skipper(file.settings.skip_lines)
-        self._sign_of_header = max(
-            re.split('["\n]', '"'.join(table.header.cells)), key=len
-        ).encode()
+        self._are_ordinary = _AreOrdinary(
+            table.dialect, tuple(table.header.cells), table.header.width, file.settings.skip_lines
+        )
         self._records: list[bytes] = []
         self._numbers: list[int] = []
         self._notes: deque[Unreadable] = deque()
@@ -149,9 +178,9 @@ class _Body:
         """The line of the last row that was short, and what its key looks like."""
 
     def items(self) -> Items:
-        lines = self._lines
+        lines, check_lines = self._lines, self._file.content.allowance.reading.check_lines
         while lines.ahead(0) is not None:
-            if self._are_ordinary(held := lines.held()):
+            if check_lines(self._are_ordinary, held := lines.held()):
                 self._numbers += range(lines.number, lines.number + len(held))
                 self._records += lines.take(len(held))
                 self._after_broken_quote, self._lacks_line_end = False, lines.ended_open
@@ -166,20 +195,6 @@ class _Body:
             yield from self._block(len(self._records) - FOOTER_ROWS)
         yield from self._last_rows()
         yield from self._notes
-
-    def _are_ordinary(self, lines: list[bytes]) -> bool:
-        """Whether each of these lines is certainly one whole row. It looks at all at once."""
-        text, width = b"\n".join(lines), self._header.width
-        if width == 1 or self._sign_of_header in text or _LOST_SECTOR in text or not _is_utf8(text):
-            return False
-        if not all(map(bytes.strip, lines, repeat(_NOT_ALPHANUMERIC))):
-            return False
-        pattern = self._file.settings.skip_lines
-        if pattern and any(map(re.compile(pattern).search, map(bytes.decode, lines))):
-            return False
-        if self._dialect.quoted and b'"' in text:
-            return all(map(self._is_full, lines))
-        return set(map(bytes.count, lines, repeat(self._delimiter))) == {width - 1}
 
     def _take_record(self) -> Unreadable | None:
         lines, number = self._lines, self._lines.number

@@ -1,14 +1,18 @@
 """What passes between the poller and a source."""
 
+import operator
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 
 from streams.core.errors import PollFailed
 from streams.core.source_memory import SourceMemory
 from streams.service.deadline import Deadline
 from streams.sources.formats.blocks import RowBlock, Unreadable
+
+LineCheck = Callable[[list[bytes]], bool]
+"""Says whether each line is one whole row. Checks that are equal give the same answer."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class ReadRequest:
     """The names under `drop` and `mask` that no row has had. The transform takes out the others."""
     days: dict[str, str] = field(default_factory=dict)
     """The first and last day of the feed's window, as `from` and `to`."""
+    check_lines: Callable[[LineCheck, list[bytes]], bool] = operator.call
+    """Runs a table reader's check. Who reads two alike files need not check a shared line twice."""
 
     @property
     def placeholders(self) -> dict[str, str]:
