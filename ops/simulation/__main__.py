@@ -12,7 +12,7 @@ from functools import partial
 from ops.simulation.run import Result, run_seeds
 from ops.simulation.safeguards import SAFEGUARDS
 
-_SEEDS_PER_TASK = 250
+_SEEDS_PER_TASK = 100
 _FAILURES_SHOWN = 3
 
 
@@ -46,7 +46,9 @@ def _run_on_every_core(seeds: range, without: str | None) -> Result:
     with ProcessPoolExecutor() as pool:
         for number, part in enumerate(pool.map(partial(run_seeds, without=without), tasks), 1):
             result.add(part)
-            if number % 20 == 0:
+            for seed, problem in part.failures.items():
+                print(f"seed {seed} failed: {problem.splitlines()[0]}", file=sys.stderr)
+            if number % 50 == 0:
                 done = f"{result.totals['seeds']:,} of {len(seeds):,} seeds"
                 print(f"{done}, {len(result.failures):,} failed", file=sys.stderr)
     return result

@@ -77,12 +77,6 @@ class Checks:
         changes = self.model.changes
         for delta in self._world.records("deltas", self._number):
             first = self._deltas.setdefault(delta.seq, delta)
-            if (delta.scope, delta.key["id"]) in self._world.erasing and key_row(delta.key) in (
-                delta.before,
-                first.before,
-            ):  # one of the two is from a state that was rebuilt from a blank entry
-                rest = {name: getattr(first, name) for name in ("before", "changed_fields", "id")}
-                delta = msgspec.structs.replace(delta, **rest)
             require(delta == first, "a delta's copy differs from the first", first, delta)
         for seq, delta in self._deltas.items():
             require(seq <= len(changes), "a false delta", delta)
@@ -90,9 +84,6 @@ class Checks:
                 delta.scope, delta.key["id"], *(getattr(delta, name) for name in Change._fields[2:])
             )
             right = changes[seq - 1]
-            if (ours.scope, ours.id) in self._world.erasing and ours.before == key_row(delta.key):
-                # The state was rebuilt from a ledger that had blanked the row already.
-                right = right._replace(before=ours.before, changed_fields=ours.changed_fields)
             require(ours == right, f"delta {seq} is wrong", ours, right)
             if delta.op == "deleted" and not self._world.pollers[delta.poll_id].begin.cursor:
                 self._check_evidence(ours)
@@ -177,7 +168,7 @@ class Checks:
             require(same, "the state is not what the deltas add up to", stored, ours, live)
 
     def _is_entry(self, key: bytes, stored: Entry | None, right: Entry) -> bool:
-        """A key whose erasure has begun may have been rebuilt from a blank ledger entry."""
+        """Once no poll needs its row, a key that is kept out may be rebuilt from a blank entry."""
         scope, (name,) = decode_key(key)
         blank = msgspec.structs.replace(right, row=right.row and key_row({"id": name}).encode())
         return stored == right or ((scope, name) in self._world.erasing and stored == blank)

@@ -1,5 +1,6 @@
 """What is done to a running world. Requests that go wrong are in the servers' stand-ins."""
 
+import sys
 from collections.abc import Callable
 from typing import Literal
 from zlib import crc32
@@ -9,9 +10,10 @@ from msgspec.structs import replace
 from ops.simulation.erasure import start_erasure
 from ops.simulation.world import POLICIES, Backup, World
 from streams.clients.kafka.snapshot_wire import BLOCK
+from streams.core.protocol.erasure import Exclusion
 from streams.core.rows.keys import encode_key
 from streams.stages.poller.poll import PollOptions
-from streams.store.ledger import holds
+from streams.store.ledger import erasures, holds
 
 Fault = Callable[[World], object]
 """It gives something false if it found nothing to act on."""
@@ -164,8 +166,8 @@ def _expire_handled(world: World) -> object:
     scheduler = world.scheduler
     number = scheduler.between(0, world.epoch.partitions - 1)
     ends = {
-        "snapshots": max((r.resume_offset for r in world.records("polls", number)), default=0),
-        "deltas": written["deltas", number],
+        "snapshots": _reported(world, number),
+        "deltas": min(written["deltas", number], _first_recent_delta(world, number)),
         "polls": written["polls", number],
     }
     for topic, end in ends.items():
@@ -174,6 +176,24 @@ def _expire_handled(world: World) -> object:
             first = end if scheduler.chance(0.7) else scheduler.between(0, end)
             partition.first = max(partition.first, first)
     return any(ends.values())
+
+
+def _reported(world: World, number: int) -> int:
+    return max((report.resume_offset for report in world.records("polls", number)), default=0)
+
+
+def _first_recent_delta(world: World, number: int) -> int:
+    """A delta that the ledger stores blank outlasts the polls that were under way at the time."""
+    partitions = world.broker.partitions
+    deltas = partitions["deltas", number]
+    is_at_rest = (
+        not world.running("poller", "network")
+        and _reported(world, number) == len(partitions["snapshots", number].messages)
+        and world.written["polls", number] == len(partitions["polls", number].messages)
+    )
+    erasing = {encode_key(scope, [name]) for scope, name in world.erasing if not is_at_rest}
+    recent = (one.offset() for one in deltas.messages[deltas.first :] if one.key() in erasing)
+    return min(recent, default=len(deltas.messages))
 
 
 def _expire_unhandled(world: World) -> object:
@@ -187,6 +207,51 @@ def _expire_unhandled(world: World) -> object:
     ]
     partition.first = scheduler.between(partition.first, len(partition.messages))
     return True
+
+
+def rebuild_amid_erasure(world: World, move: Callable[[], None]) -> None:
+    """Lose the state while a key is live, blank in the ledger, and in a poll that is unhandled.
+
+    Chance brings that about in one seed of thousands.
+    """
+    scheduler, scope, name = world.scheduler, world.scopes[0], world.table.ids[0]
+
+    def run_only(*kinds: str) -> None:
+        world.start_services()
+        for process in scheduler.processes:
+            process.wakes_at = 0 if process.role.startswith(kinds) else sys.maxsize
+        while scheduler.step():
+            for process in world.running(*kinds):
+                process.wakes_at = 0
+
+    def poll(*kinds: str) -> None:
+        world.start_poll(scope, PollOptions(allow_deletes=True))
+        run_only("poller", *kinds)
+
+    for key in world.table.ids:
+        world.table.edit(scope, key)
+    poll("differ", "writer")
+    if scheduler.chance(0.3):
+        move()
+    for number in range(world.epoch.partitions):
+        world.broker.partitions["deltas", number].first = world.written["deltas", number]
+    if scheduler.chance(0.8):
+        world.table.edit(scope, name)
+        poll("differ")
+    _change_policy(world)
+    if scheduler.chance(0.5):
+        world.table.edit(scope, name)
+    elif not world.cursor and scheduler.chance(0.4):
+        world.table.remove(scope, name)
+    poll()
+    world.erasing.add((scope, name))
+    erasures.exclude(world.database, "feed", Exclusion(scope, {"id": name}))
+    run_only("writer")
+    world.redis.empty()
+    scheduler.fault("state lost amid an erasure")
+    for process in scheduler.processes:
+        process.wakes_at = 0
+    start_erasure(world, scope, name)
 
 
 FAULTS: dict[str, tuple[Fault, float]] = {

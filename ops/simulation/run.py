@@ -15,7 +15,7 @@ from unittest.mock import patch
 from ops.simulation import erasure
 from ops.simulation.broker import Receiver
 from ops.simulation.checks import Checks, check_against_source
-from ops.simulation.faults import FAULTS, back_up, toggle_hold
+from ops.simulation.faults import FAULTS, back_up, rebuild_amid_erasure, toggle_hold
 from ops.simulation.move import move
 from ops.simulation.safeguards import SAFEGUARDS
 from ops.simulation.scheduler import Scheduler, Violation, require
@@ -30,6 +30,8 @@ from streams.store.ledger import holds
 from streams.store.migrations import migrated
 
 _TURNS_MAX = 8000
+_DIRECTED_EVERY = 20
+"""One seed in so many begins with `rebuild_amid_erasure`."""
 _REWIND_AFTER = ("snapshots lost", "row damaged", "block damaged", "policy changed", "key erased")
 _CLOCKS = (
     "streams.sources.formats.items.time",
@@ -77,7 +79,7 @@ def run_seeds(
             database.execute("BEGIN")
             try:
                 with closing(World(scheduler, database)) as world:
-                    _run(world, result.totals)
+                    _run(world, result.totals, is_directed=seed % _DIRECTED_EVERY == 5)
             except (Violation, StreamsError) as error:
                 result.failures[seed] = str(error)
             except Exception as error:
@@ -110,7 +112,7 @@ def _rig(without: str | None) -> Iterator[Database]:
         yield stack.enter_context(migrated(Sqlite(Path(folder), create=True), create=True))
 
 
-def _run(world: World, totals: Counter[str]) -> None:
+def _run(world: World, totals: Counter[str], *, is_directed: bool) -> None:
     def check(*, refused: bool = False) -> list[Checks]:
         world.scheduler.switch_rate = 0
         checks = [Checks(world, number) for number in range(world.epoch.partitions)]
@@ -126,11 +128,16 @@ def _run(world: World, totals: Counter[str]) -> None:
         world.inherited = [each.model for each in check()]
         world.scheduler.switch_rate = switch_rate
 
+    def move_feed() -> None:
+        world.scheduler.fault("feed moved")
+        move(world, drain_for_move)
+
     try:
+        if is_directed:
+            rebuild_amid_erasure(world, move_feed)
         _storm(world)
         while world.epoch.number < 3 and world.scheduler.chance(0.2):
-            world.scheduler.fault("feed moved")
-            move(world, drain_for_move)
+            move_feed()
             _storm(world)
         _heal(world)
     except StreamsError as error:

@@ -137,6 +137,11 @@ def _no_ledger(_ledger_after: Any, _self: PartitionLog, _seq: int) -> Iterator[A
     return iter(())
 
 
+@_instead("blank-rows-from-topic", PartitionLog, "_with_last_rows")
+def _leave_blank(_with_last_rows: Any, _self: PartitionLog, _database: Any, deltas: Any) -> Any:
+    return deltas
+
+
 @_instead("reports-in-recovery", Checkpoint, "forwarded")
 def _stay(_forwarded: Any, self: Checkpoint, _reports: Any) -> Checkpoint:
     return self

@@ -71,6 +71,16 @@ class Table(Source):
             else:
                 self._store(scope, row | {"at": now, "gone": gone})
 
+    def edit(self, scope: str, name: str) -> None:
+        """Change one row in every field, so that each policy sees it."""
+        self._versions[scope] = number = next(self._numbers)
+        self._scheduler.now_ms += 1000
+        row = {"id": name, "value": number, "noise": number}
+        if self._cursor:
+            self._store(scope, row | {"at": self._scheduler.now_ms // 1000, "gone": False})
+        else:
+            self.rows[scope][name] = row
+
     def remove(self, scope: str, name: str) -> None:
         self.rows[scope].pop(name, None)
         self._versions[scope] = next(self._numbers)

@@ -12,6 +12,7 @@ from ops.simulation.safeguards import SAFEGUARDS
 ROOT = Path(__file__).parents[2]
 # Where the search begins, for safeguards that few seeds need. From 0 it only takes longer.
 FIRST_SEEDS = {
+    "blank-rows-from-topic": 25,
     "block-checksum": 130,
     "contradiction": 18,
     "cursor-before-now": 30,
@@ -50,7 +51,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
     "seed",
     [
         pytest.param(4613, id="a rebuild without snapshots meets deltas ahead of their turn"),
-        pytest.param(6236, id="a copy is made from a state that was rebuilt during an erasure"),
+        pytest.param(425, id="a moved feed's state is rebuilt amid an erasure"),
         pytest.param(15838, id="a row is quarantined again after its begin marker was lost"),
         pytest.param(18223, id="one erasure brings to light another that a restore cut off"),
     ],

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from itertools import islice
+from itertools import chain, islice
 
 from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
 from streams.clients.kafka.producer import KafkaProducer, PooledProducer
@@ -14,8 +14,8 @@ from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.position import differ_group
 from streams.core.protocol.records import DeltaRecord, PartitionId, Quarantined, Report
 from streams.core.rows.keys import encode_key
-from streams.store.db.database import OpenDatabase
-from streams.store.ledger import lineage, pages, polls
+from streams.store.db.database import Database, OpenDatabase
+from streams.store.ledger import lineage, pages, polls, timeline
 from streams.store.topology import Topology
 
 INHERITED_AT_ONCE = 500
@@ -55,14 +55,44 @@ class PartitionLog:
         with self._open_database() as database:
             for page in pages.beyond(database, self._partition, seq):
                 self._check_stop()
-                yield pages.deltas_in(database, self._partition, page)
+                yield self._with_last_rows(
+                    database, pages.deltas_in(database, self._partition, page)
+                )
+
+    def _with_last_rows(self, database: Database, deltas: list[DeltaRecord]) -> list[DeltaRecord]:
+        """Take from the topic each live key's last delta that the ledger has blank.
+
+        The ledger blanks a key as soon as it is kept out, but the polls from before that must
+        still be compared with its row.
+        """
+        epoch = self._topology.epoch
+        blank = {
+            delta.seq
+            for delta in deltas
+            if delta.content_erased
+            and delta.op != "deleted"
+            and timeline.seqs_of_key(database, epoch, delta.scope, delta.key)[1][-1:] == [delta.seq]
+        }
+        if not blank:
+            return deltas
+        published = chain.from_iterable(
+            some for some, _ in self.deltas_from(self.delta_bounds()[0])
+        )
+        whole = {delta.seq: delta for delta in published if delta.seq in blank}
+        return [whole.get(delta.seq, delta) for delta in deltas]
 
     def inherited_after(self, count: int) -> Iterator[list[DeltaRecord]]:
         epoch, number = self._topology.epoch, self._partition.number
         if not epoch.inherited or count >= epoch.inherited[number]:
             return
         with self._open_database() as database:
-            last = lineage.last_deltas(database, epoch, [0] * epoch.partitions, deleted=True)
+            last_seqs = lineage.last_seqs(database, epoch, [0] * epoch.partitions, deleted=True)
+            last = (  # without the gate, as in `ledger_after`
+                delta
+                for earlier, seqs in last_seqs.items()
+                for page in pages.holding(database, earlier, seqs)
+                for delta in pages.deltas_in(database, earlier, page)
+            )
             ours = islice(lineage.routed_to(epoch, number, last), count, None)
             while deltas := list(islice(ours, INHERITED_AT_ONCE)):
                 self._check_stop()

@@ -13,7 +13,7 @@ from streams.core.protocol.chain import Head, LedgerEntry, links
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.messages import Document
 from streams.core.protocol.position import Gap
-from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId, key_row
+from streams.core.protocol.records import DeltaRecord, ErasedDelta, PartitionId
 from streams.core.rows.keys import encode_key
 from streams.store.db.database import AT_PARTITION, Database, Row, json_text
 from streams.store.ledger import blocks, gates, pages, stored_entries
@@ -82,22 +82,12 @@ def check_copies(database: Database, partition: PartitionId, copies: Sequence[De
     span = copies[0].seq, copies[-1].seq
     ids = {seq: digest.hex() for seq, digest in database.query(sql, *partition.columns, *span)}
     for copy in copies:
-        if ids.get(seq := copy.seq) == copy.id:
-            continue
-        entry = next(deltas_after(database, partition, seq - 1))[0] if seq in ids else None
-        if not (entry and _differs_by_erasure(entry, copy)):
+        if ids.get(copy.seq) != copy.id:
             raise StreamsError(
-                f"{partition.feed}: a copy of seq {seq} on partition {partition.number} "
+                f"{partition.feed}: a copy of seq {copy.seq} on partition {partition.number} "
                 "differs from its ledger entry. Run `streams ledger verify`, and find out what "
                 f"else writes to {partition.feed}.deltas"
             )
-
-
-def _differs_by_erasure(entry: DeltaRecord, copy: DeltaRecord) -> bool:
-    """Whether they are one change, and one has only the key for `before`, as it has from a differ
-    whose state was rebuilt while that key was being erased."""
-    change = attrgetter("scope", "key", "version", "fingerprint", "poll_id")
-    return change(entry) == change(copy) and key_row(copy.key) in (entry.before, copy.before)
 
 
 def rows_after(database: Database, partition: PartitionId, seq: int = 0) -> Iterator[list[Row]]:
