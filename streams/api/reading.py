@@ -6,7 +6,7 @@ from datetime import date
 from heapq import nlargest
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ from streams.queries.export import Export
 from streams.queries.field_changes import shortened
 from streams.queries.history import whole_history
 from streams.queries.net_changes import net_changes
-from streams.queries.page import as_stored, named_key, typed_time
+from streams.queries.page import as_stored, named_key, typed_filter, typed_time
 from streams.queries.status import FeedStatus, feed_status
 from streams.runtime.context import FeedContext
 from streams.service.deadline import now_text
@@ -157,20 +157,15 @@ def changes(
     since, until: a time or a date, or text such as "2026-03-01" or "2h". `until` is now by default.
     ops, fields, when: only some of the changes, as for `subscribe`.
     """
-    start = typed_time(_text(since), just_after=True)
-    end = None if until is None else typed_time(_text(until))
-    if end is not None and typed_time(_text(since)) > end:
-        raise SettingsError("`since` is later than `until`")
-    kinds = tuple(op for op in get_args(Op) if op in field_names(ops))
-    if set(field_names(ops)) - set(kinds):
-        raise SettingsError('`ops` takes "new", "changed" and "deleted"')
-    only = DeltaFilter(ops=kinds, fields=field_names(fields), when=when)
+    span = typed_filter(_text(since), None if until is None else _text(until), after_since=True)
+    only = DeltaFilter(
+        ops=cast("tuple[Op, ...]", field_names(ops)), fields=field_names(fields), when=when
+    )
     with _context(feed, connections) as context:
         chosen, mode, policy = context.epoch(epoch), context.mode, context.feed.policy
-        span = DeltaFilter(since=start, until=end)
         every = list(net_changes(context.database, chosen, CompiledPolicy(policy), span))
         sources = _sources(context.database, chosen)
-    as_of = typed_time(end or now_text(), just_after=True)
+    as_of = typed_time(span.until or now_text(), just_after=True)
     touched = sum(change.op != "deleted" for change in every)
 
     def count_unchanged() -> int:

@@ -27,9 +27,8 @@ from streams.feed.source_settings import (
     KafkaSource,
     Scopes,
     SourceSettings,
-    Text,
 )
-from streams.feed.tables import Duration, Positive, Table
+from streams.feed.tables import Duration, Positive, Table, Text, read_text
 from streams.feed.timetable import Every, Timetable, cron_timetable
 
 DEFAULTS_FILE = "_defaults.toml"
@@ -37,7 +36,7 @@ _ALTERNATIVES = ({"every", "cron"}, {"ignore", "only"})
 """Settings that exclude each other: a feed that has one inherits none of them."""
 _HOUR, _DAY = 3600, 86_400
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
-FILE_BYTES_MAX = 4 << 20
+FEED_CHARS_MAX = 4 << 20
 
 
 def merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -243,15 +242,7 @@ def _with_name(setting: Any, name: str) -> Any:
 
 def _read_table(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = file.read(FILE_BYTES_MAX + 1)
-        if len(content) > FILE_BYTES_MAX:
-            raise SettingsError(f"{path}: a feed file is TOML of at most {FILE_BYTES_MAX} bytes")
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise SettingsError(f"{path}: cannot read the feed file: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path}: save the feed file as UTF-8") from None
+        return tomllib.loads(read_text(path, "the feed file", FEED_CHARS_MAX))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(f"{path}: the feed file is not valid TOML: {error}") from None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from streams.core.errors import SettingsError
 from streams.core.health import Finding
-from streams.feed.file import DEFAULTS_FILE, FILE_BYTES_MAX, NAME, Feed, load_feed
+from streams.feed.file import DEFAULTS_FILE, FEED_CHARS_MAX, NAME, Feed, load_feed
 
 _NAME_LINE = re.compile(rf"""^\ufeff?[ \t]*name\s*=\s*["']({NAME.pattern})["']""", re.MULTILINE)
 _Version = tuple[tuple[int, int, int] | None, ...]
@@ -130,6 +130,6 @@ def _stat(path: Path) -> tuple[int, int, int] | None:
 
 def _guess_name(path: Path) -> str:
     with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
-        if match := _NAME_LINE.search(file.read(FILE_BYTES_MAX).partition("\n[")[0]):
+        if match := _NAME_LINE.search(file.read(FEED_CHARS_MAX).partition("\n[")[0]):
             return match[1]
     return re.sub(r"[^A-Za-z0-9._-]", "_", path.stem)

@@ -11,8 +11,7 @@ import msgspec
 from streams.core.protocol.messages import Window
 from streams.core.rows.paths import EACH
 from streams.core.rows.reshaping import folded
-from streams.feed.source_settings import Text
-from streams.feed.tables import Table
+from streams.feed.tables import Table, Text
 from streams.feed.timetable import known_zone
 
 _RELATIVE = re.compile(r"today(?: ?([-+]) ?(\d{1,5}) ?([dw]))?", re.ASCII)

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from streams.core.errors import PollFailed, SettingsError
+from streams.feed.tables import read_text
 
 _FILE_CHARS_MAX = 1 << 16
 # Tokens are renewed for ever. A secret that is still in use is remembered again.
@@ -118,15 +119,8 @@ class Secrets:
                 raise SettingsError(f"set the environment variable {name}: the feed file uses it")
             return os.environ[name].rstrip("\r\n")
         path = self.folder / name.removeprefix("file:")
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                secret = file.read(_FILE_CHARS_MAX + 1).strip()
-        except OSError as error:
-            raise SettingsError(f"{path}: cannot read the secret: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise SettingsError(f"{path}: save the secret as UTF-8") from None
-        if not 0 < len(secret) <= _FILE_CHARS_MAX:
-            raise SettingsError(f"{path}: a secret has from 1 to {_FILE_CHARS_MAX} characters")
+        if not (secret := read_text(path, "the secret", _FILE_CHARS_MAX).strip()):
+            raise SettingsError(f"{path}: the secret's file is empty")
         return secret
 
 

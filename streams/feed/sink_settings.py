@@ -7,8 +7,8 @@ import msgspec
 
 from streams.core.protocol.delta_filter import EVERYTHING, DeltaFilter
 from streams.core.protocol.records import Op
-from streams.feed.source_settings import Auth, Text, Tls
-from streams.feed.tables import Duration, Positive, Table
+from streams.feed.source_settings import Auth, Tls
+from streams.feed.tables import Duration, Positive, Table, Text
 
 ColumnType = Literal["text", "integer", "decimal", "float", "boolean", "timestamp", "date", "json"]
 TopicFormat = Literal["json", "rows", "debezium", "confluent-avro"]

@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from streams.feed.tables import Duration, Positive, Table
+from streams.feed.tables import Duration, Positive, Table, Text
 
-Text = Annotated[str, msgspec.Meta(min_length=1)]
 _ISOLATIONS = ("read committed", "repeatable read", "snapshot", "serializable")
 Parameter = str | int | float | bool
 

@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from streams.core.errors import SettingsError
+from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.rows.instants import has_zone, read_instant, time_text
 from streams.core.rows.reshaping import masked
 from streams.feed.file import Feed
@@ -60,6 +61,18 @@ def every_item(page_at: Callable[[str | None], Page[Item]]) -> Iterator[Item]:
     while page.next is not None:
         page = page_at(page.next)
         yield from page.items
+
+
+def typed_filter(
+    since: str | None, until: str | None, *, after_since: bool = False, **others: Any
+) -> DeltaFilter:
+    """Make a filter from times as they were typed. `after_since` leaves out a poll at `since`."""
+    end = None if until is None else typed_time(until)
+    if since is None:
+        return DeltaFilter(until=end, **others)
+    if end and typed_time(since) > end:
+        raise SettingsError("the first time is later than the second: swap them")
+    return DeltaFilter(since=typed_time(since, just_after=after_since), until=end, **others)
 
 
 def feed_time(feed: Feed, text: str) -> str:

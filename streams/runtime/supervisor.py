@@ -11,7 +11,7 @@ from streams.core.health import STAGES, Code, Finding
 from streams.feed.file import Feed
 from streams.modes.mode import Mode, Service
 from streams.runtime.services import Kinds, Launch, Makers
-from streams.service.backoff import Pauses
+from streams.service.backoff import Retries
 from streams.service.deadline import Deadline, Expired
 from streams.service.log import explain, log
 from streams.store.ledger import findings
@@ -94,7 +94,7 @@ class Supervised:
         self._writer = writer
         self._service: Service | None = None
         self._ready_since: float | None = None
-        self._pauses = Pauses(*RETRY_SECONDS)
+        self._retries = Retries(*RETRY_SECONDS, Deadline(stop=launch.stop))
         self.thread = threading.Thread(target=self._run, name=f"{self.feed} {name}", daemon=True)
 
     @property
@@ -124,7 +124,7 @@ class Supervised:
             if self.error:
                 log.info("service.recovered", feed=self.feed, service=self.stage)
             self.error, self.has_worked = None, True
-            self._pauses.reset()
+            self._retries.reset()
             self._writer.clear(self.feed, "service_failed", self.stage)
 
     def withdraw_finding(self) -> None:
@@ -132,27 +132,25 @@ class Supervised:
             self._writer.clear(self.feed, "service_failed", self.stage)
 
     def _run(self) -> None:
-        launch = self._launch
-        launch.stop.wait(launch.delay if launch.is_first else 0)
-        while not launch.stop.is_set():
-            try:
-                self._service = self._make(launch)
-                launch = launch.again()
-                return self._service.run()
-            except BaseException as error:
-                self._service, self._ready_since, self.error = None, None, error
-            pause = self._pauses.next()
-            if not launch.stop.is_set():
-                self._report(explain(self.error), pause)
-            launch.stop.wait(pause)
+        self._launch.stop.wait(self._launch.delay if self._launch.is_first else 0)
+        with suppress(Expired):
+            self._retries.run(self._serve, BaseException, self._report)
 
-    def _report(self, reason: str, pause: float) -> None:
-        about = {"service": self.stage, "reason": reason, "retry_seconds": round(pause, 1)}
-        log.error("service.failed", feed=self.feed, **about)
-        message = f"the {self.stage} has failed, and is being tried again"
-        step = "streams check FEED"
-        finding = Finding("service_failed", message, reason, step, subject=self.stage)
-        self._writer.store(self.feed, finding)
+    def _serve(self) -> None:
+        self._service = self._make(self._launch)
+        self._launch = self._launch.again()
+        self._service.run()
+
+    def _report(self, error: BaseException, pause: float) -> float:
+        self._service, self._ready_since, self.error = None, None, error
+        if not self.ended:
+            about = {"service": self.stage, "reason": explain(error)}
+            log.error("service.failed", feed=self.feed, **about, retry_seconds=round(pause, 1))
+            message = f"the {self.stage} has failed, and is being tried again"
+            step = "streams check FEED"
+            finding = Finding("service_failed", message, explain(error), step, subject=self.stage)
+            self._writer.store(self.feed, finding)
+        return pause
 
 
 class Supervisor:

@@ -9,11 +9,11 @@ from streams.core.errors import SettingsError
 from streams.feed.file import Feed
 from streams.feed.secrets import has_scoped_secret
 from streams.feed.source_settings import PythonSource, SqlSource
+from streams.feed.tables import read_text
 from streams.service.deadline import Deadline
 
 SCOPES_MAX = 100_000
 SCOPE_CHARS_MAX = 512
-_FILE_CHARS_MAX = 16 << 20
 _READ_FOR_EACH_SCOPE = {
     "file": ("path",),
     "http": ("url", "headers", "params", "body", "auth"),
@@ -65,7 +65,8 @@ def declared_scopes(feed: Feed, deadline: Deadline | None = None) -> list[str]:
     if settings is None:
         return [""]
     if settings.file is not None:
-        names = _in_file(feed, settings.file)
+        lines = map(str.strip, read_text(feed.folder / settings.file, "the scopes").split("\n"))
+        names = [line for line in lines if line and not line.startswith("#")]
     elif settings.query is not None:
         url = settings.url or (feed.source.url if isinstance(feed.source, SqlSource) else None)
         if url is None:
@@ -88,18 +89,3 @@ def declared_scopes(feed: Feed, deadline: Deadline | None = None) -> list[str]:
 
 def is_scope_name(name: str) -> bool:
     return 0 < len(name) <= SCOPE_CHARS_MAX and not re.search(r"[\x00-\x1f\x7f]", name)
-
-
-def _in_file(feed: Feed, name: str) -> list[str]:
-    path = feed.folder / name
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_FILE_CHARS_MAX + 1)
-    except OSError as error:
-        raise SettingsError(f"{path}: cannot read the scopes: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path}: save the scopes as UTF-8, one on each line") from None
-    if len(text) > _FILE_CHARS_MAX:
-        raise SettingsError(f"{path}: a file of scopes holds at most {_FILE_CHARS_MAX >> 20} MiB")
-    lines = map(str.strip, text.split("\n"))
-    return [line for line in lines if line and not line.startswith("#")]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import Op
-from streams.queries.page import ITEMS_MAX, as_stored, some_parts, typed_time
+from streams.queries.page import ITEMS_MAX, as_stored, some_parts, typed_filter, typed_time
 from streams.service.deadline import now_text
 from streams.store.ledger import entries
 from streams.web.feeds import Feeds, OpenFeed
@@ -102,12 +102,10 @@ class Filters(RowName):
 
     def only(self, opened: OpenFeed, *, after_since: bool = False) -> DeltaFilter:
         """With `after_since`, a poll at that very moment is left out, as by `streams changes`."""
-        since, until = self.since.strip(), _until(self.until.strip())
-        if since and until and typed_time(since) > until:
-            raise SettingsError("the first time is later than the second: swap them")
-        return DeltaFilter(
-            since=typed_time(since, just_after=after_since) if since else None,
-            until=until,
+        return typed_filter(
+            self.since.strip() or None,
+            _until(self.until.strip()),
+            after_since=after_since,
             ops=tuple(op for op in self.op if op),
             fields=tuple(filter(None, self.field)),
             when=self.when.strip() or None,

@@ -6,7 +6,7 @@ from contextlib import closing
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -22,17 +22,17 @@ from streams.cli.options import (
     OnlyOps,
     OnlyScope,
     OnlyWhen,
+    Op,
 )
 from streams.cli.output import brief, print_csv, print_json, say
 from streams.cli.views import print_change, print_delta
 from streams.core.errors import SettingsError
-from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import delta_object
 from streams.core.rows.policy import CompiledPolicy
 from streams.delivery.subscribers.start import tail
 from streams.queries.export import Export
 from streams.queries.net_changes import NetChange, net_changes, table
-from streams.queries.page import as_stored, some_parts, typed_time
+from streams.queries.page import as_stored, some_parts, typed_filter, typed_time
 from streams.service.deadline import now_text
 from streams.service.log import log
 
@@ -74,16 +74,7 @@ def tail_command(
         raise SettingsError("pass --since or --from-start, not both")
     if group is not None and until is not None:
         raise SettingsError("a group would lose the deltas after --until: pass only one of them")
-    only = DeltaFilter(
-        since=None if since is None else typed_time(since),
-        until=None if until is None else typed_time(until),
-        ops=tuple(one.value for one in op or ()),
-        fields=tuple(field or ()),
-        when=when,
-        scope=scope,
-    )
-    if only.since and only.until and only.since > only.until:
-        raise SettingsError("--since is later than --until")
+    only = typed_filter(since, until, **_conditions(op, field), when=when, scope=scope)
     is_past = only.until is not None and only.until <= now_text()
     wanted = cache(lambda fields: as_stored(context.feed, some_parts(fields, key or [])))
     runs = tail(
@@ -110,6 +101,10 @@ def tail_command(
             else:
                 for delta in deltas:
                     print_delta(delta)
+
+
+def _conditions(ops: list[Op] | None, fields: list[str] | None) -> dict[str, Any]:
+    return {"ops": tuple(map(str, ops or ())), "fields": tuple(fields or ())}
 
 
 class Format(StrEnum):
@@ -144,16 +139,9 @@ def changes_command(
     Example: streams changes feed.toml --since 2026-03-01 --until 2026-04-01 --format csv
     """
     feed = context.feed
-    only = DeltaFilter(
-        since=typed_time(since, just_after=True),
-        until=None if until is None else typed_time(until),
-        ops=tuple(one.value for one in op or ()),
-        fields=tuple(field or ()),
-        when=when,
-        scope=scope,
+    only = typed_filter(
+        since, until, after_since=True, **_conditions(op, field), when=when, scope=scope
     )
-    if until is not None and typed_time(since) > typed_time(until):
-        raise SettingsError("--since is later than --until")
     if context.is_one_of_several and format is Format.csv:
         raise SettingsError("a CSV is of one feed: name that alone, or use --json")
     chosen = context.epoch(epoch)

@@ -19,7 +19,7 @@ from streams.clients.http.errors import RateLimited, RequestFailed, TransientErr
 from streams.clients.http.waits import Pace, quota_reset, retry_after
 from streams.core.errors import SettingsError
 from streams.feed.secrets import Secrets, has_scoped_secret
-from streams.service.backoff import Pauses
+from streams.service.backoff import Retries
 from streams.service.deadline import Deadline, Expired
 
 Result = TypeVar("Result")
@@ -77,7 +77,7 @@ class Client:
         If the body breaks off, `use` is called again with that of a new reply. Raises
         `RequestFailed` (a `TransientError` if the retries ran out), or `Expired`.
         """
-        renewed = False
+        renewed, tries = False, 0
 
         def attempt() -> Result:
             nonlocal renewed
@@ -88,7 +88,21 @@ class Client:
                 renewed = True
                 self._credentials.refused(response.request.headers.get("Authorization"))
 
-        return self._retrying(attempt, call, deadline)
+        def on_failure(failure: TransientError, pause: float) -> float:
+            nonlocal tries
+            tries += 1
+            if isinstance(failure, RateLimited):
+                raise failure
+            if deadline.expired:
+                raise Expired from None
+            if tries > self._options.retries or pause > deadline.seconds_left:
+                tried = f"{failure} (tried {tries} time{'s' * (tries > 1)})"
+                raise TransientError(tried, failure.status) from None
+            self._on_retry(call, failure)
+            return pause
+
+        retries = Retries(FIRST_PAUSE_SECONDS, _PAUSE_SECONDS_MAX, deadline)
+        return retries.run(attempt, TransientError, on_failure)
 
     def close(self) -> None:
         """Close the connections. A later request reads the certificates again."""
@@ -99,24 +113,6 @@ class Client:
         """One try: the request that needs the token does the retrying."""
         with self._send(call, deadline, trusted=True) as response:
             return self._finish(response, deadline, use, ())
-
-    def _retrying(self, attempt: Callable[[], Result], call: Call, deadline: Deadline) -> Result:
-        tries, pauses = 0, Pauses(FIRST_PAUSE_SECONDS, _PAUSE_SECONDS_MAX)
-        while True:
-            try:
-                return attempt()
-            except RateLimited:
-                raise
-            except TransientError as failure:
-                tries += 1
-                if deadline.expired:
-                    raise Expired from None
-                pause = pauses.next()
-                if tries > self._options.retries or pause > deadline.seconds_left:
-                    tried = f"{failure} (tried {tries} time{'s' * (tries > 1)})"
-                    raise TransientError(tried, failure.status) from None
-                self._on_retry(call, failure)
-                deadline.sleep(pause)
 
     @contextmanager
     def _follow(self, call: Call, deadline: Deadline) -> Iterator[httpx2.Response]:

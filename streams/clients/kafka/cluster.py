@@ -13,6 +13,7 @@ from confluent_kafka import KafkaError, KafkaException
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.feed.connections import Connections
+from streams.feed.tables import read_text
 
 # No token lasts until the year 5000: so large a time is in milliseconds, as MSK's signer gives it.
 _MILLISECONDS_MIN = 1e11
@@ -187,12 +188,7 @@ class Cluster:
 
 
 def _read_settings(path: Path) -> dict[str, str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except OSError as error:
-        raise SettingsError(f"STREAMS_KAFKA_CONFIG: {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"STREAMS_KAFKA_CONFIG: save {path} as UTF-8") from None
+    lines = read_text(path, "STREAMS_KAFKA_CONFIG's file").splitlines()
     settings = {}
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import get_args
 
 import msgspec
 
+from streams.core.errors import SettingsError
 from streams.core.protocol.condition import Change, condition
 from streams.core.protocol.records import DeltaRecord, Op
 
@@ -25,6 +27,8 @@ class DeltaFilter(msgspec.Struct, frozen=True, kw_only=True):
     """Some or all of the key's fields."""
 
     def __post_init__(self) -> None:
+        if not set(self.ops) <= set(get_args(Op)):
+            raise SettingsError('`ops` takes "new", "changed" and "deleted"')
         if self.when is not None:
             condition(self.when)  # so that a mistake shows before anything is read
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.delivery.sinks.delivery import Delivery, Moved
@@ -12,7 +13,7 @@ from streams.delivery.sinks.sink import AskedToWait, NotYet, Refused, Sink, Sink
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode
-from streams.service.backoff import Backoff, Pauses
+from streams.service.backoff import Backoff, Retries
 from streams.service.deadline import Deadline, Expired
 from streams.service.log import log
 from streams.store import moves
@@ -51,7 +52,7 @@ class SinkRunner:
         self._names = feed.name, settings.name
         self._now = now
         self._sink: Sink | None = None
-        self._pauses = Pauses(*PAUSE_SECONDS)
+        self._retries = Retries(*PAUSE_SECONDS, self._deadline)
 
     def run(self) -> None:
         """Deliver until stopped. Wrong settings raise; after any other failure it tries again."""
@@ -104,17 +105,18 @@ class SinkRunner:
         return time.monotonic() - self.active_at
 
     def _work_until(self, database: Database, has_arrived: Callable[[], bool]) -> None:
-        while not self._deadline.expired:
-            try:
-                if self._work(database, linger=0) and has_arrived():
-                    return
-            except (Unavailable, Refused) as error:
-                pause = self._next_pause(error)
-                hopeless = isinstance(error, NotYet) or (isinstance(error, Refused) and error.final)
-                if hopeless or self._idle_seconds + pause > GIVE_UP_SECONDS:
-                    raise
-                self._deadline.sleep(pause)
-        raise Expired
+        def is_done() -> bool:
+            return self._work(database, linger=0) and has_arrived()
+
+        while not self._retries.run(is_done, (Unavailable, Refused), self._pause_or_give_up):
+            continue
+
+    def _pause_or_give_up(self, error: StreamsError, pause: float) -> float:
+        pause = self._pause_after(error, pause)
+        hopeless = isinstance(error, NotYet) or (isinstance(error, Refused) and error.final)
+        if hopeless or self._idle_seconds + pause > GIVE_UP_SECONDS:
+            raise error
+        return pause
 
     def _serve(self) -> None:
         database = None
@@ -141,6 +143,7 @@ class SinkRunner:
     def _follow(self, database: Database) -> None:
         due = True  # once at the start, since the target may have been dropped or restored
         check_at = 0.0
+        work, wait = partial(self._work, database, _LINGER_SECONDS), partial(self._wait, database)
         while not self._deadline.expired:
             if not due and self._sink and time.monotonic() > check_at:
                 check_at = time.monotonic() + CHECK_SECONDS
@@ -149,34 +152,32 @@ class SinkRunner:
             if not (due or self._has_work(database)):
                 self._deadline.sleep(_IDLE_SECONDS)
                 continue
-            try:
-                due = not self._work(database, _LINGER_SECONDS)
-                check_at = time.monotonic() + CHECK_SECONDS
-                self._progress()
-                self._deadline.sleep(_IDLE_SECONDS if due else 0)
-            except (Unavailable, Refused, SettingsError) as error:
-                if self._sink is None and isinstance(error, SettingsError):
-                    raise
-                self._wait(database, error)
-                due = True
+            due = not self._retries.run(work, (Unavailable, Refused, SettingsError), wait)
+            check_at = time.monotonic() + CHECK_SECONDS
+            self._progress()
+            self._deadline.sleep(_IDLE_SECONDS if due else 0)
 
-    def _wait(self, database: Database, error: StreamsError) -> None:
+    def _wait(self, database: Database, error: StreamsError, pause: float) -> float:
         """Wait after a failure, but no longer than until a person skips a delta or moves us."""
+        if self._sink is None and isinstance(error, SettingsError):
+            raise error
         if self.backoff.cause != str(error):
             log.warning("sink.waiting", feed=self._names[0], sink=self._names[1], reason=str(error))
         self.backoff.cause = str(error)
         before = sink_states.load(database, *self._names)
-        pause = self._deadline.within(self._next_pause(error))
-        pause.until(lambda: sink_states.load(database, *self._names) != before, 1)
+        waiting = self._deadline.within(self._pause_after(error, pause))
+        waiting.until(lambda: sink_states.load(database, *self._names) != before, 1)
+        return 0
 
-    def _next_pause(self, error: StreamsError) -> float:
+    def _pause_after(self, error: StreamsError, pause: float) -> float:
         if isinstance(error, NotYet):
+            self._retries.reset()
             return _LINGER_SECONDS
-        return max(self._pauses.next(), error.seconds if isinstance(error, AskedToWait) else 0)
+        return max(pause, error.seconds if isinstance(error, AskedToWait) else 0)
 
     def _progress(self) -> None:
         self.active_at = time.monotonic()
-        self._pauses.reset()
+        self._retries.reset()
         self.backoff.end()
 
     def _has_work(self, database: Database) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, closing
 from datetime import datetime
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -242,8 +242,8 @@ def subscribe(
         raise SettingsError("epochs count from 1")
     if len(names) > 1 and (epoch or is_position(start)):
         raise SettingsError("an epoch or a position is of one feed: subscribe to that one alone")
-    if isinstance(ops, str) or isinstance(fields, str) or not set(ops or ()) <= set(get_args(Op)):
-        raise SettingsError('`fields` is a list of names, and `ops` of "new", "changed", "deleted"')
+    if isinstance(ops, str) or isinstance(fields, str):
+        raise SettingsError("`ops` and `fields` are lists of names")
     only = DeltaFilter(ops=tuple(ops or ()), fields=tuple(fields or ()), when=when)
     mode, stop, readers = choose_mode(connections), threading.Event(), []
     for name in dict.fromkeys(names):

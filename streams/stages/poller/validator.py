@@ -9,6 +9,7 @@ import msgspec
 
 from streams.core.errors import SettingsError
 from streams.core.rows.canonical import decode_exact
+from streams.feed.tables import read_text
 
 if TYPE_CHECKING:
     from streams.feed.file import Feed
@@ -26,13 +27,11 @@ _UNCHECKED_FORMATS = (
 class SchemaValidator:
     def __init__(self, path: Path) -> None:
         self.path = path
+        text = read_text(path, "the schema")
         try:
-            text = path.read_text(encoding="utf-8-sig")
             schema = decode_exact(text)
-        except OSError as error:
-            raise SettingsError(f"{path}: cannot read the schema: {error.strerror}") from None
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            raise SettingsError(f"{path}: the schema is not JSON in UTF-8: {error}") from None
+            raise SettingsError(f"{path}: the schema is not JSON: {error}") from None
         if not isinstance(schema, dict):
             raise SettingsError(f"{path}: the schema must be a JSON object")
         self.schema: dict[str, Any] = schema
