@@ -14,6 +14,8 @@ class XmlNames(msgspec.Struct, omit_defaults=True):
 
     plain: dict[str, list[str]] = {}
     """By a field's path, the namespaces that need no prefix there. The row's own is `""`."""
+    taken: set[str] = set()
+    """The paths at which that is only another namespace, so that the row's own is marked."""
     merged: set[str] = set()
     """The paths at which release 0.1 stored the elements of several namespaces as one list."""
     prefixes: dict[str, str] = {}

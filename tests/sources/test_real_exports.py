@@ -188,6 +188,12 @@ def test_xml_names_from_other_namespaces_stay_apart(tmp_path):
         ('<t net:sum="5"/>', {"t": {"@sum": "5"}}),
         ('<t n2:sum="5"/>', {"t": {"@sum": "5"}}),
         ('<t gross:sum="5"/>', {"t": {"@gross:sum": "5"}}),
+        ("<price>5</price>", {"price": "5", "price.@xmlns": ""}),
+        ("<net:price>5</net:price>", {"price": "5"}),
+        ("<price>5</price><net:price>6</net:price>", {"price": "5", "net:price": "6"}),
+        ('<t sum="5"/>', {"t": {"@sum": "5", "@sum.@xmlns": ""}}),
+        ('<t tax="5"/>', {"t": {"@tax": "5"}}),
+        ('<t net:tax="5"/>', {"t": {"@net:tax": "5"}}),
     ]:
         assert xml_rows(tmp_path, memory, row) == [expected]
 

@@ -11,9 +11,9 @@ from harness import counts
 def write_xml(path, edited):
     prefix = "m" if edited else "net"
     rows = [
-        "<id>1</id><title>a</title><m:title>b</m:title><net:price>5</net:price>",
-        "<id>2</id><m:title>c</m:title><gross:price>5</gross:price>",
-        f"<id>3</id><title>d</title><{prefix}:price>5</{prefix}:price>",
+        "<id>1</id><title>a</title><m:title>b</m:title><net:price>5</net:price><tag/>",
+        "<id of='x'>2</id><m:title>c</m:title><gross:price>5</gross:price><m:tag/>",
+        f"<id m:of='x'>3</id><title>d</title><{prefix}:price>5</{prefix}:price>",
     ]
     spaces = " ".join(f'xmlns:{name}="urn:{name}"' for name in ("m", "net", "gross"))
     path.write_text(f"<l {spaces}>{''.join(f'<r>{row}</r>' for row in rows)}</l>")

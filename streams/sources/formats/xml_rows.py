@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container, Iterable
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from streams.core.errors import BadRow
@@ -37,11 +37,21 @@ def attribute_fields(attributes: dict[str, str]) -> dict[str, str]:
     return {f"@{local(name)}": text for name, text in kept.items()}
 
 
+class _Shape(NamedTuple):
+    """The fields that some siblings give."""
+
+    names: list[str]
+    are_single: bool
+    """Whether none of them is in a list."""
+    marks: dict[str, str]
+
+
 class RowMaker:
     """Makes the rows of one document.
 
     An element outside its row's namespace keeps a prefix where it would clash with a sibling, or
-    where the scope has had its name from another namespace.
+    where the scope has had its name from another namespace. One inside it has no prefix to keep,
+    so in that last case a field `NAME.@xmlns` tells it apart.
     """
 
     def __init__(self, lists: Container[str], memory: SourceMemory, key: Container[str]) -> None:
@@ -50,7 +60,8 @@ class RowMaker:
         self._memory = memory
         self._key = key
         self._namespace = ""
-        self._shapes: dict[tuple[object, ...], tuple[list[str], bool]] = {}
+        self._shapes: dict[tuple[object, ...], _Shape] = {}
+        self._attribute_names: dict[tuple[object, ...], tuple[dict[str, str], dict[str, str]]] = {}
 
     def row(self, element: Element, prefixes: Prefixes) -> dict[str, Any]:
         """Raises `BadRow` for an element that is nested too deep."""
@@ -80,7 +91,8 @@ class RowMaker:
             inner = [at for at, child in enumerate(children) if len(child) or child.keys()]
             declarations = {at: own for at in inner if (own := declared(children[at].items()))}
         tags = [child.tag for child in children]
-        names, are_single = self._shape(tags, above, prefixes, declarations)
+        names, are_single, marks = self._shape(tags, above, prefixes, declarations)
+        fields |= marks
         if "\n" in (texts := "".join(values)) or "\r" in texts:
             values = list(map(_unindented, values))
         for at in inner:
@@ -92,14 +104,21 @@ class RowMaker:
         return fields | self._grouped(names, values, above)
 
     def _attributes(self, element: Element, above: str, prefixes: Prefixes) -> dict[str, str]:
-        """An attribute keeps its prefix where the scope has had its name from another namespace."""
-        fields = attribute_fields(element.attrib)
-        for tag in element.attrib:
-            if ":" in tag and f"@{tag}" not in fields and not tag.startswith("xmlns:"):
-                space = _namespace(tag, prefixes)
-                if (name := self._name(tag, space, f"{above}@", {space})) != local(tag):
-                    fields[f"@{name}"] = fields.pop(f"@{local(tag)}")
-        return fields
+        """Name the attributes as elements are named. One without a prefix is the row's own."""
+        attributes = element.attrib
+        if not (named := self._attribute_names.get(known := (above, prefixes, *attributes))):
+            tags = {tag: name for name, tag in attribute_fields({t: t for t in attributes}).items()}
+            marks: dict[str, str] = {}
+            for tag in (tag for tag, name in tags.items() if name == f"@{local(tag)}"):
+                space = _namespace(tag, prefixes) if ":" in tag else _OWN
+                tags[tag] = f"@{self._name(tag, space, f'{above}@', {space})}"
+                if space == _OWN and self._is_taken(f"{above}@{tag}"):
+                    marks[f"@{tag}.@xmlns"] = ""
+            named = tags, marks
+            if len(self._attribute_names) < _KEPT_MAX and len(tags) < _KEPT_MAX // 8:
+                self._attribute_names[known] = named
+        tags, marks = named
+        return {name: attributes[tag] for tag, name in tags.items()} | marks
 
     def _grouped(self, names: list[str], values: list[Any], above: str) -> dict[str, Any]:
         groups: dict[str, list[Any]] = {}
@@ -119,8 +138,7 @@ class RowMaker:
 
     def _shape(
         self, tags: list[str], above: str, prefixes: Prefixes, declarations: dict[int, Prefixes]
-    ) -> tuple[list[str], bool]:
-        """Give the field name of each of some siblings, and whether none of them is in a list."""
+    ) -> _Shape:
         known = (above, self._namespace, prefixes, *tags, *declarations.items())
         if shape := self._shapes.get(known):
             return shape
@@ -134,9 +152,17 @@ class RowMaker:
             for tag, space in zip(tags, spaces, strict=True)
         ]
         has_list = len(set(names)) < len(names) or any(above + n in self._lists for n in names)
+        taken = (
+            name for name in sharing if sharing[name] == {_OWN} and self._is_taken(above + name)
+        )
+        shape = _Shape(names, not has_list, {f"{name}.@xmlns": self._namespace for name in taken})
         if len(self._shapes) < _KEPT_MAX and len(tags) < _KEPT_MAX // 8:
-            self._shapes[known] = names, not has_list
-        return names, not has_list
+            self._shapes[known] = shape
+        return shape
+
+    def _is_taken(self, path: str) -> bool:
+        """Whether the scope has a plain name from another namespace than its rows'."""
+        return path in self._memory.xml.taken
 
     def _name(self, tag: str, space: str, above: str, sharing: set[str]) -> str:
         """`sharing` holds the namespaces in which the element or a sibling has its local name."""
@@ -149,7 +175,9 @@ class RowMaker:
         if space == _OWN or not is_clash:
             if not plain or (self._memory.upgraded and space not in plain):
                 plain = [*plain, space]
-                seen.plain |= {path: plain} if len(seen.plain) < _KEPT_MAX else {}
+                if len(seen.plain) < _KEPT_MAX:
+                    seen.plain[path] = plain
+                    (seen.taken.discard if _OWN in plain else seen.taken.add)(path)
             if space == _OWN or space in plain:
                 return name
         if path in seen.merged:
