@@ -21,6 +21,7 @@ from streams.core.protocol.delta_batch import (
     Origin,
     Piece,
     batches_of,
+    escaped,
     joined,
     optional,
     spelled,
@@ -110,8 +111,8 @@ def encode_batch(batch: DeltaBatch) -> list[bytes]:
     """One message for each delta. Its Kafka key is in `batch.keys`."""
     origin = batch.origin
     key: list[Piece] = [_long(len(origin.key_fields))]
-    for name, column in zip(origin.key_fields, batch.key_parts, strict=True):
-        key += _text(name), *_sized(list(map(str.encode, column)))
+    for name, column in zip(origin.key_fields, batch.key_texts, strict=True):
+        key += _text(name), *_sized(column)
     documents = [document and _document(document) for document in batch.documents]
     orders = [order if order is None else order.encode() for order in batch.orders]
     messages = joined(
@@ -193,9 +194,8 @@ def _matched(partition: PartitionId, values: list[bytes]) -> list[DeltaBatch] | 
 def _batch(origin: Origin, first_seq: int, columns: list[Sequence[Any]]) -> DeltaBatch:
     """Make a batch of the pattern's groups after the scope. Raises unless every id is right."""
     *parts, ops, versions, _, ids, befores, afters, names, fingerprints, previous, endings = columns
-    key_parts = [list(map(bytes.decode, column)) for column in parts]
-    key_json = [list(map(_encode, column)) for column in key_parts]
-    key: list[Piece] = [piece for column in key_json for piece in (b",", column)]
+    key_json = list(map(escaped, parts))
+    key: list[Piece] = [piece for column in key_json for piece in (b',"', column, b'"')]
     _, offsets, orders, documents = zip(*endings, strict=True)
     for row in filter(None, (*befores, *afters)):
         if not row.isascii():
@@ -214,7 +214,7 @@ def _batch(origin: Origin, first_seq: int, columns: list[Sequence[Any]]) -> Delt
         orders=orders,
         documents=documents,
     )
-    batch.key_parts, batch.key_json = key_parts, key_json
+    batch.key_texts, batch.key_json = parts, key_json
     batch.ops = list(map(_OP_NAMES.__getitem__, ops))
     if batch.ids != list(map(unhexlify, ids)):
         raise NotOurs

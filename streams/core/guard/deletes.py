@@ -5,10 +5,12 @@ After a restore, that sample may be of an older state. So the end marker says wh
 the guard saw go, and the differ deletes only if its own state bears that out.
 """
 
+import struct
 from collections import deque
 from collections.abc import Iterable
 from copy import copy
 from hashlib import blake2b
+from itertools import compress
 from typing import Annotated
 from zlib import crc32
 
@@ -76,9 +78,20 @@ class Sample(msgspec.Struct):
 def key_hashes(keys: Iterable[bytes], bound: int) -> list[int]:
     return [
         crc32(key) << 32 | int.from_bytes(blake2b(key, digest_size=4).digest())
-        for key in keys
+        for key in (keys if bound == EVERY_KEY else _shortlisted(list(keys), bound))
         if crc32(key) * _SCRAMBLER & 0xFFFFFFFF < bound
     ]
+
+
+def _shortlisted(keys: list[bytes], bound: int) -> Iterable[bytes]:
+    """Pass over the keys whose scrambled CRC is too high by its first byte.
+
+    One multiplication scrambles all the CRCs, since each has eight bytes of one long number.
+    """
+    crcs = int.from_bytes(struct.pack(f">{len(keys)}Q", *map(crc32, keys)))
+    first_bytes = (crcs * _SCRAMBLER).to_bytes(8 * len(keys))[4::8]
+    is_low = (b"\1" * ((bound - 1 >> 24) + 1)).ljust(256, b"\0")
+    return compress(keys, first_bytes.translate(is_low))
 
 
 def _below(bound: int, hashes: Iterable[int]) -> list[int]:

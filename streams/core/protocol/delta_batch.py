@@ -12,9 +12,9 @@ import msgspec
 
 from streams.core.protocol.messages import Document
 from streams.core.protocol.records import DeltaRecord, Op, PartitionId
+from streams.core.rows.keys import key_parts
 
 _encode = msgspec.json.Encoder(order="sorted").encode
-_decode_keys = msgspec.json.Decoder(tuple[str, ...]).decode_lines
 _DERIVED = ("ops", "before_hashes", "after_hashes", "ids")
 T = TypeVar("T")
 Piece = bytes | Iterable[bytes]
@@ -76,17 +76,24 @@ class DeltaBatch:
         return self.first_seq + len(self.keys) - 1
 
     @cached_property
-    def key_parts(self) -> Sequence[Sequence[str]]:
-        """A column for each key field."""
-        return list(zip(*_decode_keys(b"\n".join(self.keys)), strict=True))[1:]
+    def key_texts(self) -> Sequence[Sequence[bytes]]:
+        """A column for each key field, in UTF-8."""
+        text, width = b"\n".join(self.keys), len(self.origin.key_fields) + 1
+        if b"\\" in text:
+            parts = [part.encode() for key in self.keys for part in key_parts(key)]
+        else:  # so no part holds a quote, and each stands as it is
+            parts = text[2:-2].replace(b'"]\n["', b'","').split(b'","')
+        return [parts[at::width] for at in range(1, width)]
 
     @cached_property
     def key_json(self) -> Sequence[Sequence[bytes]]:
-        """The same, with each part as a JSON string."""
-        return [list(map(_encode, column)) for column in self.key_parts]
+        """The same, as each part stands between the quotes of a JSON string."""
+        return list(map(escaped, self.key_texts))
 
     @cached_property
     def ops(self) -> Sequence[Op]:
+        if all(self.afters) and not any(self.befores):
+            return ["new"] * len(self)
         return [
             "deleted" if after is None else "new" if before is None else "changed"
             for before, after in zip(self.befores, self.afters, strict=True)
@@ -109,10 +116,10 @@ class DeltaBatch:
         origin = self.origin
         key: list[Piece] = []
         for name, column in sorted(zip(origin.key_fields, self.key_json, strict=True)):
-            key += b"," if key else b"", _encode(name), b":", column
+            key += b"," if key else b"", _encode(name), b':"', column, b'"'
         values: list[list[Piece]] = [
             [_encode(["delta/1", *origin.partition.columns])[:-1]],
-            [map(_encode, self.seqs)],
+            [_encode(list(self.seqs))[1:-1].split(b",")],
             [_encode(origin.scope)],
             [b"{", *key, b"}"],
             [spelled(self.ops, _encode)],
@@ -133,11 +140,12 @@ class DeltaBatch:
     def records(self) -> list[DeltaRecord]:
         """The same deltas, an object for each."""
         (feed, epoch, partition), names = self.origin.partition.columns, self.origin.key_fields
+        parts = [map(bytes.decode, column) for column in self.key_texts]
         columns: dict[str, Iterable[Any]] = {
             "feed": repeat(feed),
             "epoch": repeat(epoch),
             "scope": repeat(self.origin.scope),
-            "key": map(dict, map(zip, repeat(names), zip(*self.key_parts, strict=True))),
+            "key": map(dict, map(zip, repeat(names), zip(*parts, strict=True))),
             "op": self.ops,
             "version": self.versions,
             "partition": repeat(partition),
@@ -197,6 +205,14 @@ def _batch(origin: Origin, deltas: list[DeltaRecord]) -> DeltaBatch:
 
 def from_hex(hashes: Iterable[str | None]) -> list[bytes | None]:
     return [None if text is None else bytes.fromhex(text) for text in hashes]
+
+
+def escaped(texts: Sequence[bytes]) -> Sequence[bytes]:
+    """Spell texts as they stand between JSON's quotes. Raises `ValueError` unless all are UTF-8."""
+    whole = b" ".join(texts)
+    if len(_encode(whole.decode())) == len(whole) + 2:
+        return texts
+    return [_encode(text.decode())[1:-1] for text in texts]
 
 
 def _hex_json(hashes: Sequence[bytes | None]) -> list[Piece]:

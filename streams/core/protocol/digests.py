@@ -6,11 +6,11 @@ a row that they do not prove unchanged is compared with its key's last row.
 """
 
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, repeat
-from operator import itemgetter
+from itertools import compress, count, islice, repeat
+from operator import add, mod, not_
 from struct import Struct
 
 from streams.core.protocol.checkpoint import Step
@@ -28,7 +28,8 @@ WASTE_MIN = 128
 _SEGMENT_WASTE = 32
 _BUCKET_KEYS_MAX = 8
 _RECORD = re.compile(rb"(?s)([^\0]+)\0(.{%d})" % DIGEST_BYTES)
-_each_digest = Struct(f"{DIGEST_BYTES}s").iter_unpack
+_SEEN_IN_PLACE = bytearray(SEEN)
+"""Bytes would be copied to a bytearray each time."""
 
 
 def pack(policy_id: bytes, keys: Iterable[bytes], digests: Iterable[bytes]) -> bytes:
@@ -43,79 +44,130 @@ def digests_of(fingerprints: Iterable[bytes | None]) -> list[bytes]:
 class DigestMap:
     """Each key's digest. A dict takes 200 bytes a key, so beyond a limit the pairs are packed.
 
-    They then lie at their own length in one text for each bucket of hashes, which is slower to
-    search, and as exact. No key may be empty.
+    No key may be empty.
     """
 
     def __init__(self, dict_keys_max: int = DICT_KEYS_MAX) -> None:
         self._dict_keys_max = dict_keys_max
-        self._dict: dict[bytes, bytes] = {}
-        self._buckets: list[bytes] = []
-        self._packed = 0
+        self._unseen: dict[bytes, bytes] = {}
+        self._met: set[bytes] = set()
+        """From the first `see` on, every key. One that has left `_unseen` has been seen."""
+        self._packed: _Buckets | None = None
 
     def load(self, segments: Iterable[bytes], policy_id: bytes) -> bool:
         """Take in a scope's segments, oldest first. Returns whether there were any."""
         segment = None
         for segment in segments:
             lines, _, packed = segment[POLICY_ID_BYTES:].partition(b"\0")
-            digests: Iterable[bytes] = map(itemgetter(0), _each_digest(packed))
+            keys = lines.split(b"\n") if lines else []
+            digests: Sequence[bytes] = Struct(f"{DIGEST_BYTES}s" * len(keys)).unpack(packed)
             if not segment.startswith(policy_id):
                 digests = [GONE if digest == GONE else UNPROVEN for digest in digests]
-            self.update(lines.split(b"\n") if lines else [], digests)
+            self.update(keys, digests)
         return segment is not None
 
     def update(self, keys: Sequence[bytes], digests: Iterable[bytes]) -> None:
-        if self._buckets:
-            self._exchange(keys, digests)
-        else:
-            self._dict.update(zip(keys, digests, strict=True))
-        self._make_room()
+        if self._packed:
+            return self._packed.add(keys, digests)
+        self._unseen.update(zip(keys, digests, strict=True))
+        if self._met:
+            self._met.update(keys)
+        return self._pack_if_large()
 
     def see(self, keys: Sequence[bytes]) -> list[bytes]:
         """Mark the keys as `SEEN`, one after the other, and give what each had before."""
-        if self._buckets:
-            earlier = self._exchange(keys, repeat(SEEN, len(keys)))
+        if self._packed:
+            return self._packed.see(keys)
+        met = self._met = self._met or set(self._unseen)
+        if not self._unseen and met.isdisjoint(keys):
+            size = len(met)
+            met.update(keys)
+            earlier = [ABSENT] * len(keys)
+            if len(met) - size < len(keys):
+                _mark_repeats(keys, earlier)
         else:
-            earlier = list(map(self._dict.get, keys, repeat(ABSENT)))
-            marks = dict.fromkeys(keys, SEEN)
-            self._dict.update(marks)
-            if len(marks) < len(keys):
-                pairs = zip(keys, earlier, strict=True)
-                earlier = [digest if marks.pop(key, None) else SEEN for key, digest in pairs]
-        self._make_room()
+            earlier = list(map(self._unseen.pop, keys, repeat(b"")))
+            for index in () if all(earlier) else compress(count(), map(not_, earlier)):
+                earlier[index] = SEEN if keys[index] in met else ABSENT
+                met.add(keys[index])
+        self._pack_if_large()
         return earlier
 
     def unseen(self) -> Iterator[dict[bytes, bytes]]:
         """The live keys that were not seen, with their digests, in pages and in no order."""
-        pairs = (pair for pair in self._pairs() if pair[1] != SEEN and pair[1] != GONE)
+        every = self._packed.pairs() if self._packed else self._unseen.items()
+        pairs = (pair for pair in every if pair[1] != SEEN and pair[1] != GONE)
         while page := dict(islice(pairs, PAGE_KEYS)):
             yield page
 
-    def _pairs(self) -> Iterable[tuple[bytes, bytes]]:
-        if not self._buckets:
-            return self._dict.items()
-        return (pair for bucket in self._buckets for pair in _RECORD.findall(bucket))
+    def _pack_if_large(self) -> None:
+        if (size := max(len(self._met), len(self._unseen))) > self._dict_keys_max:
+            self._packed = _Buckets(size)
+            self._packed.add(list(self._met.difference(self._unseen)), repeat(SEEN))
+            self._packed.add(list(self._unseen), self._unseen.values())
+            self._met, self._unseen = set(), {}
 
-    def _exchange(self, keys: Iterable[bytes], digests: Iterable[bytes]) -> list[bytes]:
-        buckets, width, earlier = self._buckets, len(self._buckets), []
-        for key, digest in zip(keys, digests, strict=True):
-            number, lead = hash(key) % width, key + b"\0"
-            head, _, tail = buckets[number].partition(lead)
-            buckets[number] = b"".join((head, lead, digest, tail[DIGEST_BYTES:]))
-            earlier.append(tail[:DIGEST_BYTES] or ABSENT)
-        self._packed += earlier.count(ABSENT)
+
+class _Buckets:
+    """Keys and digests at their own length, in one text for each bucket of hashes.
+
+    A record is a key, a zero byte and a digest. A key's last record counts.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._buckets = [bytearray() for _ in range(width)]
+        self._records = 0
+
+    def add(self, keys: Sequence[bytes], digests: Iterable[bytes]) -> None:
+        records = map(b"\0".join, zip(keys, digests, strict=False))
+        deque(map(bytearray.extend, self._of(keys), records), maxlen=0)
+        self._records += len(keys)
+        if self._records > len(self._buckets) * _BUCKET_KEYS_MAX:
+            self._widen()
+
+    def see(self, keys: Sequence[bytes]) -> list[bytes]:
+        buckets, leads = list(self._of(keys)), list(map(add, keys, repeat(b"\0")))
+        earlier, new = [ABSENT] * len(keys), []
+        for index, at in enumerate(map(bytearray.rfind, buckets, leads)):
+            if at < 0:
+                new.append(keys[index])
+                continue
+            bucket, start = buckets[index], at + len(leads[index])
+            earlier[index] = bytes(bucket[start : start + DIGEST_BYTES])
+            bucket[start : start + DIGEST_BYTES] = _SEEN_IN_PLACE
+        if len(set(new)) < len(new):
+            _mark_repeats(keys, earlier)
+        self.add(new, repeat(SEEN))
         return earlier
 
-    def _make_room(self) -> None:
-        """Move a dict that is too large into buckets, and full buckets into more of them."""
-        size = len(self._dict) + self._packed
-        if size <= max(self._dict_keys_max, len(self._buckets) * _BUCKET_KEYS_MAX):
-            return
-        pairs, old, width = self._dict, self._buckets, size
-        self._dict, self._packed, self._buckets = {}, size, [b""] * width
-        while pairs or old:
-            for key, digest in _RECORD.findall(old.pop()) if old else [pairs.popitem()]:
-                self._buckets[hash(key) % width] += key + b"\0" + digest
+    def pairs(self) -> Iterator[tuple[bytes, bytes]]:
+        for start in range(0, len(self._buckets), PAGE_KEYS):
+            yield from _pairs_in(self._buckets[start : start + PAGE_KEYS]).items()
+
+    def _of(self, keys: Iterable[bytes]) -> Iterator[bytearray]:
+        numbers = map(mod, map(hash, keys), repeat(len(self._buckets)))
+        return map(self._buckets.__getitem__, numbers)
+
+    def _widen(self) -> None:
+        old = self._buckets
+        self._buckets, self._records = [bytearray() for _ in range(self._records // 2)], 0
+        while old:
+            pairs = _pairs_in(old[-PAGE_KEYS:])
+            del old[-PAGE_KEYS:]
+            self.add(list(pairs), pairs.values())
+
+
+def _pairs_in(buckets: list[bytearray]) -> dict[bytes, bytes]:
+    return dict(_RECORD.findall(b"".join(buckets)))
+
+
+def _mark_repeats(keys: Sequence[bytes], earlier: list[bytes]) -> None:
+    """Make `SEEN` what each key had, from its second time on."""
+    met = set()
+    for index, key in enumerate(keys):
+        if key in met:
+            earlier[index] = SEEN
+        met.add(key)
 
 
 def live_keys(segments: Iterable[bytes]) -> Iterator[list[bytes]]:

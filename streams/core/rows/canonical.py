@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, TypedDict
 
 import msgspec
+from msgspec import Raw
 
 from streams.core.errors import BadRow
 
@@ -65,7 +66,7 @@ def number(text: str) -> msgspec.Raw:
     elif text[-1] == "0" and "." in text:
         text = text.rstrip("0").rstrip(".")
         text = "0" if text == "-0" else text
-    return msgspec.Raw(text.encode())
+    return Raw(text)
 
 
 @lru_cache(maxsize=256)

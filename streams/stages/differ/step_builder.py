@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from itertools import compress, count
+from itertools import chain, compress, count
 from operator import attrgetter, not_
 
 from streams.core.errors import BadRow
@@ -49,8 +49,16 @@ class StepBuilder:
         self._partition = partition
         self._state = state
         self._open_polls = open_polls
-        self._emitted: dict[bytes, int] = {}
-        """The `seq` of each key's last delta in this step."""
+        self._seqs: dict[bytes, int] = {}
+        self._batches_in_seqs = 0
+
+    @property
+    def _emitted(self) -> dict[bytes, int]:
+        """The `seq` of each key's last delta in this step. A first load never asks."""
+        for batch in self.step.batches[self._batches_in_seqs :]:
+            self._seqs.update(zip(batch.keys, batch.seqs, strict=True))
+        self._batches_in_seqs = len(self.step.batches)
+        return self._seqs
 
     def undecodable(self, message: Undecodable) -> None:
         record = self._partition.undecodable("snapshots", message.offset, message.raw)
@@ -98,12 +106,12 @@ class StepBuilder:
         known = self.digests(poll).see(keys if all(keys) else [key or _NO_KEY for key in keys])
         unproven = list(compress(count(), map(not_, map(bytes.startswith, fingerprints, known))))
         poll.counts.unchanged += len(keys) - len(unproven)
-        firsts, others = unproven, []
-        if SEEN in known or not all(fingerprints):
+        firsts, others, marks = unproven, [], set(_pick(known, unproven))
+        if SEEN in marks or not all(fingerprints):
             firsts = [at for at in unproven if fingerprints[at] and known[at] != SEEN]
             others = sorted(set(unproven).difference(firsts))
         if firsts:
-            self._first_rows(block, firsts, all_new=poll.is_first and set(known) <= {ABSENT, SEEN})
+            self._first_rows(block, firsts, all_new=poll.is_first and marks <= {ABSENT, SEEN})
         if others:
             self._odd_rows(block, others, known)
 
@@ -188,7 +196,8 @@ class StepBuilder:
         poll = block.poll
         poll.counts.unchanged += len(indexes)
         # Refreshed digests are stored before the step's deltas, whose own would then be lost.
-        stale = [at for at in indexes if block.keys[at] not in self._emitted]
+        emitted = self._emitted
+        stale = [at for at in indexes if block.keys[at] not in emitted]
         keys, fingerprints = _pick(block.keys, stale), _pick(block.fingerprints, stale)
         origin = poll.origin
         self.step.refreshed.append(Refreshed(origin.scope, origin.policy_id, keys, fingerprints))
@@ -222,12 +231,14 @@ class StepBuilder:
     ) -> DeltaBatch:
         """The deltas that follow these entries, as deletes."""
         nothing = [None] * len(keys)
-        befores = [entry.row for entry in entries]
-        seqs = [None if entry.row is None else entry.seq for entry in entries]
+        befores = list(map(attrgetter("row"), entries))
+        seqs: Sequence[int | None] = nothing
+        if any(befores):
+            seqs = [None if entry.row is None else entry.seq for entry in entries]
         if poll.begin.dropped or poll.begin.masked:
             hidden, stored = (poll.begin.dropped, poll.begin.masked), befores
             befores = [row and without_private(row, *hidden) for row in stored]
-            seqs = seqs if befores == stored else [None] * len(keys)
+            seqs = seqs if befores == stored else nothing
         return DeltaBatch(
             origin=poll.origin,
             first_seq=self.seq + 1,
@@ -249,17 +260,16 @@ class StepBuilder:
         poll.counts.changed += len(batch) - new - deleted
         self.step.batches.append(batch)
         self.seq = batch.last_seq
-        self.row_bytes += sum(map(len, filter(None, (*batch.befores, *batch.afters))))
-        self._emitted.update(zip(batch.keys, batch.seqs, strict=True))
+        self.row_bytes += sum(map(len, filter(None, chain(batch.befores, batch.afters))))
         for other in self._open_polls.values():
             other.note_foreign(batch)
 
     def _entries(self, poll: OpenPoll, keys: list[bytes]) -> list[Entry]:
         stored = self._state.entries(poll.begin.scope, keys) if keys else []
         entries = [entry or _NO_ENTRY for entry in stored]
-        batches = self.step.batches
-        for index in compress(count(), map(self._emitted.__contains__, keys)):
-            seq = self._emitted[keys[index]]
+        batches, emitted = self.step.batches, self._emitted if keys else {}
+        for index in compress(count(), map(emitted.__contains__, keys)):
+            seq = emitted[keys[index]]
             batch = batches[bisect_right(batches, seq, key=attrgetter("first_seq")) - 1]
             entries[index] = Entry.in_batch(batch, seq - batch.first_seq)
         return entries

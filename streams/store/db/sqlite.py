@@ -105,7 +105,7 @@ class Sqlite(Database):
             while start + size <= count:
                 values = once + [None] * (size * len(varying))
                 for at, column in enumerate(varying.values(), len(once)):
-                    values[at :: len(varying)] = column.values[start : start + size]
+                    values[at :: len(varying)] = _quick_to_bind(column.values[start : start + size])
                 with self._guarded():
                     self._connection.execute(lead + ",".join([row] * size), values)
                 start += size
@@ -164,6 +164,11 @@ class Sqlite(Database):
                 self.execute(statement)
                 statement = ""
         self.execute(f"PRAGMA user_version = {version}")
+
+
+def _quick_to_bind(values: Sequence[Any]) -> Iterable[Any]:
+    """sqlite3 searches for an adapter for each `bytes`, which takes longer than to copy it."""
+    return map(bytearray, values) if type(values[0]) is bytes and all(values) else values
 
 
 def _bound(column: Column, parameter: str) -> str:

@@ -33,12 +33,13 @@ def insert(database: Database, batches: Sequence[DeltaBatch], links: Sequence[by
     database.execute_many(f"INSERT INTO entry_runs VALUES ({marks(11)})", run_rows)
 
     def column(name: str) -> list[Any]:
-        parts = (getattr(batch, name) or [None] * len(batch) for batch in batches)
-        return list(chain.from_iterable(parts))
+        values: list[Any] = []
+        for batch in batches:
+            values += getattr(batch, name) or [None] * len(batch)
+        return values
 
     count, crcs = len(runs), list(map(crc32, column("keys")))
     scopes = chain.from_iterable([batch.origin.scope.encode()] * len(batch) for batch in batches)
-    documents = [document and _encode(document) for document in column("documents")]
     columns = {
         "feed": Column("text", [partition.feed.encode()] * count),
         "epoch": Column("int4", [partition.epoch] * count),
@@ -53,7 +54,7 @@ def insert(database: Database, batches: Sequence[DeltaBatch], links: Sequence[by
         "source_offset": Column("int8", column("offsets")),
         "changed_fields": Column("text", _texts(column("changed_fields"), _encode)),
         "order_value": Column("text", _texts(column("orders"), _optional_text)),
-        "document": Column("text", documents),
+        "document": Column("text", _texts(column("documents"), _optional_json)),
         "after": Column("text", column("afters")),
         "id": Column("bytes", column("ids")),
         "hash": Column("bytes", links),
@@ -87,7 +88,7 @@ def _marked_keys(batch: DeltaBatch) -> list[bytes]:
     names = [*MARKS, *_names(batch.origin)[len(MARKS) :]]
     pieces: list[Piece] = []
     for name, parts in zip(names, batch.key_json, strict=False):
-        pieces += b"," if pieces else b"{", name, parts
+        pieces += b"," if pieces else b"{", name, b'"', parts, b'"'
     return list(joined(len(batch), *pieces, b"}"))
 
 
@@ -101,6 +102,10 @@ def keys_of(scope: str, stored: Sequence[bytes]) -> list[bytes]:
 
 def _texts(values: list[Any], spell: Any) -> list[bytes | None]:
     return [spell(values[0])] * len(values) if is_uniform(values) else list(map(spell, values))
+
+
+def _optional_json(value: object) -> bytes | None:
+    return None if value is None else _encode(value)
 
 
 def _optional_text(text: str | None) -> bytes | None:
