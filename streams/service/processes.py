@@ -123,11 +123,14 @@ class Child:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def kill(self) -> None:
         """Kill it, unless it has ended."""
-        if self._pid:
+        if pid := self._pid:
             with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
         self._line.close()
         if self._interpreter:
             self._interpreter.kill()
@@ -135,27 +138,38 @@ class Child:
 
 
 class Sandbox:
-    """Calls functions in a child, for a library that can abort. A child that died is replaced."""
+    """Calls functions in a child: on another core, or where a library can abort.
 
-    def __init__(self) -> None:
-        self._lock, self._numbers = threading.Lock(), count()
+    A child that died is replaced. One that is `forked` must be closed before the command ends.
+    """
+
+    def __init__(self, *, forked: bool = False) -> None:
+        self._lock, self._numbers, self._forked = threading.Lock(), count(), forked
         self._child: Child | None = None
         self._waiting: dict[int, Future[Any]] = {}
 
-    def call(self, function: Callable[[], _Result], seconds: float) -> _Result:
-        """Return what `function` does, which must be fit to pickle, or raise its error."""
+    def submit(self, function: Callable[[], _Result]) -> Future[_Result]:
+        """Start `function`, which must be fit to pickle, as must its result."""
         answer: Future[_Result] = Future()
         with self._lock:
             if self._child is None:
-                self._child = Child(_wait_for_calls, forked=False)
+                self._child = Child(_wait_for_calls, forked=self._forked)
                 in_thread(partial(self._listen, self._child))
             self._waiting[number := next(self._numbers)] = answer
             with suppress(OSError):  # it has died, which `_listen` reports
                 self._child.send((number, function))
+        return answer
+
+    def call(self, function: Callable[[], _Result], seconds: float) -> _Result:
+        """Return what `function` does, or raise its error."""
         try:
-            return answer.result(seconds)
+            return self.submit(function).result(seconds)
         except TimeoutError:
             raise Unavailable(f"a child process gave no answer in {seconds:g} s") from None
+
+    def close(self) -> None:
+        if child := self._child:
+            child.kill()
 
     def _listen(self, child: Child) -> None:
         for number, result, error in child.messages(threading.Event()):
