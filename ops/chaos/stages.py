@@ -1,5 +1,6 @@
 """The processes of one run, and waiting for what they should bring about."""
 
+import json
 import os
 import random
 import subprocess
@@ -128,20 +129,21 @@ class Run:
         """Wait until a poll that begins from now on has come through, on every partition."""
         now = time.time()
         self.wait("a new poll to reach the ledger", lambda: self._ledger_is_past(now))
+        heads = self.heads("seq")
         self.wait("a new poll to reach the subscriber", lambda: self._subscriber_is_past(now))
         self.wait("a new poll to reach the sinks", lambda: self.targets.are_past(now))
+        self.wait("every sink to pass that poll", lambda: self._sinks_are_past(heads))
 
     @contextmanager
     def reloading(self, sinks: Stage, chance: random.Random) -> Iterator[float]:
         """Have the targets that must be whole loaded again, and kill the sinks meanwhile."""
         moves = self.targets.moves()
-        for name in ["files", *(["rows"] if self.more_sinks else []), "table"]:
-            flags = "--sink", name, "--from", "start"
-            replay = Stage(
-                sinks.log, ["streams", "replay", str(self.feed_file), *flags], self.settings
-            )
+        command = ["streams", "replay", str(self.feed_file), "--from", "start", "--sink"]
+        names = ["files", *(["rows"] if self.more_sinks else []), "table"]
+        replays = [Stage(sinks.log, [*command, name], self.settings) for name in names]
+        for replay in replays:
             replay.start()
-            self.wait("the replay", lambda replay=replay: replay.has_exited)
+        self.wait("the replays", lambda: all(replay.has_exited for replay in replays))
         time.sleep(chance.uniform(0, 0.5))
         struck_at = time.monotonic()
         sinks.kill()
@@ -198,6 +200,12 @@ class Run:
 
     def _ledger_is_past(self, moment: float) -> bool:
         return sum(seconds(at) > moment for at in self.heads("polled_at")) == self.partitions
+
+    def _sinks_are_past(self, heads: list[int]) -> bool:
+        """Also those whose targets are read only at the end, or one that hangs would go unseen."""
+        positions = self.query("SELECT position FROM sinks WHERE name <> 'on-call'")
+        seqs = [json.loads(text)["seqs"] for (text,) in positions]
+        return bool(seqs) and all(all(map(int.__ge__, sink, heads)) for sink in seqs)
 
     def _subscriber_is_past(self, moment: float) -> bool:
         lines = (line.split(maxsplit=3) for line in self.subscriber.lives[-1][-2000:])

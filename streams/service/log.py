@@ -87,11 +87,6 @@ class Log:
         """Whether this is our own command, and not another program that imports us."""
         return self._write is not _to_host
 
-    @property
-    def is_service(self) -> bool:
-        """Whether this is a command of ours that stays up."""
-        return self._write not in (_to_host, _to_standard_error)
-
     def write_to_standard_error(self) -> None:
         """Take over this process's log."""
         # Or its remarks on a lost connection, which we report ourselves, would be no JSON lines.

@@ -11,6 +11,7 @@ from confluent_kafka import Consumer, KafkaError, TopicPartition
 from confluent_kafka import Message as Message
 
 from streams.clients.kafka.cluster import REQUEST_SECONDS, SILENCE_DEFAULTS, Cluster
+from streams.clients.kafka.producer import KafkaProducer
 from streams.core.errors import Unavailable
 from streams.service.deadline import Deadline, in_thread
 
@@ -132,11 +133,7 @@ class Receiver:
     def committed(
         self, partitions: list[KafkaPartition]
     ) -> dict[KafkaPartition, CommittedOffset | None]:
-        """Give the group's offsets, once the transactions that commit them have ended.
-
-        The admin client's request for them can abort the process when a broker goes away
-        (confluentinc/librdkafka#4605), so a stage or a sink asks here.
-        """
+        """Give the group's offsets, once the transactions that commit them have ended."""
         asked = [TopicPartition(*partition) for partition in partitions]
         with self._cluster.errors():
             answers = self._consumer.committed(asked, 2 * REQUEST_SECONDS) if asked else []
@@ -153,14 +150,11 @@ class Receiver:
         }
 
     def commit_in(
-        self, transaction: Any, partition: KafkaPartition, position: CommittedOffset
+        self, producer: KafkaProducer, partition: KafkaPartition, position: CommittedOffset
     ) -> None:
-        """Make a commit part of a producer's transaction."""
-        offsets, group = (
-            [TopicPartition(*partition, *position)],
-            self._consumer.consumer_group_metadata(),
-        )
-        transaction.send_offsets_to_transaction(offsets, group, 30)
+        """Make a commit part of a producer's open transaction."""
+        group = self._consumer.consumer_group_metadata()
+        producer.send_offsets([TopicPartition(*partition, *position)], group)
 
     def _without_events(self, messages: list[Any]) -> list[Message]:
         partition = KafkaPartition(messages[0].topic(), messages[0].partition())

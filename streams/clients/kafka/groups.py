@@ -3,25 +3,53 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import cache, partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
+from typing import Any
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
+from confluent_kafka.admin import AdminClient
 
-from streams.clients.kafka.cluster import REQUEST_SECONDS, Cluster
+from streams.clients.kafka.cluster import REQUEST_SECONDS, NoCoordinator
 from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
-from streams.clients.kafka.topics import Admin, awaiting_coordinator
+from streams.clients.kafka.topics import Admin
 from streams.core.errors import Unavailable
 from streams.core.protocol.position import stage_groups
-from streams.feed.connections import Connections
-from streams.service.log import log
-from streams.service.processes import Sandbox
+from streams.service.deadline import Deadline
 
 NOT_FOR_US = (KafkaError.GROUP_ID_NOT_FOUND, KafkaError.GROUP_AUTHORIZATION_FAILED)
 _SEARCH_EVERY_SECONDS = 15
-_ANSWER_SECONDS = 120
-_Answer = TypeVar("_Answer")
+_COORDINATOR_SECONDS = 20
+_UNTIMED = 3600
+"""The longest timeout that librdkafka takes. It aborts the process if a request about a group times
+out and the coordinator comes back later (confluentinc/librdkafka#4605). So `_ask` keeps the time,
+and the client is gone, with the request, long before."""
+_Request = Callable[..., dict[str, Any]]
+"""One of the admin client's requests about groups."""
+
+
+def _ask(
+    admin: Admin, request: _Request, subjects: Iterable[Any], *harmless: int
+) -> dict[str, Any]:
+    """Make a request for each subject, and give the answers by group. `harmless` errors give None.
+
+    librdkafka does not ask again while a group has no coordinator, so this does.
+    """
+
+    def ask() -> dict[str, Any]:
+        futures: dict[str, Any] = {}
+        for subject in asked:
+            futures |= request(admin.client, [subject], request_timeout=_UNTIMED)
+        if wait(futures.values(), REQUEST_SECONDS).not_done:
+            raise admin.failure(KafkaError._TIMED_OUT)
+        return {name: admin.result(future, *harmless) for name, future in futures.items()}
+
+    asked = list(subjects)
+    for _ in Deadline.after(_COORDINATOR_SECONDS).tries(0.2):
+        with suppress(NoCoordinator):
+            return ask()
+    return ask()
 
 
 def names(admin: Admin) -> list[str]:
@@ -29,97 +57,76 @@ def names(admin: Admin) -> list[str]:
     return sorted(group.group_id for group in admin.result(listing).valid)
 
 
-@awaiting_coordinator
 def members(admin: Admin, groups: list[str]) -> dict[str, tuple[int, set[str]]]:
     """How many members each group has, and the topics that they are assigned."""
-    futures: dict[str, Any] = {}
-    for name in groups:
-        futures |= admin.client.describe_consumer_groups([name], request_timeout=REQUEST_SECONDS)
-    by_group = {}
-    for name, future in futures.items():
-        running = getattr(admin.result(future, *NOT_FOR_US), "members", [])
-        by_group[name] = (
-            len(running),
-            {at.topic for one in running for at in one.assignment.topic_partitions},
-        )
-    return by_group
+    described = _ask(admin, AdminClient.describe_consumer_groups, groups, *NOT_FOR_US)
+    running: dict[str, list[Any]] = {
+        name: group.members if group else [] for name, group in described.items()
+    }
+    return {
+        name: (len(some), {at.topic for one in some for at in one.assignment.topic_partitions})
+        for name, some in running.items()
+    }
 
 
-@awaiting_coordinator
+def any_running(admin: Admin, *groups: str) -> bool:
+    """Whether one of these groups has a member. Raises if we may not ask."""
+    request, harmless = AdminClient.describe_consumer_groups, KafkaError.GROUP_ID_NOT_FOUND
+    return any(group and group.members for group in _ask(admin, request, groups, harmless).values())
+
+
 def committed(
-    admin: Admin,
-    wanted: Mapping[str, list[KafkaPartition]],
-    *,
-    strict: bool = False,
+    admin: Admin, wanted: Mapping[str, list[KafkaPartition] | None], *, strict: bool = False
 ) -> dict[str, dict[KafkaPartition, CommittedOffset]]:
-    """Each group's offsets. Unless `strict`, those that cannot be read are left out."""
-    futures: dict[str, Any] = {}
-    for name, partitions in wanted.items():
-        request = ConsumerGroupTopicPartitions(
-            name, [TopicPartition(*partition) for partition in partitions]
-        )
-        futures |= admin.client.list_consumer_group_offsets(
-            [request], request_timeout=REQUEST_SECONDS
-        )
-    by_group = {}
-    for name, future in futures.items():
-        result = _checked(admin, future) if strict else admin.result(future, *NOT_FOR_US)
-        by_group[name] = {
-            KafkaPartition(one.topic, one.partition): CommittedOffset(
-                one.offset, one.metadata or ""
-            )
-            for one in (result.topic_partitions if result else [])
-            if one.offset >= 0
-        }
-    return by_group
+    """Each group's offsets on some partitions or, for None, on all.
+
+    Unless `strict`, those that cannot be read are left out.
+    """
+    subjects = (
+        ConsumerGroupTopicPartitions(name, [TopicPartition(*one) for one in some] if some else None)
+        for name, some in wanted.items()
+    )
+    harmless = () if strict else NOT_FOR_US
+    answers = _ask(admin, AdminClient.list_consumer_group_offsets, subjects, *harmless)
+    return {name: _offsets_in(admin, answer, strict=strict) for name, answer in answers.items()}
 
 
-@awaiting_coordinator
 def commit(admin: Admin, group: str, offsets: Mapping[KafkaPartition, CommittedOffset]) -> None:
     """Set a group's offsets. The broker refuses this while the group has members."""
     wanted = [TopicPartition(*partition, *at) for partition, at in offsets.items()]
-    futures = admin.client.alter_consumer_group_offsets(
-        [ConsumerGroupTopicPartitions(group, wanted)], request_timeout=REQUEST_SECONDS
-    )
-    _checked(admin, futures[group])
+    subject = ConsumerGroupTopicPartitions(group, wanted)
+    answers = _ask(admin, AdminClient.alter_consumer_group_offsets, [subject])
+    _offsets_in(admin, answers[group], strict=True)
 
 
-@awaiting_coordinator
 def delete(admin: Admin, groups: list[str]) -> None:
     """Delete those of these groups that exist. The broker refuses one that has members."""
-    futures = admin.client.delete_consumer_groups(groups, request_timeout=REQUEST_SECONDS)
-    for future in futures.values():
-        admin.result(future, KafkaError.GROUP_ID_NOT_FOUND)
+    _ask(admin, AdminClient.delete_consumer_groups, groups, KafkaError.GROUP_ID_NOT_FOUND)
 
 
 def forget(admin: Admin, group: str, topic: str) -> bool:
     """Delete a stopped group's offsets on one topic. Returns whether it had any."""
-    futures = admin.client.list_consumer_group_offsets(
-        [ConsumerGroupTopicPartitions(group)], request_timeout=REQUEST_SECONDS
-    )
-    every = _checked(admin, futures[group]).topic_partitions or []
-    others = {
-        KafkaPartition(one.topic, one.partition): CommittedOffset(one.offset, one.metadata or "")
-        for one in every
-        if one.topic != topic
-    }
+    every = committed(admin, {group: None}, strict=True)[group]
+    others = {partition: at for partition, at in every.items() if partition.topic != topic}
     if len(others) == len(every):
         return False
-    # The client can only delete a whole group.
-    admin.result(
-        admin.client.delete_consumer_groups([group], request_timeout=REQUEST_SECONDS)[group]
-    )
+    delete(admin, [group])  # the client can only delete a whole group
     if others:
         commit(admin, group, others)
     return True
 
 
-def _checked(admin: Admin, future: Any) -> Any:
-    result = admin.result(future)
-    for one in result.topic_partitions:
-        if one.error is not None:
-            raise admin.cluster.explained(one.error)
-    return result
+def _offsets_in(
+    admin: Admin, answer: Any, *, strict: bool
+) -> dict[KafkaPartition, CommittedOffset]:
+    partitions = (answer.topic_partitions if answer else None) or []
+    for error in (one.error for one in partitions if strict and one.error is not None):
+        raise admin.cluster.explained(error)
+    return {
+        KafkaPartition(one.topic, one.partition): CommittedOffset(one.offset, one.metadata or "")
+        for one in partitions
+        if one.offset >= 0
+    }
 
 
 def _readers_by_topic(admin: Admin) -> dict[str, set[str]]:
@@ -127,49 +134,23 @@ def _readers_by_topic(admin: Admin) -> dict[str, set[str]]:
     for feed in {name.rpartition(".")[0] for name in listed}:
         if (stages := set(stage_groups(feed))) <= listed:
             listed -= stages
-    offsets = {
-        name: admin.client.list_consumer_group_offsets(
-            [ConsumerGroupTopicPartitions(name)], request_timeout=REQUEST_SECONDS
-        )[name]
-        for name in listed
-    }
+    offsets = committed(admin, dict.fromkeys(listed))
     readers = defaultdict(set)
     for name, (_, topics) in members(admin, sorted(listed)).items():
-        answer = admin.result(offsets[name], *NOT_FOR_US)
-        stored = (answer.topic_partitions if answer else None) or []
-        for topic in topics | {one.topic for one in stored if one.offset >= 0}:
+        for topic in topics | {partition.topic for partition in offsets[name]}:
             readers[topic].add(name)
     return readers
 
 
-@cache
-def _own_admin(connections: Connections) -> Admin:
-    return Admin(Cluster(connections))
-
-
-def _ask_own_admin(connections: Connections, request: Callable[..., Any], *given: Any) -> Any:
-    return request(_own_admin(connections), *given)
-
-
 class GroupDirectory:
-    """Asks about consumer groups for whoever watches them."""
+    """Knows which groups read each topic, from one search that all of a process's feeds share."""
 
-    def __init__(self, admin: Admin, connections: Connections) -> None:
+    def __init__(self, admin: Admin) -> None:
         self._admin = admin
-        self._connections = connections
-        self._sandbox = Sandbox()
         self._lock = threading.Lock()
         self._readers: dict[str, set[str]] = {}
         self._search_at = 0.0
         self._failure: tuple[float, str] = (0.0, "")
-
-    def ask(self, request: Callable[..., _Answer], *given: Any) -> _Answer:
-        """Make one of this module's requests. A service makes it in a child process, since
-        librdkafka can abort in it when a broker goes away (confluentinc/librdkafka#4605)."""
-        if not log.is_service:
-            return request(self._admin, *given)
-        call: Callable[[], _Answer] = partial(_ask_own_admin, self._connections, request, *given)
-        return self._sandbox.call(call, _ANSWER_SECONDS)
 
     def readers_of(self, topic: str) -> list[str]:
         """List the groups that have offsets on a topic or are reading it, but for our stages'."""
@@ -179,7 +160,7 @@ class GroupDirectory:
                 raise Unavailable(self._failure[1])
             if asked_at >= self._search_at:
                 try:
-                    self._readers = self.ask(_readers_by_topic)
+                    self._readers = _readers_by_topic(self._admin)
                 except Unavailable as error:
                     self._failure = time.monotonic(), str(error)
                     raise

@@ -2,15 +2,17 @@
 until `flush` has returned.
 """
 
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
-from confluent_kafka import KafkaError, Message, Producer
+from confluent_kafka import KafkaError, Message, Producer, TopicPartition
 
 from streams.clients.kafka.cluster import REQUEST_SECONDS, Cluster
 from streams.core.errors import StreamsError, Unavailable
@@ -63,7 +65,10 @@ class KafkaProducer:
         with cluster.errors():
             self._producer = Producer(cluster.settings(_DEFAULTS, fixed, producer=True))
         if transactional_id:
-            self._take_over_id()
+            with ExitStack() as on_failure:
+                on_failure.callback(self.close)
+                self._take_over_id()
+                on_failure.pop_all()
 
     def _take_over_id(self) -> None:
         """Fence the id's earlier holder, and end the transaction that it left open."""
@@ -124,15 +129,26 @@ class KafkaProducer:
         return offsets
 
     @contextmanager
-    def atomically(self) -> Iterator[Producer]:
+    def atomically(self) -> Iterator[None]:
         """One transaction, if this producer has a transactional id."""
         with self._cluster.errors():
             if self._transactional:
                 self._producer.begin_transaction()
-            yield self._producer
+            yield
             self.flush()
             if self._transactional:
                 self._producer.commit_transaction(DELIVERY_SECONDS)
+
+    def send_offsets(self, offsets: list[TopicPartition], group: object) -> None:
+        """Make a group's commit part of the open transaction.
+
+        After a lost connection, librdkafka can wait here for good, whatever the timeout.
+        """
+        send = partial(self._producer.send_offsets_to_transaction, offsets, group, DELIVERY_SECONDS)
+        try:
+            in_thread(send).result(2 * REQUEST_SECONDS)
+        except TimeoutError:
+            raise self._cluster.explained(KafkaError(KafkaError._TIMED_OUT)) from None
 
     def close(self) -> None:
         """What was not yet acknowledged is dropped."""
@@ -185,16 +201,22 @@ class ProducerPool:
             raise
 
     def give_back(self, producer: KafkaProducer | None) -> None:
-        """Return a producer that has nothing in flight, or None for one that was closed."""
+        """Return a producer that has nothing in flight, or None for one that has failed.
+
+        The idle ones then go too: their connections may be as silent, and would each cost a wait.
+        """
         with self._changed:
             self._lent -= 1
-            self._idle += [(time.monotonic(), producer)] if producer else []
+            if producer:
+                self._idle.append((time.monotonic(), producer))
+            else:
+                self._idle = [(-math.inf, idle) for _, idle in self._idle]
             self._changed.notify()
         self._close_surplus()
 
     def _close_surplus(self) -> None:
         with self._changed:
-            since = time.monotonic() - _REST_SECONDS if self._users else float("inf")
+            since = time.monotonic() - _REST_SECONDS if self._users else math.inf
             surplus = [producer for at, producer in self._idle if at < since]
             del self._idle[: len(surplus)]
         for producer in surplus:

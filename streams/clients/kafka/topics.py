@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial, wraps
-from typing import Any, Literal, ParamSpec, TypeVar
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
@@ -18,11 +18,11 @@ from confluent_kafka.admin import (
 )
 from confluent_kafka.cimpl import NewTopic
 
-from streams.clients.kafka.cluster import REQUEST_SECONDS, SILENCE_DEFAULTS, Cluster, NoCoordinator
+from streams.clients.kafka.cluster import REQUEST_SECONDS, SILENCE_DEFAULTS, Cluster
 from streams.clients.kafka.producer import ProducerPool
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.feed.file import Feed, Topics
-from streams.service.deadline import Deadline
+from streams.service.deadline import Deadline, in_thread
 
 Kind = Literal["snapshots", "deltas", "polls", "quarantine"]
 REPLICAS = 3
@@ -93,7 +93,8 @@ FIRST, END = -2, -1
 """Kafka's stand-ins for a time, when asking for an offset."""
 _SETTLE_SECONDS = 30
 _TURN_SECONDS = 15
-_COORDINATOR_SECONDS = 20
+_ANSWER_SECONDS = _SETTLE_SECONDS + REQUEST_SECONDS
+"""Longer than any request's own limit, so that no answer will come later."""
 _FIRST_TRY_SECONDS = 1
 _TOO_FEW_BROKERS = KafkaError.INVALID_REPLICATION_FACTOR
 _NO_CONFIG = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.TOPIC_AUTHORIZATION_FAILED)
@@ -101,20 +102,6 @@ NO_ID = "A" * 22
 """The id of every topic on a broker that has no topic ids."""
 
 Answer = TypeVar("Answer")
-Given = ParamSpec("Given")
-
-
-def awaiting_coordinator(request: Callable[Given, Answer]) -> Callable[Given, Answer]:
-    """Make a request about groups again while they have no coordinator. librdkafka does not."""
-
-    @wraps(request)
-    def retrying(*given: Given.args, **named: Given.kwargs) -> Answer:
-        for _ in Deadline.after(_COORDINATOR_SECONDS).tries(0.2):
-            with suppress(NoCoordinator):
-                return request(*given, **named)
-        return request(*given, **named)
-
-    return retrying
 
 
 def topic_name(feed: str, kind: Kind) -> str:
@@ -150,40 +137,55 @@ class Admin:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.producers = ProducerPool(cluster)
-        self._creating = threading.Lock()
-        with cluster.errors():
-            self.client = AdminClient(cluster.settings(SILENCE_DEFAULTS, {}))
+        self._creating, self._renewing = threading.Lock(), threading.Lock()
+        self._connect()
+
+    def _connect(self) -> None:
+        with self.cluster.errors():
+            self.client = AdminClient(self.cluster.settings(SILENCE_DEFAULTS, {}))
+        self._youth = Deadline.after(REQUEST_SECONDS)
 
     def result(self, future: Any, *harmless: int) -> Any:
         """An admin request's result; None if it failed with one of the `harmless` codes."""
         try:
-            return future.result(_SETTLE_SECONDS + REQUEST_SECONDS)
-        except TimeoutError:  # longer than any request's own limit, so no answer will come
-            raise self._failure(KafkaError(KafkaError._TIMED_OUT)) from None
+            return future.result(_ANSWER_SECONDS)
+        except TimeoutError:
+            raise self.failure(KafkaError._TIMED_OUT) from None
         except KafkaException as exception:
             if exception.args[0].code() in harmless:
                 return None
-            raise self._failure(exception.args[0]) from None
+            raise self.failure(exception.args[0]) from None
 
-    def _failure(self, error: KafkaError) -> StreamsError:
+    def failure(self, error: KafkaError | int) -> StreamsError:
+        """Explain a request's error, and see to it that the next request does not meet it too."""
         self.client.poll(0)  # hear why the brokers cannot be reached
-        failure = self.cluster.explained(error)
+        failure = self.cluster.explained(KafkaError(error) if isinstance(error, int) else error)
         if isinstance(failure, Unavailable):
+            self._renew()
             # Or librdkafka would keep asking the broker that it has chosen, even a dead one.
             with suppress(KafkaException):
                 self.client.list_topics(timeout=_FIRST_TRY_SECONDS)
         return failure
 
+    def _renew(self) -> None:
+        """Replace the client, whose silent connections would each cost a request of their own.
+
+        The old one ends, in a thread, once the other threads' requests on it are over.
+        """
+        with self._renewing:
+            if self._youth.expired:
+                in_thread(partial(lambda _old: Deadline().sleep(_ANSWER_SECONDS), self.client))
+                self._connect()
+
     def describe(self, feed: str) -> dict[Kind, Topic]:
         """Those of the feed's topics that exist."""
-        return self.asking(partial(self._describe, feed))
+        names = {kind: topic_name(feed, kind) for kind in KINDS}
+        topics = self.asking(partial(self._describe, list(names.values())))
+        return {kind: topics[name] for kind, name in names.items() if name in topics}
 
     def topic(self, name: str) -> Topic | None:
         """Describe one topic, for a client that may have no right to the feed's others."""
-        names = TopicCollection([name])
-        futures = self.client.describe_topics(names, request_timeout=REQUEST_SECONDS)
-        topic = self.result(futures[name], KafkaError.UNKNOWN_TOPIC_OR_PART)
-        return Topic.of(topic) if topic else None
+        return self.asking(partial(self._describe, [name])).get(name)
 
     def deltas_topic(self, feed: str) -> Topic:
         name = topic_name(feed, "deltas")
@@ -218,14 +220,13 @@ class Admin:
             return request(_FIRST_TRY_SECONDS)
         return request(REQUEST_SECONDS)
 
-    def _describe(self, feed: str, seconds: float) -> dict[Kind, Topic]:
-        names = TopicCollection([topic_name(feed, kind) for kind in KINDS])
-        futures = self.client.describe_topics(names, request_timeout=seconds)
-        described = {
-            kind: self.result(futures[topic_name(feed, kind)], KafkaError.UNKNOWN_TOPIC_OR_PART)
-            for kind in KINDS
+    def _describe(self, names: list[str], seconds: float) -> dict[str, Topic]:
+        futures = self.client.describe_topics(TopicCollection(names), request_timeout=seconds)
+        return {
+            name: Topic.of(topic)
+            for name, future in futures.items()
+            if (topic := self.result(future, KafkaError.UNKNOWN_TOPIC_OR_PART))
         }
-        return {kind: Topic.of(topic) for kind, topic in described.items() if topic}
 
     @contextmanager
     def turn_to_create(self) -> Iterator[None]:
@@ -260,11 +261,11 @@ class Admin:
             for kind in kinds
             for config in [for_new_topic(feed, kind, replicas)]
         ]
+        harmless = [KafkaError.TOPIC_ALREADY_EXISTS, *([] if insist else [_TOO_FEW_BROKERS])]
         for future in self.client.create_topics(wanted, request_timeout=_SETTLE_SECONDS).values():
-            error = future.exception()
-            if error and error.args[0].code() == _TOO_FEW_BROKERS and not insist:
+            self.result(future, *harmless)
+            if (error := future.exception()) and error.args[0].code() == _TOO_FEW_BROKERS:
                 return False
-            self.result(future, KafkaError.TOPIC_ALREADY_EXISTS)
         return True
 
     def adjust(self, feed: Feed) -> None:
@@ -327,12 +328,6 @@ class Admin:
             self.result(future, KafkaError.UNKNOWN_TOPIC_OR_PART)
         self._settled(feed, 0)
 
-    @awaiting_coordinator
-    def members(self, group: str) -> int:
-        futures = self.client.describe_consumer_groups([group], request_timeout=REQUEST_SECONDS)
-        description = self.result(futures[group], KafkaError.GROUP_ID_NOT_FOUND)
-        return len(description.members) if description else 0
-
     def offsets(self, topic: str, partitions: Iterable[int], time_ms: int) -> dict[int, int]:
         """By partition: the first offset at or after a time (-1 if none), or `FIRST` or `END`."""
         answers = self.offsets_in([(topic, partition) for partition in partitions], time_ms)
@@ -353,7 +348,7 @@ class Admin:
         offsets = {(at.topic, at.partition): self.result(one).offset for at, one in futures.items()}
         # When a leader cannot be reached, librdkafka may give OFFSET_INVALID and no error.
         if min(offsets.values(), default=0) < (0 if time_ms in (FIRST, END) else -1):
-            raise self._failure(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+            raise self.failure(KafkaError.LEADER_NOT_AVAILABLE)
         return offsets
 
     def bounds(self, topic: str, partition: int) -> tuple[int, int]:

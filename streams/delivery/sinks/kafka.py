@@ -129,9 +129,9 @@ class KafkaSink(Sink):
         if len(note.text) > NOTE_BYTES_MAX:
             seqs = (position.seqs[position.last[0]],) if position.last else ()
             note = replace(note, seqs=seqs, only_last=True)
-        with self._producer.atomically() as transaction:
+        with self._producer.atomically():
             outgoing = ((partition_of(k, self._partitions), k, v) for k, v in messages)
             self._producer.send(self._first_partition.topic, outgoing)
             self._receiver.commit_in(
-                transaction, self._first_partition, CommittedOffset(0, note.text)
+                self._producer, self._first_partition, CommittedOffset(0, note.text)
             )

@@ -35,7 +35,7 @@ def holdings(feed: str) -> list[str]:
 
 def drop(epoch: Epoch, admin: Admin, redis: RedisServer, deadline: Deadline) -> None:
     if not deadline.until(
-        lambda: not any(map(admin.members, stage_groups(epoch.feed))), _LOOK_SECONDS
+        lambda: not groups.any_running(admin, *stage_groups(epoch.feed)), _LOOK_SECONDS
     ):
         raise StreamsError(
             f"a differ or ledger writer of {epoch.feed} still runs: stop it, and run this again"
@@ -57,7 +57,7 @@ def begin_on_new_topics(
 ) -> Epoch:
     refuse_other_cluster(admin, old)
     for group in stage_groups(feed.name):
-        if admin.members(group):
+        if groups.any_running(admin, group):
             raise StreamsError(f"the group {group} is running: stop the feed's stages first")
     states = redis.states(old)
     snapshots = admin.describe(feed.name).get("snapshots")
@@ -89,7 +89,7 @@ def move_group(
 ) -> None:
     topology = Topology(admin, epoch)
     topology.check()
-    if admin.members(group):
+    if groups.any_running(admin, group):
         raise group_running(group)
     partitions = [
         KafkaPartition(topology.topic("deltas"), number) for number in range(epoch.partitions)
@@ -111,7 +111,7 @@ def move_group(
 
 
 def remove_group(admin: Admin, database: Database, epoch: Epoch, group: str) -> bool:
-    if admin.members(group):
+    if groups.any_running(admin, group):
         raise group_running(group)
     had_offsets = groups.forget(admin, group, topic_name(epoch.feed, "deltas"))
     return positions.remove(database, epoch.feed, group) or had_offsets

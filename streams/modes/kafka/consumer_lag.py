@@ -69,13 +69,13 @@ class KafkaLag:
         for name in self._directory.readers_of(topic_name(self._feed, "deltas")):
             wanted.setdefault(name, ("subscriber", partitions["deltas"]))
         # Offsets before ends, or a quick group would seem to be past the end.
-        committed = self._directory.ask(
-            consumer_groups.committed, {name: followed for name, (_, followed) in wanted.items()}
+        committed = consumer_groups.committed(
+            self._admin, {name: followed for name, (_, followed) in wanted.items()}
         )
         members = {
             name: count
-            for name, (count, assigned) in self._directory.ask(
-                consumer_groups.members, list(wanted)
+            for name, (count, assigned) in consumer_groups.members(
+                self._admin, list(wanted)
             ).items()
             if committed[name]
             or topic_name(self._feed, "deltas") in assigned

@@ -155,7 +155,7 @@ class KafkaMode(Mode):
     def lag_watch(self, feed: Feed) -> LagWatch:
         admin = self.admin
         with self._lock:
-            self._directory = self._directory or GroupDirectory(admin, self.connections)
+            self._directory = self._directory or GroupDirectory(admin)
         return KafkaLag(admin, self._directory, feed.name)
 
     def remove_group(self, database: Database, epoch: Epoch, group: str) -> bool:

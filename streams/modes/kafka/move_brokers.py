@@ -192,10 +192,10 @@ class KafkaBrokers:
         return epoch_of(feed, old.number + 1, admin.create(feed, partitions), admin)
 
     def _stages_have_left(self) -> bool:
-        return not any(map(self._admin.members, self._stage_groups))
+        return not groups.any_running(self._admin, *self._stage_groups)
 
     def commit(self, new: Epoch, group: str, position: ReaderPosition) -> None:
-        if self._admin.members(group):
+        if groups.any_running(self._admin, group):
             raise group_running(group)
         partitions = [
             KafkaPartition(topic_name(new.feed, "deltas"), number)

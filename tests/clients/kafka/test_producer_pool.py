@@ -31,3 +31,14 @@ def test_one_producer_serves_senders_in_turn_and_a_failure_ends_with_it(kafka, m
         one.send(topic, [(0, b"key", b"value")])
         one.flush()
         assert (one.next_offset(topic, 0), len(made)) == (4, 2)
+
+
+def test_idle_producers_go_with_one_that_has_failed(kafka):
+    pool = kafka.mode.admin.producers
+    with closing(PooledProducer(pool)):
+        idle, failed = pool.borrow(), pool.borrow()
+        pool.give_back(idle)
+        failed.close()
+        pool.give_back(None)
+        pool.give_back(fresh := pool.borrow())
+        assert fresh is not idle

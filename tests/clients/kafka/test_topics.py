@@ -6,11 +6,14 @@ from unittest.mock import Mock
 
 import pytest
 from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient
 from faults.scenes import ONE_PARTITION, admin, kafka_settings, make_topics, rows
 from msgspec.structs import replace
 
-from streams.clients.kafka import topics
-from streams.clients.kafka.cluster import TokenFunction
+from ops.servers.proxy import Proxy
+from streams import Connections, Unavailable
+from streams.clients.kafka import groups, topics
+from streams.clients.kafka.cluster import Cluster, TokenFunction
 from streams.clients.kafka.topics import KINDS, NO_ID
 from streams.core.errors import SettingsError
 from streams.monitor.watcher import Watcher
@@ -75,17 +78,38 @@ def test_risks_on_three_brokers(embedded, table, config, replicas, risk):
     assert [text.startswith(risk) for text in found] == ([True] if risk else [])
 
 
-def test_a_question_about_a_group_waits_for_a_new_clusters_coordinator(kafka):
+def test_a_question_about_a_group_waits_for_a_new_clusters_coordinator(kafka, monkeypatch):
     def refusal(code):
         future = Future()
         future.set_exception(KafkaException(KafkaError(code, "ConsumerGroupDescribe: ")))
         return {"group": future}
 
-    client = admin(kafka)
     codes = KafkaError.NOT_COORDINATOR, KafkaError.COORDINATOR_LOAD_IN_PROGRESS
     replies = map(refusal, [*codes, KafkaError.GROUP_ID_NOT_FOUND])
-    client.client = Mock(**{"describe_consumer_groups.side_effect": replies})
-    assert client.members("group") == 0
+    monkeypatch.setattr(AdminClient, "describe_consumer_groups", Mock(side_effect=replies))
+    assert not groups.any_running(admin(kafka), "group")
+
+
+def test_a_coordinator_that_returns_after_we_gave_up_does_not_abort_the_process(kafka, monkeypatch):
+    with Proxy(int(kafka.settings["STREAMS_KAFKA"].rpartition(":")[2])) as proxy:
+        proxy.cut()
+        client = topics.Admin(Cluster(Connections(kafka=proxy.address)))
+        monkeypatch.setattr(groups, "REQUEST_SECONDS", 0.1)
+        with pytest.raises(Unavailable):
+            groups.members(client, [kafka.name])
+        monkeypatch.setattr(groups, "REQUEST_SECONDS", 30)
+        proxy.heal()
+        assert groups.members(client, [kafka.name]) == {kafka.name: (0, set())}
+
+
+def test_an_admin_client_whose_request_failed_is_replaced(kafka, monkeypatch):
+    monkeypatch.setattr(topics, "REQUEST_SECONDS", 0)
+    client = topics.Admin(Cluster(kafka.connections))
+    first = client.client
+    client.failure(KafkaError.TOPIC_AUTHORIZATION_FAILED)
+    assert client.client is first
+    client.failure(KafkaError._TIMED_OUT)
+    assert client.client is not first
 
 
 def test_a_token_function_may_count_in_milliseconds_and_never_shows_its_error(

@@ -1,10 +1,12 @@
 """The `kafka` sink."""
 
 import json
+import threading
 from contextlib import closing
+from itertools import count
 
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import ConfigResource, ResourceType
 from delivery.sinks.driving import run, sink
 from delivery.subscribers.reading import admin, ids, messages, rows
@@ -38,6 +40,24 @@ def test_each_delta_is_on_the_topic_once_whatever_step_fails(kafka, monkeypatch)
 
     replay(kafka.feed, "out", None, kafka.mode, dry_run=False)
     assert (run(kafka), len(messages(kafka, topic))) == ({}, 18)
+
+
+def test_a_commit_that_never_returns_is_given_up_and_made_again(kafka, monkeypatch):
+    over, calls = threading.Event(), count()
+
+    class Stalling(Producer):
+        def send_offsets_to_transaction(self, *arguments):
+            return super().send_offsets_to_transaction(*arguments) if next(calls) else over.wait()
+
+    topic = f"{kafka.name}-out"
+    kafka.configure("[topics]\npartitions = 1\n" + sink(type="kafka", topic=topic))
+    kafka.poll(rows(3))
+    monkeypatch.setattr("streams.clients.kafka.producer.Producer", Stalling)
+    monkeypatch.setattr("streams.clients.kafka.producer.REQUEST_SECONDS", 0.5)
+    try:
+        assert (run(kafka), len(messages(kafka, topic))) == ({}, 3)
+    finally:
+        over.set()
 
 
 def test_a_compacted_topic_holds_the_current_rows_across_an_epoch(kafka):
