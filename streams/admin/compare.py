@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from weakref import finalize
 
 import msgspec
 
+from streams.admin.abreast import CheckLines, SharedChecks
 from streams.admin.drafting import samples
 from streams.admin.drafting.layout import Layout
 from streams.admin.drafting.profile import propose
-from streams.admin.pairing import Pairing, Snapshot
+from streams.admin.pairing import Pairing, Snapshot, Spool
 from streams.core.errors import BadRow, SettingsError
 from streams.core.guard.damage import is_start_of
 from streams.core.guard.deletes import Thresholds
@@ -34,10 +36,13 @@ from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import FileSource
 from streams.service.disk_map import DiskMap
 from streams.service.disk_queue import DiskQueue
+from streams.service.processes import cores, spare_process
 from streams.service.progress import progress
 from streams.sources import given_rows
 from streams.sources.formats.blocks import RowBlock
-from streams.sources.formats.items import Item, NoLineEnd, ReadRequest
+from streams.sources.formats.items import Item, Items, NoLineEnd, ReadRequest, Source
+from streams.sources.formats.packing import SUFFIX
+from streams.sources.formats.registry import FORMATS
 from streams.sources.registry import open_source
 from streams.stages.differ.dry_run import DryRun
 from streams.stages.poller.batcher import Batch, RowBatcher
@@ -47,8 +52,8 @@ from streams.store.tables.scopes import Memory
 _SAMPLE_ROWS = 2500
 _KEY_TRIES = 3
 _REASONS_MAX = 3
-_FEW_ROWS = 50_000
-"""The differ compares this many about as fast as they could be paired."""
+_LARGE_BYTES = 32 << 20
+"""A child process is worth its start for a table of this size."""
 _LIMITS = Limits(row_bytes=16 << 20)
 _SIDES = ("old", "new")
 _ONLY_TEXT = ("csv", "tsv", "xlsx", "xml")
@@ -83,10 +88,11 @@ class Comparison:
         """What each side declares of its columns, the new one first."""
         self._policy = CompiledPolicy(policy)
         self._labels = [_path(side) or label for side, label in zip(sides, _SIDES, strict=True)]
-        old, new = self._read(sides, settings)
-        if policy.only and (old or new) and not any(_has_any(s, policy.only) for s in (old, new)):
-            raise SettingsError(f"no row has {' or '.join(policy.only)}, so no change would show")
-        rest = self._paired(old, new) if key else self._paired_by_found_key(old, new)
+        with ExitStack() as stack:
+            old, new = self._open(sides, settings, stack)
+            if policy.only:
+                _require_any(chain(old.blocks(), new.blocks()), policy.only)
+            rest = self._paired(old, new) if key else self._paired_by_found_key(old, new)
         self._batches = DiskQueue[DeltaBatch]()
         finalize(self, self._batches.close)
         self.fields: Counter[str] = Counter()
@@ -106,23 +112,38 @@ class Comparison:
         except ValueError as error:
             raise SettingsError(str(error)) from None
 
-    def _read(self, sides: Sequence[given_rows.Rows], settings: dict[str, Any]) -> list[Snapshot]:
+    def _open(
+        self, sides: Sequence[given_rows.Rows], settings: dict[str, Any], stack: ExitStack
+    ) -> list[Snapshot]:
+        """Open each side. A plain file of lines is read anew for each pass, others are spooled."""
         files = [{"type": "file", "path": path} for path in map(_path, sides) if path]
         layouts = iter(samples.look_at_all(files, settings, ends=False) if files else ())
-        snapshots, formats, spellings = [], [], list[str]()
+        snapshots: list[Snapshot] = []
+        formats, spellings, checks = [], list[str](), SharedChecks()
         for side in sides:
             path, reading = _path(side), ReadRequest("", math.inf, spellings=spellings)
             layout = next(layouts) if path else None
-            if path and layout:
-                source = open_source(
-                    self._feed_of_file(path, layout, spellings, "sheet" in settings)
-                )
-            else:
-                source = given_rows.GivenRows(self._feed(self.key or ("id",)), side)
-            with closing(source), closing(source.read(reading)) as items:
-                snapshots.append(Snapshot(map(_counted, items)))
             formats.append(layout.format if layout else "")
             self.sources.insert(0, reading.memory)
+            if not (path and layout):
+                source = given_rows.GivenRows(self._feed(self.key or ("id",)), side)
+                snapshots.append(Spool(map(_counted, _items(source, reading))))
+                continue
+            feed = self._feed_of_file(path, layout, spellings, "sheet" in settings)
+            items = _items(open_source(feed), reading)
+            if SUFFIX.search(path) or not FORMATS[layout.format].is_open_ended:
+                snapshots.append(Spool(map(_counted, items)))
+                continue
+            read = partial(_read_again, feed, tuple(spellings))
+            is_large_table = layout.format != "jsonl" and Path(path).stat().st_size > _LARGE_BYTES
+            if is_large_table and not snapshots and cores() > 1:
+                stack.enter_context(spare_process())
+                stack.enter_context(checks.check_ahead(read))
+            with closing(items):
+                next(items, None)  # for the header's spellings
+            snapshots.append(
+                Snapshot(partial(checks.read_new if snapshots else checks.read_old, read))
+            )
         are_text = [name in _ONLY_TEXT for name in formats]
         if sum(are_text) == 1:
             text, typed = are_text.index(True), are_text.index(False)
@@ -143,9 +164,7 @@ class Comparison:
 
     def _paired(self, old: Snapshot, new: Snapshot) -> Pairing:
         pairing = Pairing(old, new, self.key)
-        pairing.by_spelling()
-        if len(pairing.old) > _FEW_ROWS:
-            pairing.by_fingerprint(self._policy)
+        pairing.take_out(self._policy)
         return pairing
 
     def _paired_by_found_key(self, old: Snapshot, new: Snapshot) -> Pairing:
@@ -306,6 +325,16 @@ def _path(side: given_rows.Rows) -> str | None:
     return path
 
 
+def _items(source: Source, reading: ReadRequest) -> Items:
+    with closing(source):
+        yield from source.read(reading)
+
+
+def _read_again(feed: Feed, spellings: Sequence[str], check_lines: CheckLines) -> Items:
+    reading = ReadRequest("", math.inf, spellings=list(spellings), check_lines=check_lines)
+    return _items(open_source(feed), reading)
+
+
 def _counted(item: Item) -> Item:
     progress.advance(len(item.records) if isinstance(item, RowBlock) else 0)
     return item
@@ -316,9 +345,11 @@ def _first_rows(side: Snapshot) -> Iterator[bytes]:
     return islice((row for part in parts for row in part.rows()), _SAMPLE_ROWS)
 
 
-def _has_any(side: Snapshot, paths: Iterable[str]) -> bool:
-    rows = (row for block in side.blocks() for row in _parsed(block.rows()))
-    return any(locate(row, path) for row in rows for path in paths)
+def _require_any(blocks: Iterator[RowBlock], paths: Sequence[str]) -> None:
+    if first := next(blocks, None):
+        rows = (row for block in chain([first], blocks) for row in _parsed(block.rows()))
+        if not any(locate(row, path) for row in rows for path in paths):
+            raise SettingsError(f"no row has {' or '.join(paths)}, so no change would show")
 
 
 def _parsed(rows: Iterable[bytes]) -> list[dict[str, Any]]:
@@ -343,7 +374,7 @@ def _as_text(typed: Snapshot, text: Snapshot, is_nested: bool) -> Snapshot:
             return row  # to be quarantined with its own reason
         return encode_exact(blank | fields)
 
-    return Snapshot(
+    return Spool(
         replace(item, records=list(map(converted, item.rows())), table=None)
         if isinstance(item, RowBlock)
         else item

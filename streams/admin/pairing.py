@@ -1,17 +1,20 @@
 """Takes the rows that two snapshots share out of both, so that only the rest need be compared.
 
-A row is known by Python's own 64-bit hash of it, whose key is new in each process. A pair is taken
-out only if its key is in each snapshot once, so the rest compare as they would among all.
+A pair is taken out only if its key is in each snapshot once, so the rest compare as they would
+among all. Far from its partner, a row is known by Python's own 64-bit hash of it, whose key is new
+in each process.
 """
 
 from array import array
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, compress, count, zip_longest
-from operator import not_, or_
+from itertools import chain, compress, count, pairwise, repeat
+from operator import attrgetter
+from typing import Any
 from weakref import finalize
 
+from streams.admin.abreast import WINDOW_BLOCKS, Aligner
 from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.keys import KEYLESS, KeyReader
 from streams.core.rows.policy import CompiledPolicy
@@ -22,46 +25,44 @@ from streams.sources.formats.csv_dialect import CsvTable
 from streams.sources.formats.items import Item, Items
 
 _CLASHES_MAX = 200
-_Hashes = list[Sequence[int]]
-"""For each block, a hash of each of its rows."""
+_FEW_ROWS = 50_000
+"""The differ compares this many about as fast as they could be paired."""
+_TRIES = 3
+_MarksOf = Callable[[RowBlock], Sequence[Hashable]]
+"""Gives rows that are alike the same mark."""
 
 
 class Snapshot:
-    """What a source gave, kept in a temporary file to be read again."""
+    """One side's items, which can be read again and again."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
-        self.hashes: _Hashes = []
-        """Of the records as they are spelled."""
-        self.tables: set[bytes] = set()
-        """The ids of the tables that give its records their meaning. For JSON it is empty bytes."""
-        self._items = DiskQueue[tuple[Item, bytes | None]]()
-        finalize(self, self._items.close)
-        for item in items:
-            if not isinstance(item, RowBlock):
-                self._items.add((item, None), len(getattr(item, "raw", b"")))
-            elif item.records:
-                self._add(item)
+    def __init__(self, items: Callable[[], Items]) -> None:
+        self.items = items
 
-    def _add(self, block: RowBlock) -> None:
-        self.hashes.append(array("q", list(map(hash, block.records))))
-        self.tables.add(block.table.id if block.table else b"")
-        text = b"\n".join(block.records)  # which is stored and split far faster than a list
-        if text.count(b"\n") < len(block.records):
-            self._items.add((replace(block, records=[]), text), len(text))
-        else:
-            self._items.add((block, None), len(text))
-
-    def __len__(self) -> int:
-        return sum(map(len, self.hashes))
-
-    def items(self) -> Items:
-        for item, text in self._items:
-            if isinstance(item, RowBlock) and text is not None:
-                item = replace(item, records=text.split(b"\n"))
-            yield item
-
-    def blocks(self) -> Iterator[RowBlock]:
+    def blocks(self) -> Generator[RowBlock, None, None]:
         return (item for item in self.items() if isinstance(item, RowBlock))
+
+
+class Spool(Snapshot):
+    """Items that are kept in a temporary file."""
+
+    def __init__(self, items: Iterable[Item] = ()) -> None:
+        self.rows = 0
+        self._queue = queue = DiskQueue[Item]()
+        finalize(self, queue.close)
+        super().__init__(lambda: (item for item in queue))
+        for item in items:
+            self.add(item)
+
+    @classmethod
+    def of(cls, side: Snapshot) -> "Spool":
+        return side if isinstance(side, Spool) else cls(side.items())
+
+    def add(self, item: Item) -> None:
+        if not isinstance(item, RowBlock):
+            self._queue.add(item, len(getattr(item, "raw", b"")))
+        elif item.records:
+            self.rows += len(item.records)
+            self._queue.add(item, sum(map(len, item.records)))
 
 
 class Pairing:
@@ -71,103 +72,173 @@ class Pairing:
         self.old, self.new = old, new
         self.pairs = 0
         self._key = key
+        self._contested = {hash(KEYLESS)}
         self._key_reader = KeyReader("", key)
-        self._one_table = len(old.tables | new.tables) == 1
+        firsts = (block for side in (old, new) if (block := next(side.blocks(), None)))
+        self._one_table = len({block.table and block.table.id for block in firsts}) == 1
 
-    def by_spelling(self) -> None:
-        """Take out the records that are spelled alike. None of them is parsed."""
-        if self._one_table:
-            self._take_out(self.old.hashes, self.new.hashes)
-
-    def by_fingerprint(self, policy: CompiledPolicy) -> None:
-        """Take out the rows that are alike under a policy."""
+    def take_out(self, policy: CompiledPolicy) -> None:
+        """Take out pairs by ever dearer means, until few rows are left."""
         hasher, unlike_any = BulkHasher(policy, "", self._key), count()
 
-        def hashes(block: RowBlock) -> Sequence[int]:
+        def by_fingerprint(block: RowBlock) -> list[int]:
             keys, fingerprints = hasher.hash(block.rows())
             contents = (fingerprint or next(unlike_any) for fingerprint in fingerprints)
-            progress.advance(len(keys))
-            return array("q", list(map(hash, zip(keys, contents, strict=True))))
+            return list(map(hash, zip(keys, contents, strict=True)))
 
-        self._take_out(*(list(map(hashes, side.blocks())) for side in (self.old, self.new)))
+        if self._one_table:  # so records that are spelled alike are alike, and none is parsed
+            self._take_out(_Pass.abreast, attrgetter("records"))
+        if self._one_table and self._are_many() and self._are_reordered():
+            self._take_out(_Pass.in_any_order, lambda block: list(map(hash, block.records)))
+        if self._are_many():
+            self._take_out(_Pass.in_any_order, by_fingerprint)
 
     def clashes(self, side: Snapshot) -> list[bytes]:
         """List some of one side's rows that share their key with a row that differs."""
-        repeated, rows = self._repeated(side), dict[bytes, dict[bytes, None]]()
+        repeated = _repeated(map(self._key_hashes, side.blocks())) - {hash(KEYLESS)}
+        rows: dict[int, dict[bytes, None]] = {}
         for block in side.blocks() if repeated else ():
-            for name, row in zip(self._names(block), block.rows(), strict=True):
-                if name in repeated and (name in rows or len(rows) < _CLASHES_MAX):
-                    alike = rows.setdefault(name, {})
+            for key, row in zip(self._key_hashes(block), block.rows(), strict=True):
+                if key in repeated and (key in rows or len(rows) < _CLASHES_MAX):
+                    alike = rows.setdefault(key, {})
                     alike |= {row: None} if len(alike) < 2 else {}
         return [row for alike in rows.values() if len(alike) > 1 for row in alike]
 
-    def _take_out(self, old_hashes: _Hashes, new_hashes: _Hashes) -> None:
-        odd = _unpaired(old_hashes, new_hashes)
-        if len(odd) >= len(self.old) + len(self.new):
-            return
-        paired: set[bytes] = set()
+    def _are_many(self) -> bool:
+        """Say whether enough rows are left to be worth pairing. From here on, they are spooled."""
+        self.old, self.new = old, new = Spool.of(self.old), Spool.of(self.new)
+        return min(old.rows, new.rows) > _FEW_ROWS
 
-        def keep_odd(block: RowBlock, hashes: Sequence[int]) -> list[bool]:
-            return list(map(odd.__contains__, hashes))
+    def _are_reordered(self) -> bool:
+        """Say whether the old side has any record of a sample of the new side's."""
+        sample = {block.records[0] for block in self.new.blocks()}
+        return not all(sample.isdisjoint(block.records) for block in self.old.blocks())
 
-        def note_paired(block: RowBlock, hashes: Sequence[int]) -> list[bool]:
-            keep = keep_odd(block, hashes)
-            paired.update(compress(self._names(block), map(not_, keep)))
-            return keep
+    def _take_out(
+        self, pair: "Callable[[_Pass, Snapshot, Snapshot], None]", marks_of: _MarksOf
+    ) -> None:
+        """Pair the rows off. If a pair's key turns out to be contested, begin again without it."""
+        for _ in range(_TRIES):
+            pair(rest := _Pass(marks_of, self._key_hashes, self._contested), self.old, self.new)
+            if (contested := rest.contested()) <= self._contested:
+                self.old, self.new = rest.old, rest.new
+                self.pairs += rest.old_rows - rest.old.rows
+                return
+            self._contested |= contested
 
-        old, new = _rest(self.old, old_hashes, note_paired), _rest(self.new, new_hashes, keep_odd)
-        left = chain([KEYLESS], *map(self._names, chain(old.blocks(), new.blocks())))
-        is_one_for_one = len(paired) == len(self.old) - len(old) == len(self.new) - len(new)
-        if not (is_one_for_one and paired.isdisjoint(left)):
-            contested = {KEYLESS, *self._repeated(self.old), *self._repeated(self.new)}
-
-            def keep_contested(block: RowBlock, hashes: Sequence[int]) -> list[bool]:
-                are_contested = map(contested.__contains__, self._names(block))
-                return list(map(or_, keep_odd(block, hashes), are_contested))
-
-            old = _rest(self.old, old_hashes, keep_contested)
-            new = _rest(self.new, new_hashes, keep_contested)
-        self.pairs += len(self.old) - len(old)
-        self.old, self.new = old, new
-
-    def _repeated(self, side: Snapshot) -> set[bytes]:
-        times = Counter(chain.from_iterable(map(self._names, side.blocks())))
-        return {name for name, number in times.items() if number > 1 and name != KEYLESS}
-
-    def _names(self, block: RowBlock) -> list[bytes]:
-        """Name each row so that rows with one key have one name, and keyless ones `KEYLESS`."""
+    def _key_hashes(self, block: RowBlock) -> list[int]:
+        """Give rows with one key one hash, and keyless rows that of `KEYLESS`."""
         table = block.table
         if (
             self._one_table
             and isinstance(table, CsvTable)
             and {*self._key} <= {*table.header.names}
         ):
-            return table.joined_cells(block.records, self._key)
-        return self._key_reader.keys(block.rows())
+            return list(map(hash, table.joined_cells(block.records, self._key)))
+        return list(map(hash, self._key_reader.keys(block.rows())))
 
 
-def _unpaired(old: _Hashes, new: _Hashes) -> set[int]:
-    """Find the hashes that occur an odd number of times, and those of the two last rows.
+class _Pass:
+    """One pass over both sides, in which a new row takes out an old one with the same mark."""
 
-    The guard knows a cut file and a footer by the last row. Where both files have one order, the
-    set stays small, which makes it quick.
-    """
-    odd: set[int] = set()
-    for hashes in chain.from_iterable(zip_longest(old, new, fillvalue=())):
-        odd.symmetric_difference_update(hashes)
-    return {*odd, *(side[-1][-1] for side in (old, new) if side)}
+    def __init__(
+        self, marks_of: _MarksOf, keys_of: Callable[[RowBlock], list[int]], contested: set[int]
+    ) -> None:
+        """Old rows whose keys have the hashes in `contested` are not paired."""
+        self.old, self.new = Spool(), Spool()
+        """The rows that are left."""
+        self.old_rows = 0
+        self._marks_of, self._keys_of, self._contested = marks_of, keys_of, contested
+        self._old_keys: list[Sequence[int]] = []
+        self._unlike_any = count()
+
+    def abreast(self, old: Snapshot, new: Snapshot) -> None:
+        """Pair the rows that come in the same order. Only a few blocks are in memory."""
+        aligner, olds, held, gone = Aligner(), self._old_marks(old), deque[Item](), deque[int]()
+        settled, is_lost = 0, False
+        for item, marks in self._marks(new):
+            wanted = len(aligner.waiting) * is_lost + 2 * len(marks)
+            while len(aligner.waiting) < wanted and (read := next(olds, None)):
+                held.append(read[0])
+                aligner.waiting += read[1]
+                if len(held) > WINDOW_BLOCKS:  # its rows are given up
+                    passed = self.old_rows - len(aligner.waiting)
+                    late = range(passed, settled + _rows(held[0]))
+                    gone += late
+                    del aligner.waiting[: len(late)]
+                    settled = self._settle(held.popleft(), settled, gone)
+                    wanted -= len(late)
+            passed = self.old_rows - len(aligner.waiting)
+            old_odd, new_odd = aligner.match(marks)
+            gone += (passed + index for index in old_odd)
+            self.new.add(_only(item, new_odd))
+            is_lost = len(new_odd) == len(marks)
+            while held and settled + _rows(held[0]) <= self.old_rows - len(aligner.waiting):
+                settled = self._settle(held.popleft(), settled, gone)
+        gone += range(self.old_rows - len(aligner.waiting), self.old_rows)
+        for item in held:
+            settled = self._settle(item, settled, gone)
+        for item, _ in olds:
+            self.old.add(item)
+
+    def in_any_order(self, old: Snapshot, new: Snapshot) -> None:
+        """Pair the rows wherever they are. The marks are hashes, and all the old ones are kept."""
+        old_marks = [array("q", marks) for _, marks in self._old_marks(old)]
+        waiting = dict.fromkeys(chain.from_iterable(old_marks), False)
+        for item, marks in self._marks(new):
+            self.new.add(_only(item, compress(count(), map(waiting.pop, marks, repeat(True)))))
+        for item, marks in zip(old.items(), old_marks, strict=True):
+            self.old.add(_only(item, compress(count(), map(waiting.__contains__, marks))))
+
+    def contested(self) -> set[int]:
+        """Give the hashes of the keys that are twice in the old side, or paired and left too."""
+        keys = set(chain.from_iterable(self._old_keys))
+        repeated = _repeated(self._old_keys) if len(keys) < self.old_rows else set()
+        old_left, new_left = (
+            chain.from_iterable(map(self._keys_of, side.blocks())) for side in (self.old, self.new)
+        )
+        keys.difference_update(old_left)
+        return repeated | keys.intersection(new_left)
+
+    def _settle(self, item: Item, first: int, gone: deque[int]) -> int:
+        """Keep an old item's rows whose numbers are in `gone`. Gives the next item's first."""
+        end, indexes = first + _rows(item), []
+        while gone and gone[0] < end:
+            indexes.append(gone.popleft() - first)
+        self.old.add(_only(item, indexes))
+        return end
+
+    def _old_marks(self, side: Snapshot) -> Iterator[tuple[Item, Sequence[Any]]]:
+        for item, marks in self._marks(side):
+            keys = self._keys_of(item) if isinstance(item, RowBlock) else []
+            if not self._contested.isdisjoint(keys):
+                marks = [
+                    next(self._unlike_any) if key in self._contested else mark
+                    for key, mark in zip(keys, marks, strict=True)
+                ]
+            self._old_keys.append(array("q", keys))
+            self.old_rows += len(keys)
+            yield item, marks
+
+    def _marks(self, side: Snapshot) -> Iterator[tuple[Any, Sequence[Any]]]:
+        for item, following in pairwise(chain(side.items(), [None])):
+            marks = self._marks_of(item) if isinstance(item, RowBlock) else []
+            if marks and not _rows(following):  # the guard knows a cut file by its last row
+                marks = [*marks[:-1], next(self._unlike_any)]
+            progress.advance(len(marks))
+            yield item, marks
 
 
-def _rest(
-    side: Snapshot, hashes: _Hashes, keeps: Callable[[RowBlock, Sequence[int]], list[bool]]
-) -> Snapshot:
-    def items() -> Iterator[Item]:
-        remaining = iter(hashes)
-        for item in side.items():
-            if isinstance(item, RowBlock):
-                keep = keeps(item, next(remaining))
-                records = list(compress(item.records, keep))
-                item = replace(item, records=records, lines=list(compress(item.lines, keep)))
-            yield item
+def _rows(item: Item | None) -> int:
+    return len(item.records) if isinstance(item, RowBlock) else 0
 
-    return Snapshot(items())
+
+def _only(item: Item, indexes: Iterable[int]) -> Item:
+    if not isinstance(item, RowBlock) or len(kept := list(indexes)) == len(item.records):
+        return item
+    lines = list(map(item.lines.__getitem__, kept)) if item.lines else ()
+    return replace(item, records=list(map(item.records.__getitem__, kept)), lines=lines)
+
+
+def _repeated(hashes: Iterable[Sequence[int]]) -> set[int]:
+    return {one for one, times in Counter(chain.from_iterable(hashes)).items() if times > 1}

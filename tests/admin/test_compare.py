@@ -3,6 +3,7 @@ import subprocess
 import sys
 from collections import Counter
 from datetime import date
+from random import Random
 
 import forked
 import openpyxl
@@ -118,14 +119,19 @@ def test_taking_out_shared_rows_changes_no_result(
     def result(**patches):
         with pytest.MonkeyPatch.context() as patch:
             for name, value in patches.items():
-                patch.setattr(f"streams.admin.compare.{name}", value)
+                patch.setattr(f"streams.{name}", value)
             comparison = Comparison(paths, tuple(key), Policy(ignore=("c",)), {})
         deltas = [(d.op, d.key, d.before, d.after) for d in comparison.differences()]
         return deltas, comparison.summary
 
-    plain = result(**{"Pairing.by_spelling": lambda self: None})
+    plain = result(
+        **{
+            "admin.pairing.Pairing.take_out": lambda self, policy: None,
+            "admin.abreast.SharedChecks._check_new": lambda self, check, lines: check(lines),
+        }
+    )
     assert result() == plain
-    assert result(_FEW_ROWS=0) == plain
+    assert result(**{"admin.pairing._FEW_ROWS": 0}) == plain
 
 
 def run(folder, *words, status=0):
@@ -195,3 +201,43 @@ def test_frames_are_compared_and_come_back_as_one(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
     with pytest.raises(streams.SettingsError, match="no row has nn, so no change would show"):
         streams.compare(old, new, key="id", only="nn")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_edits_across_many_blocks_change_no_result(tmp_path, monkeypatch, seed):
+    random = Random(seed)
+    old = [f'{n},"a, {n % 7}",{n % 3}' for n in range(600)]
+    odd = ['7,"two\nlines",1', '8,"open,1', "9,short", ",,1", "a,b,c", "x y z", "5,\udcff,1", ""]
+    for _ in range(random.choice([0, 0, 3])):
+        old.insert(random.randrange(600), random.choice(odd + old[:9]))
+    new = old[:]
+    for _ in range(random.randint(1, 12)):
+        at, size = random.randrange(len(new) + 1), random.choice([1, 1, 5, 40, 150])
+        new[at : at + size * random.randint(0, 1)] = random.choice(
+            [
+                [],
+                [f"{random.randrange(10**6)},new,1" for _ in range(size)],
+                [f"{line}0" for line in new[at : at + size]],
+                new[at : at + size][::-1],
+                [random.choice(odd + old[:9])],
+            ]
+        )
+    paths = [tmp_path / "old.csv", tmp_path / "new.csv"]
+    for path, lines in zip(paths, (old, new), strict=True):
+        path.write_text("\n".join(["a,b,c", *lines, ""]), errors="surrogateescape")
+
+    def result():
+        comparison = Comparison(paths, ("a",), Policy(), {})
+        return [(d.op, d.key, d.before, d.after) for d in comparison.differences()], (
+            comparison.summary
+        )
+
+    monkeypatch.setattr("streams.sources.formats.content.CHUNK_BYTES", 256)
+    monkeypatch.setattr("streams.admin.pairing.WINDOW_BLOCKS", 4)
+    monkeypatch.setattr("streams.admin.pairing._FEW_ROWS", random.choice([0, 1000]))
+    paired = result()
+    monkeypatch.setattr("streams.admin.pairing.Pairing.take_out", lambda self, policy: None)
+    monkeypatch.setattr(
+        "streams.admin.abreast.SharedChecks._check_new", lambda self, check, lines: check(lines)
+    )
+    assert paired == result()
