@@ -109,17 +109,14 @@ class Primaries:
 
     def check(self) -> None:
         """Find the primaries again, and refuse one that is a replica now or may evict keys."""
-        try:
-            shards = self._discover()
-            with self._lock:
-                moved, self._shards = self._shards not in ([], shards), shards
-            if moved:
-                raise Unavailable(f"{_NAME}: a failover or a resharding has moved our keys")
-            for address in {shard.address for shard in shards}:
-                self._check_primary(address)
-        except Unavailable:
-            self.close()  # a name or a load balancer may lead to another server by now
-            raise
+        self.close()  # they may have fallen silent, or a name may lead to another server by now
+        shards = self._discover()
+        with self._lock:
+            moved, self._shards = self._shards not in ([], shards), shards
+        if moved:
+            raise Unavailable(f"{_NAME}: a failover or a resharding has moved our keys")
+        for address in {shard.address for shard in shards}:
+            self._check_primary(address)
 
     def close(self) -> None:
         """Drop the idle connections. The next command connects again."""
