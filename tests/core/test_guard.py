@@ -4,6 +4,7 @@ import pytest
 from ops.bench import workload
 from streams.core.guard import rules
 from streams.core.guard.deletes import SAMPLE_KEYS_MAX, Census, Sample
+from streams.core.guard.spellings import KeyShapes
 from streams.core.rows.keys import encode_key
 from streams.store.tables.scopes import Baseline
 
@@ -52,6 +53,26 @@ def test_a_large_scope_is_judged_by_a_bounded_sample(missing, doubted):
     taken = census(keys(50_000), keys(missing, 50_000))
     assert SAMPLE_KEYS_MAX / 4 < len(taken.known.hashes) <= SAMPLE_KEYS_MAX
     assert bool(doubt(taken)) == doubted
+
+
+@pytest.mark.parametrize(
+    ("spelled", "are_blind"),
+    [
+        ([[str(n)] for n in range(1, 200)], False),
+        ([[f"{n:05}"] for n in range(200)], False),
+        ([[f"{'u' * n}@example.org"] for n in range(70)], False),
+        ([[row[name] for name in workload.KEY] for row in workload.rows(2000, 1)], False),
+        ([["007"], ["12"]], True),
+        ([["1.5"], ["2.50"]], True),
+        ([["ab"], ["CD"]], True),
+        ([["a "], ["b"]], True),
+        ([["Ann" + "e" * n] for n in range(70)], True),
+    ],
+)
+def test_only_keys_of_mixed_spellings_need_looking_up(spelled, are_blind):
+    shapes, encoded = KeyShapes([], encode_key("", [])), [encode_key("", key) for key in spelled]
+    shapes.watch(encoded, b"\n".join(encoded))
+    assert KeyShapes(shapes.seen, encode_key("", [])).are_blind == are_blind
 
 
 def test_a_union_is_the_sample_of_all_the_keys():

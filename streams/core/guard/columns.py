@@ -15,7 +15,12 @@ from streams.core.rows.policy import Policy
 COLUMNS_MAX = 4096
 ROWS_MIN = 10
 """A column is lost or retyped only if more rows than this had a value."""
-EMPTY = "empty"
+EMPTY, NULL_TEXT = "empty", "NULL as text"
+_NULL_TEXTS = {
+    *("NULL", "null", "Null", "(null)", "\\N", "None", "nil", "undefined", "NaN", "nan", "NaT"),
+    *("<NA>", "NA", "N/A", "n/a", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!"),
+}
+"""What databases, languages and spreadsheets write where they have no value."""
 _COMMON = 0.25
 """A column that a sample shows in this share of the rows may be in more than half of them."""
 _NOTICEABLE = 8
@@ -80,7 +85,7 @@ class ColumnChanges(msgspec.Struct, kw_only=True):
 
 def _type_of(value: object) -> str:
     if type(value) is str:
-        return "text" if value.strip() else EMPTY
+        return NULL_TEXT if value in _NULL_TEXTS else "text" if value.strip() else EMPTY
     return EMPTY if not value and value in _NO_VALUES else _TYPES.get(type(value), "number")
 
 
@@ -111,7 +116,10 @@ class Profile:
         ranked = self.types[path].most_common() if path in self.types else []
         return next((name for name, _ in ranked if name != EMPTY), EMPTY)
 
-    def has(self, path: str, type_name: str) -> bool:
+    def has(self, path: str, type_name: str | None) -> bool:
+        """Say whether some row has a value of this type. Any value will do for no real type."""
+        if type_name in (None, EMPTY, NULL_TEXT):
+            return bool(self.filled(path))
         return type_name in self.types.get(path, ())
 
     def _add_objects(
@@ -132,8 +140,8 @@ class Profile:
             return
         names = [_type_of(value) for _, value in values]
         if path in self._declared:
-            pairs = zip(names, values, strict=True)
-            names = [self._read(path, v) if name == "text" else name for name, (_, v) in pairs]
+            pairs, texts = zip(names, values, strict=True), ("text", NULL_TEXT)
+            names = [self._read(path, v) if name in texts else name for name, (_, v) in pairs]
         if repeats:
             names = [name for _, name in set(zip((row for row, _ in values), names, strict=True))]
         counts, met = self.types[path], dict.fromkeys(names)
@@ -191,13 +199,13 @@ def expected_types(
 def exact_changes(
     suspects: Iterable[str], known: Profile, rows: int, now: Profile
 ) -> ColumnChanges:
-    """Find the suspects that are lost or retyped, in a scope of so many known `rows`."""
+    """Find the suspects that are lost or retyped, among so many known `rows`."""
     least, lost, retyped = max(rows / 2, ROWS_MIN), [], {}
     for path in suspects:
         was = known.usual_type(path)
         if not now.filled(path):
             lost += [path] if known.filled(path) > least else []
-        elif was != EMPTY and known.types[path][was] > least and not now.has(path, was):
+        elif not now.has(path, was) and known.types[path][was] > least:
             retyped[path] = was, now.usual_type(path)
     return ColumnChanges(lost=lost, retyped=retyped).outermost()
 

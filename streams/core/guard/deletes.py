@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from copy import copy
 from hashlib import blake2b
-from itertools import compress
+from itertools import compress, islice
 from typing import Annotated
 from zlib import crc32
 
@@ -61,7 +61,9 @@ class Sample(msgspec.Struct):
         return EVERY_KEY // self.bound
 
     def add_keys(self, keys: Iterable[bytes]) -> None:
-        self.add(key_hashes(keys, self.bound))
+        remaining = iter(keys)
+        while some := list(islice(remaining, SAMPLE_KEYS_MAX)):
+            self.add(key_hashes(some, self.bound))
 
     def add(self, hashes: Iterable[int]) -> None:
         self.hashes.update(_below(self.bound, hashes))

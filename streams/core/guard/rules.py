@@ -41,6 +41,8 @@ class ChangeFacts:
     new_fields: Sequence[str] = ()
     """The poll's fields that the scope has not had."""
     columns: ColumnChanges = field(default_factory=ColumnChanges)
+    part: str = ""
+    """The part of an export that has those changes of columns, if the others do not."""
     versions: tuple[str, str] | None = None
     """The last accepted version of the file, and this one, if this one is older."""
     respelled: int = 0
@@ -77,7 +79,7 @@ def lost_column(facts: ChangeFacts) -> str | None:
     lost = facts.columns.lost
     if not (lost and facts.settings.lost == "hold" and facts.tally.published):
         return None
-    start = f"most known rows have a value in {named(lost)}, and now no row has"
+    start = f"most known rows{_of_part(facts)} have a value in {named(lost)}, and now no row has"
     if renamed := storm.renamed(facts.tally.sample, lost, facts.new_fields):
         return f"{start}: {storm.rename_advice(renamed, facts.renames)}"
     beside = f", while {named(facts.new_fields)} is new" if facts.new_fields else ""
@@ -90,7 +92,12 @@ def retyped_column(facts: ChangeFacts) -> str | None:
         return None
     advice = storm.respelling_advice(list(retyped), facts.tally.sample, facts.policy)
     changes = ColumnChanges(retyped=retyped)
-    return f"{changes} in every row. {advice or 'If that is meant, approve the poll'}"
+    advice = advice or "If that is meant, approve the poll"
+    return f"{changes} in every row{_of_part(facts)}. {advice}"
+
+
+def _of_part(facts: ChangeFacts) -> str:
+    return f" of the part `{facts.part}`" if facts.part else ""
 
 
 def added_column(facts: ChangeFacts) -> str | None:

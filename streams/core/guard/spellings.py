@@ -10,7 +10,7 @@ from streams.core.rows.instants import read_instant
 from streams.core.rows.keys import key_parts
 
 _SHAPES_MAX = 64
-_IRREGULAR = "irregular"
+_IRREGULAR, _ZERO_LED = "irregular", "0"
 _CLASSES = bytes.maketrans(
     (string.digits + string.ascii_uppercase + string.ascii_lowercase).encode()
     + bytes(range(128, 256)),
@@ -23,7 +23,7 @@ class KeyShapes:
     """Notices a key of a shape that the scope has not had, such as `A-999` among `A-9999`.
 
     That costs little, and only then must keys be compared one by one. Where keys have too many
-    shapes, as names do, only their shortest length and their letters' case are noted.
+    shapes, as names do, only their lengths and their kinds of character are noted.
     """
 
     def __init__(self, known: Iterable[str], scope_key: bytes) -> None:
@@ -31,11 +31,8 @@ class KeyShapes:
         self._prefix_bytes = len(scope_key)
         self.seen = {_IRREGULAR} & self._known
         self.has_new = False
-
-    @property
-    def are_uniform(self) -> bool:
-        """Whether all keys have one shape, so that none can be a respelling of another."""
-        return len(self.seen | self._known) == 1
+        self.are_blind = _are_blind(self._known)
+        """Whether a key can be respelled without taking a new shape."""
 
     def watch(self, keys: list[bytes], lines: bytes) -> None:
         """Take some keys, and the same keys joined by line ends."""
@@ -50,10 +47,25 @@ class KeyShapes:
                 self.seen = {_IRREGULAR}
         if _IRREGULAR in self.seen:
             shapes = {f"{size} bytes" for size in set(map(len, keys)) if size < _SHAPES_MAX}
-            shapes |= {letter for letter in "Aa" if letter.encode() in text}
+            shapes |= {kind for kind in "Aax " if kind.encode() in text}
+        if _ZERO_LED not in self.seen and b'"0' in lines:
+            shapes.add(_ZERO_LED)
         shapes.discard("")
         self.seen |= shapes
         self.has_new = self.has_new or bool(self._known and shapes - self._known)
+
+
+def _are_blind(known: set[str]) -> bool:
+    """Say whether two of a scope's shapes may spell one key. Only ASCII letters show their case."""
+    shapes = known - {_ZERO_LED}
+    if not shapes or any("x" in shape for shape in shapes):
+        return True
+    if _IRREGULAR in shapes:
+        is_padded = " " in known or _ZERO_LED in known
+        return {"A", "a"} <= shapes or (is_padded and sum(" bytes" in one for one in shapes) != 1)
+    if _ZERO_LED not in known:  # then whole numbers of other lengths are other numbers
+        shapes = {re.sub(r"(?<![.9])9+", "9", shape) for shape in shapes}
+    return len(shapes) > len({re.sub('[^a"]', "", shape.lower()) for shape in shapes})
 
 
 def respelled(missing: Sequence[bytes], new: Sequence[bytes]) -> list[bytes]:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, islice
+from itertools import islice
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -119,8 +119,8 @@ class InProcessPoll:
         self.flush()
         return live_keys(self._store.state.segments(self._begin.scope))
 
-    def known_rows(self) -> Iterator[dict[bytes, bytes]]:
-        keys = chain.from_iterable(self.live_keys())
+    def known_rows(self, keys: Iterable[bytes]) -> Iterator[dict[bytes, bytes]]:
+        keys = iter(keys)
         while page := list(islice(keys, _PAGE_ROWS)):
             entries = zip(page, self._store.state.entries(self._begin.scope, page), strict=True)
             yield {key: entry.row for key, entry in entries if entry and entry.row}

@@ -25,7 +25,6 @@ from streams.feed.source_settings import Cursor
 from streams.sources.formats.items import PageEnd
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.guard.breaker import Breaker, Event
-from streams.stages.poller.guard.column_watch import ColumnWatch
 from streams.stages.poller.guard.delete_guard import is_elsewhere
 from streams.stages.poller.poll import Poll
 from streams.stages.poller.snapshot_log import PollWriter
@@ -219,8 +218,10 @@ class CursorPoll(Poll):
         is_sorted = settings.sorted or self._poller.source.is_sorted
         for batch in self._batcher.from_storage(parking.due(self._batcher, self._held)):
             self._deliver(writer, parking, batch)
-        columns = self._column_watch(writer, expects=False)
-        for event in self._events(writer, asked, columns):
+        is_judged = not (self._options.allow_deletes or self._options.at)
+        columns = self._column_watch(writer, expects=is_judged)
+        breaker = Breaker(self._feed, self._begin, self._reading, writer, columns)
+        for event in self._events(asked, breaker):
             if isinstance(event, Batch):
                 set_future_rows_aside(event.rows, settings, date_order, now)
                 self._deliver(writer, parking, event)
@@ -236,20 +237,18 @@ class CursorPoll(Poll):
         if rechecks or (last is None and bookmark.can_be_set_back):
             memory.rechecked_at = now
         self._reviews.settle(changes=None)
-        self._accept_columns(columns, is_whole=False)
+        self._accept_columns(columns, is_whole=breaker.used_approval)
         return None
 
-    def _events(
-        self, writer: PollWriter, cursor: str | None, watch: ColumnWatch
-    ) -> Iterator[Event]:
+    def _events(self, cursor: str | None, breaker: Breaker) -> Iterator[Event]:
         """Yield the source's batches and notices, unless the poll is held back."""
         items = self._poller.source.read(replace(self._reading, cursor=cursor))
-        with closing(Breaker(self._feed, self._begin, self._reading, watch)) as breaker:
+        with closing(breaker):
             for event in self._batcher.from_source(items):
                 yield from breaker.pass_on(event)
                 self._reading.check()
             approved = self._reviews.approved("changes") or Approved()
-            if not self._is_held_back(breaker.judge(writer, None, approved)):
+            if not self._is_held_back(breaker.judge(approved)):
                 yield from breaker.release()
 
     def _deliver(self, writer: PollWriter, parking: Parking, batch: Batch) -> None:

@@ -1,6 +1,6 @@
 """How a poll reaches the differ: the one thing in which the two modes' pollers differ."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -19,8 +19,8 @@ class Rehearser(KnownKeys, Protocol):
 
     def send(self, rows: Rows) -> None: ...
 
-    def known_rows(self) -> Iterator[dict[bytes, bytes]]:
-        """The last row of each of those keys, in pages."""
+    def known_rows(self, keys: Iterable[bytes]) -> Iterator[dict[bytes, bytes]]:
+        """The last row of each of these keys that is live, in pages."""
 
 
 class PollWriter(KnownKeys, Protocol):

@@ -56,8 +56,10 @@ class SnapshotPoll(Poll):
             feed,
             self._begin,
             self._reading,
+            writer,
             columns,
-            guard if judges else None,
+            guard,
+            is_overruled=not judges,
             is_one_piece=source.conditional and not source.paged,
         )
         with closing(guard), closing(breaker):
@@ -69,7 +71,7 @@ class SnapshotPoll(Poll):
                     return None
                 self._read_again_if_needed(writer, guard, breaker)
                 approved = self._reviews.approved("changes")
-                if self._is_held_back(breaker.judge(writer, guard, approved or Approved())):
+                if self._is_held_back(breaker.judge(approved or Approved())):
                     guard.break_off(sent_some=breaker.has_passed_rows, sent_all=False)
                     return self._polled.reason
                 self._send_all(writer, breaker.release())
@@ -116,8 +118,7 @@ class SnapshotPoll(Poll):
     def _drawn_sample(self, writer: PollWriter) -> Sample | None:
         sample = Sample()
         try:
-            for keys in known_keys(writer, window_of(self._begin)):
-                sample.add_keys(keys)
+            sample.add_keys(known_keys(writer, window_of(self._begin)))
         except Unavailable as error:
             log.warning("sample.not_drawn", feed=self._feed.name, reason=str(error))
             return None
@@ -146,6 +147,7 @@ class SnapshotPoll(Poll):
                 self._polled.outcome, validators = "not_modified", sent
             else:
                 guard.note(event)
+                breaker.watch.note(event)
             unended = isinstance(event, NoLineEnd)
             self._reading.check()
         is_sound = not (retry or guard.facts.contradiction)
@@ -197,7 +199,7 @@ class SnapshotPoll(Poll):
         if guard.census.missing or (known and known.is_exact):
             return bool(guard.census.missing)
         try:
-            return bool(guard.seen.missing(writer))
+            return bool(guard.difference(writer).missing)
         except Unavailable:
             return True
 
@@ -248,7 +250,7 @@ class SnapshotPoll(Poll):
         """Store the keys whose deletes are withheld, for `streams deletes list`."""
         guard.seen.add(excused)
         try:
-            keys = guard.seen.missing(writer)
+            keys = guard.difference(writer).missing
         except Unavailable as error:
             log.warning("deletes.not_listed", feed=self._feed.name, reason=str(error))
             return None

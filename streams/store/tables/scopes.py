@@ -75,6 +75,8 @@ class Memory(msgspec.Struct, kw_only=True):
     """Whether the last poll's columns were counted in every row."""
     rows: int = 0
     """About how many rows that poll had."""
+    part_gaps: dict[str, list[str]] = {}
+    """By the name of an export's part, the usual columns that it did not show."""
     key_shapes: list[str] = []
     version: FileVersion | None = None
     """Of the last file that was published."""

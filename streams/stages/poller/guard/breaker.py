@@ -7,14 +7,14 @@ end they are run through a differ that writes nothing, to learn exactly what the
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, compress, count, islice
+from operator import not_
 
 from streams.core.errors import PollFailed, Unavailable
 from streams.core.guard import columns, rules, spellings
-from streams.core.guard.columns import Profile
+from streams.core.guard.columns import ColumnChanges, Profile
 from streams.core.guard.mass_change import ChangeTally, row_mark
-from streams.core.guard.rules import ChangeFacts, Verdict
+from streams.core.guard.rules import ChangeFacts
 from streams.core.protocol.checkpoint import Step
 from streams.core.protocol.messages import Begin, Rows
 from streams.core.protocol.records import DeltaRecord, Quarantined
@@ -27,9 +27,9 @@ from streams.service.deadline import Deadline
 from streams.service.disk_queue import DiskQueue
 from streams.sources.formats.items import Notice, ReadRequest
 from streams.stages.poller.batcher import Batch
-from streams.stages.poller.guard.column_watch import ColumnWatch, parsed
+from streams.stages.poller.guard.column_watch import ColumnWatch, Stretch, parsed
 from streams.stages.poller.guard.delete_guard import DeleteGuard
-from streams.stages.poller.guard.seen_keys import KeyDifference
+from streams.stages.poller.guard.seen_keys import KeyDifference, known_keys
 from streams.stages.poller.snapshot_log import PollWriter, Rehearser
 from streams.store.tables.reviews import Approved, Review
 from streams.store.tables.scopes import Memory
@@ -38,7 +38,7 @@ DIFFER_SECONDS = 60
 _DRAW_SECONDS = 15
 _DRAWN_PAGES = 5
 WHOLE_BYTES = 4 << 20
-"""So much of a snapshot may wait with no sign of a fault, in case its keys prove respelled."""
+"""So much of a file or a reply waits with no sign of a fault, so that it is judged whole."""
 Event = Batch | Notice
 
 
@@ -56,7 +56,7 @@ def draw_columns(feed: Feed, begin: Begin, memory: Memory, writer: PollWriter) -
     profile = Profile(feed.policy)
     with suppress(Unavailable):
         with writer.dry_run(lambda _: None, Deadline.after(_DRAW_SECONDS)) as dry:
-            for rows in islice(filter(None, dry.known_rows()), _DRAWN_PAGES):
+            for rows in islice(filter(None, dry.known_rows(known_keys(dry, None))), _DRAWN_PAGES):
                 profile.add(parsed(rows.values()))
         columns.remember(memory.columns, profile, begin.polled_at, is_whole=True, was_exact=False)
 
@@ -69,67 +69,73 @@ class Breaker:
         feed: Feed,
         begin: Begin,
         reading: ReadRequest,
+        writer: PollWriter,
         watch: ColumnWatch,
         guard: DeleteGuard | None = None,
         *,
+        is_overruled: bool = False,
         is_one_piece: bool = False,
     ) -> None:
-        """Without a `guard` of its keys, only the rules that nothing overrules are applied."""
+        """A cursor poll has no `guard`. One that `is_overruled` was given --allow-deletes."""
         self.has_passed_rows = False
         self.used_approval = False
+        self.watch = watch
         self._feed = feed
         self._begin = begin
         self._reading = reading
-        self._watch = watch
+        self._writer = writer
         self._guard = guard
-        self._is_one_piece = is_one_piece
-        self._room = WHOLE_BYTES if guard else 0
+        self._heeded = None if is_overruled else guard
+        """The guard, if what it has noticed may hold the poll back."""
+        self._room = WHOLE_BYTES if is_one_piece else 0
         self._kept = DiskQueue[Event]()
-        self._is_keeping = False
-        self._holds_added = guard is not None and feed.columns.added == "hold"
+        self._new_rows = DiskQueue[Event]()
+        """They wait until the end, where any of them may be a known row under a respelled key."""
+        self._is_keeping = self._has_asked_for_keys = False
+        self._holds_added = self._heeded is not None and feed.columns.added == "hold"
 
     @property
     def has_doubt(self) -> bool:
         """Whether a rule may yet hold the poll back."""
-        watch, guard = self._watch, self._guard
+        watch, guard = self.watch, self._heeded
         is_odd = guard is not None and bool(guard.older or guard.shapes.has_new)
         judges_all = bool(self._feed.changes or self._holds_added)
         return bool(
-            self._reading.unmatched or watch.awaited or watch.absent or is_odd or judges_all
+            self._reading.unmatched or watch.lacking or watch.absent or is_odd or judges_all
         )
 
     def pass_on(self, event: Event) -> Iterator[Event]:
-        """Take an event, and yield those that need wait no longer."""
-        size = 0
+        """Take an event that the guard has seen, and yield those that need wait no longer."""
+        guard = self._heeded
+        known = guard.census.known if guard and not guard.is_partial else None
+        may_be_respelled = bool(known and self._room > 0)
         if isinstance(event, Batch):
             unmatched = bool(self._reading.unmatched)
-            self._watch.watch(event.rows, every_row=unmatched or self._holds_added)
+            self.watch.watch(event.rows, every_row=unmatched or self._holds_added)
             if unmatched:
-                self._watch.profile.add(parsed(event.deferred.values()))  # they may be parked
+                self.watch.profile.add(parsed(event.deferred.values()))  # they may be parked
                 _conceal_excerpts(event.rows)
-        if self.has_doubt or (self._room > 0 and self._may_be_respelled()):
-            if isinstance(event, Batch):
-                size = sum(map(len, event.rows.contents))
-            self._kept.add(event, size)
-            self._room, self._is_keeping = self._room - size, True
+            if guard and known and guard.shapes.are_blind:
+                may_be_respelled |= guard.census.has_new_key
+                event = event if known.is_exact else self._without_new_rows(event, guard)
+        if self.has_doubt or may_be_respelled:
+            self._room -= _keep(self._kept, event)
+            self._is_keeping = True
         else:
-            yield from self.release()
+            yield from self._release_kept()
             self.has_passed_rows = True
             yield event
 
     def release(self) -> Iterator[Event]:
-        """Yield all that has waited."""
-        if self._is_keeping:
-            self.has_passed_rows, self._is_keeping = True, False
-            with self._kept as kept:
-                self._kept = DiskQueue[Event]()
-                yield from kept
+        """Yield all that has waited, once the source is read."""
+        yield from self._release_kept()
+        for event in self._new_rows:
+            self.has_passed_rows = True
+            yield event
 
-    def judge(
-        self, writer: PollWriter, keys: DeleteGuard | None, approved: Approved
-    ) -> HeldBack | None:
-        """Apply the rules to a poll that was read to its end. A cursor poll has no `keys`."""
-        feed, watch = self._feed, self._watch
+    def judge(self, approved: Approved) -> HeldBack | None:
+        """Apply the rules to a poll that was read to its end."""
+        feed, watch = self._feed, self.watch
         watch.admit(approved.fields, self._begin.polled_at)
         flattened_fields = set(watch.flattened(self._reading.unmatched)) - set(approved.fields)
         facts = ChangeFacts(
@@ -139,18 +145,19 @@ class Breaker:
             renames=dict(flattened(feed.transform.rename)) if feed.transform else {},
             unmatched=sorted(self._reading.unmatched),
             new_fields=[*watch.new_fields, *sorted(flattened_fields)],
-            versions=self._guard.older if self._guard else None,
+            versions=self._heeded.older if self._heeded else None,
             min_count=feed.deletes.min_count,
         )
         # Before any row is compared, so that no value of a doubtful field can reach the review.
         if verdict := rules.first_verdict([rules.unhidden_field], facts):
             fields = list(facts.new_fields)
+            names = map(str.encode, fields)
             return HeldBack(
-                self._review(verdict, map(str.encode, fields), count=0, added_fields=fields)
+                Review.of(self._begin, "changes", verdict, names, count=0, added_fields=fields)
             )
-        if keys is None or not (watch.profile.rows or feed.changes):
+        if not (watch.profile.rows or feed.changes):
             return None
-        held = self._judge_rows(writer, keys, facts, approved)
+        held = self._judge_rows(facts, approved)
         if not held and watch.absent and not self.used_approval:
             raise PollFailed(
                 f"no row has {named(watch.absent)} any more, so its changes would not "
@@ -161,74 +168,93 @@ class Breaker:
 
     def close(self) -> None:
         self._kept.close()
+        self._new_rows.close()
 
-    def _may_be_respelled(self) -> bool:
-        """A file loses no time by waiting. A slower source waits from its first unknown key."""
-        guard = self._guard
-        if guard is None or guard.census.known is None or guard.is_partial:
-            return False
-        return self._is_one_piece or (guard.census.has_new_key and not guard.shapes.are_uniform)
+    def _release_kept(self) -> Iterator[Event]:
+        if self._is_keeping:
+            self.has_passed_rows, self._is_keeping = True, False
+            with self._kept as kept:
+                self._kept = DiskQueue[Event]()
+                yield from kept
 
-    def _judge_rows(
-        self, writer: PollWriter, keys: DeleteGuard, facts: ChangeFacts, approved: Approved
-    ) -> HeldBack | None:
-        if self._holds_added and self._watch.has_history:
+    def _without_new_rows(self, batch: Batch, guard: DeleteGuard) -> Batch:
+        """Set aside the rows whose keys the differ does not know. A sample cannot tell them."""
+        if not self._has_asked_for_keys:
+            self._has_asked_for_keys = True
+            with suppress(Unavailable):
+                guard.seen.compare_with(self._writer)
+        if not (new := set(guard.seen.latest_new)):
+            return batch
+        are_new = list(map(new.__contains__, batch.rows.keys))
+        _keep(self._new_rows, Batch(batch.rows.only(list(compress(count(), are_new))), {}))
+        return Batch(batch.rows.only(list(compress(count(), map(not_, are_new)))), {})
+
+    def _judge_rows(self, facts: ChangeFacts, approved: Approved) -> HeldBack | None:
+        watch, guard, writer = self.watch, self._guard, self._writer
+        if self._holds_added and watch.has_history:
             added = (path for path in facts.new_fields if columns.is_compared(path, facts.policy))
             facts.columns.added = columns.outermost(added)
-        facts.unmatched, facts.new_fields = (), [*facts.new_fields, *self._watch.returned_fields]
+        facts.unmatched, facts.new_fields = (), [*facts.new_fields, *watch.returned_fields]
         is_grave = bool(facts.limits or facts.versions or facts.columns.added)
-        if not (is_grave or self._watch.awaited or self._has_respelled_keys(writer)):
+        lacking = [
+            stretch
+            for stretch in watch.lacking
+            if len(stretch.keys) > columns.ROWS_MIN or (guard and not stretch.part)
+        ]
+        respelled = self._respelled_keys()
+        if not (is_grave or lacking or len(respelled) > facts.min_count):
             return None
         rehearsal = _Rehearsal(approved)
         wait = self._reading.as_deadline.within(DIFFER_SECONDS)
         try:
             with writer.dry_run(rehearsal.watch, wait) as dry:
-                difference = keys.difference(dry)
-                for event in self._kept if difference.known else ():
+                keys = guard.difference(dry) if guard else None
+                for event in chain(self._kept, self._new_rows) if not keys or keys.known else ():
                     if isinstance(event, Batch):
                         dry.send(event.rows)
                         self._reading.check()
             with writer.dry_run(lambda _: None, wait) as dry:  # the first one has the new rows
-                self._add_column_facts(facts, dry, keys, difference.known, rehearsal.covered)
+                for stretch in lacking:
+                    if changes := self._column_changes(stretch, dry, facts, rehearsal.covered):
+                        changes.added = facts.columns.added
+                        facts.columns, facts.part = changes, stretch.part
+                        break
         except Unavailable as error:
-            if is_grave or self._watch.awaits_a_usual_column:
+            if is_grave or watch.awaits_a_usual_column:
                 reason = f"the poll may need holding back, and could not be judged: {error}"
                 raise PollFailed(reason) from None
             return None
-        return self._decide(facts, rehearsal, difference, keys)
+        return self._decide(facts, rehearsal, keys or KeyDifference(0, [], []), respelled)
 
-    def _has_respelled_keys(self, writer: PollWriter) -> bool:
-        guard = self._guard
-        if guard is None or not guard.may_have_respelled_keys(is_kept=self._is_keeping):
-            return False
-        try:
-            _, missing, new = guard.difference(writer)
-        except Unavailable:
-            return False
-        return len(spellings.respelled(missing, new)) > self._feed.deletes.min_count
+    def _respelled_keys(self) -> list[bytes]:
+        if self._heeded and self._heeded.may_have_respelled_keys:
+            with suppress(Unavailable):
+                _, missing, new = self._heeded.difference(self._writer)
+                return spellings.respelled(missing, new)
+        return []
 
-    def _add_column_facts(
-        self, facts: ChangeFacts, dry: Rehearser, keys: DeleteGuard, known: int, covered: set[bytes]
-    ) -> None:
-        """Count in the known rows themselves the columns that the poll has not shown."""
-        suspects = [
-            path for path in self._watch.awaited if not columns.is_under(path, facts.renames)
-        ]
-        if not suspects:
-            return
-        before, is_judged, begin = Profile(facts.policy), keys.judged_keys(), self._begin
-        for rows in dry.known_rows():
-            some = (row for key, row in rows.items() if is_judged(key) and key not in covered)
+    def _column_changes(
+        self, stretch: Stretch, dry: Rehearser, facts: ChangeFacts, covered: set[bytes]
+    ) -> ColumnChanges:
+        """Count in the known rows themselves the columns that some rows have not shown."""
+        suspects = [path for path in stretch.awaited if not columns.is_under(path, facts.renames)]
+        guard, begin, before, known = self._guard, self._begin, Profile(facts.policy), 0
+        keys = guard.judged_keys(dry) if guard and not stretch.part else set(stretch.keys)
+        for rows in dry.known_rows(keys) if suspects else ():
+            some = (row for key, row in rows.items() if key not in covered)
             before.add(parsed(without_private(row, begin.dropped, begin.masked) for row in some))
+            known += len(rows)
             self._reading.check()
-        changes = columns.exact_changes(suspects, before, known, self._watch.profile)
-        facts.columns.lost, facts.columns.retyped = changes.lost, changes.retyped
+        return columns.exact_changes(suspects, before, known, stretch.profile)
 
     def _decide(
-        self, facts: ChangeFacts, rehearsal: "_Rehearsal", keys: KeyDifference, guard: DeleteGuard
+        self,
+        facts: ChangeFacts,
+        rehearsal: "_Rehearsal",
+        keys: KeyDifference,
+        respelled: list[bytes],
     ) -> HeldBack | None:
         """Judge what the approval leaves uncovered. If that is held back, show it all again."""
-        respelled = spellings.respelled(keys.missing, keys.new)
         facts = replace(
             facts,
             known=keys.known,
@@ -236,14 +262,15 @@ class Breaker:
             respelled=sum(key not in rehearsal.covered for key in respelled),
             tally=rehearsal.uncovered,
         )
-        verdict = rules.first_verdict(
-            rules.HOLD_BACK if self._guard else [rules.mass_change], facts
-        )
+        verdict = rules.first_verdict(rules.HOLD_BACK, facts)
         if verdict is None:
             self.used_approval = rehearsal.uncovered is not rehearsal.whole
             return None
-        tally, deletes = rehearsal.whole, respelled if guard.verdict() else keys.missing
-        review = self._review(
+        tally = rehearsal.whole
+        deletes = respelled if self._guard and self._guard.verdict() else keys.missing
+        review = Review.of(
+            self._begin,
+            "changes",
             verdict,
             chain(sorted(rehearsal.marks), deletes),
             count=tally.changed,
@@ -258,9 +285,6 @@ class Breaker:
             added_fields=[p for p in facts.new_fields if columns.is_under(p, facts.columns.added)],
         )
         return HeldBack(review, deletes, rehearsal.marks)
-
-    def _review(self, verdict: Verdict, released: Iterator[bytes], **shown: Any) -> Review:
-        return Review.of(self._begin, "changes", verdict, released, **shown)
 
 
 class _Rehearsal:
@@ -282,6 +306,13 @@ class _Rehearsal:
                 self.covered.add(encode_key(record.scope, (record.key or {}).values()))
             elif self.uncovered is not self.whole:
                 self.uncovered.add(record)
+
+
+def _keep(queue: DiskQueue[Event], event: Event) -> int:
+    """Add an event to a queue, and give the size of its rows."""
+    size = sum(map(len, event.rows.contents)) if isinstance(event, Batch) else 0
+    queue.add(event, size)
+    return size
 
 
 def _conceal_excerpts(rows: Rows) -> None:

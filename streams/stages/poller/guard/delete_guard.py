@@ -32,7 +32,7 @@ from streams.sources.formats.items import (
     PartEnd,
     Partial,
 )
-from streams.stages.poller.guard.seen_keys import KeyDifference, SeenKeys
+from streams.stages.poller.guard.seen_keys import KeyDifference, SeenKeys, known_keys
 from streams.stages.poller.snapshot_log import KnownKeys
 from streams.store.tables.scopes import Baseline, Memory, Origin
 
@@ -153,15 +153,14 @@ class DeleteGuard:
         damaged = self._damage.finish()
         self.facts.contradiction = self.facts.contradiction or damaged
 
-    def may_have_respelled_keys(self, *, is_kept: bool) -> bool:
-        """Say whether the keys are worth comparing one by one with the known keys."""
-        census, least = self.census, self.facts.limits.min_count
-        if census.known is None or self.is_partial or self.shapes.are_uniform:
+    @property
+    def may_have_respelled_keys(self) -> bool:
+        """Whether the keys are worth comparing one by one with the known keys."""
+        census, shapes = self.census, self.shapes
+        if census.known is None or self.is_partial or not (shapes.has_new or shapes.are_blind):
             return False
-        many_differ = min(len(census.missing) * census.known.scale, census.new) > least
-        if census.known.is_exact:
-            return many_differ
-        return self.shapes.has_new or (many_differ and is_kept)
+        many_differ = min(len(census.missing), census.new) > self.facts.limits.min_count
+        return many_differ or not census.known.is_exact
 
     def difference(self, state: KnownKeys) -> KeyDifference:
         """Compare the keys with the known ones. What a partial source lacks is left out."""
@@ -170,12 +169,9 @@ class DeleteGuard:
             return KeyDifference(known - len(missing), [], new)
         return KeyDifference(known, missing, new)
 
-    def judged_keys(self) -> Callable[[bytes], bool]:
-        """Give a test of whether this snapshot says anything of a known key."""
-        if self.is_partial:
-            seen = self.seen.hashes()
-            return lambda key: hash(key) in seen
-        return self._window.covers if self._window else bool
+    def judged_keys(self, state: KnownKeys) -> Iterable[bytes]:
+        """Give the keys that this snapshot says anything of."""
+        return set(self.seen) if self.is_partial else known_keys(state, self._window)
 
     def verdict(self, excused: Iterable[bytes] = ()) -> Verdict | None:
         """Apply the rules to the missing keys, apart from some whose deletes are settled."""

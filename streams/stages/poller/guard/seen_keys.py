@@ -1,7 +1,7 @@
 """The keys that one snapshot has, and how they differ from the keys that the differ knows."""
 
 from collections.abc import Collection, Iterator
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from streams.core.guard.window import KeyWindow
@@ -16,25 +16,31 @@ class KeyDifference(NamedTuple):
     new: list[bytes]
 
 
-def known_keys(state: KnownKeys, window: KeyWindow | None) -> Iterator[list[bytes]]:
-    """Yield the live keys that this snapshot should have."""
-    for keys in state.live_keys():
-        yield list(filter(window.covers, keys)) if window else keys
+def known_keys(state: KnownKeys, window: KeyWindow | None) -> Iterator[bytes]:
+    """Give the live keys that a snapshot should have."""
+    keys = chain.from_iterable(state.live_keys())
+    return filter(window.covers, keys) if window else keys
 
 
 class SeenKeys:
-    """Keeps the keys as text that spills to disk. A sound poll never reads them again."""
+    """Keeps the keys as text that spills to disk. Most polls never read them again."""
 
     def __init__(self, spared: Collection[bytes], window: KeyWindow | None) -> None:
         """The `spared` keys are never missing."""
+        self.latest_new: list[bytes] = []
+        """Those of the keys last added that are not known, after `compare_with`."""
         self._spared = spared
         self._window = window
         self._lines = DiskQueue[bytes]()
+        self._known: int | None = None
+        self._unseen: set[bytes] = set()
+        self._new: list[bytes] = []
 
     def add(self, keys: list[bytes]) -> bytes:
         """Add some keys, and give them joined by line ends."""
         lines = b"\n".join(keys)
         self._lines.add(lines, len(lines))
+        self._tick_off(keys)
         return lines
 
     def __iter__(self) -> Iterator[bytes]:
@@ -44,15 +50,24 @@ class SeenKeys:
         """Hash the keys. If two share a hash, one is taken for seen, and so is kept."""
         return set(map(hash, chain(self, self._spared)))
 
-    def missing(self, state: KnownKeys) -> list[bytes]:
-        """List the known keys that the snapshot lacks, in order. Raises `Unavailable`."""
-        seen, known = self.hashes(), chain.from_iterable(known_keys(state, self._window))
-        return sorted({key for key in known if hash(key) not in seen})
+    def compare_with(self, state: KnownKeys) -> int:
+        """Read the known keys, once in a poll, and count them. Raises `Unavailable`."""
+        if self._known is None:
+            self._unseen = set(known_keys(state, self._window))
+            self._known = len(self._unseen)
+            for lines in self._lines:
+                self._tick_off(lines.split(b"\n"))
+        return self._known
 
     def difference(self, state: KnownKeys) -> KeyDifference:
-        known = set(map(hash, chain.from_iterable(known_keys(state, self._window))))
-        new = [key for key in self if hash(key) not in known] if known else []
-        return KeyDifference(len(known), self.missing(state), new)
+        known = self.compare_with(state)
+        return KeyDifference(known, sorted(self._unseen.difference(self._spared)), self._new)
 
     def close(self) -> None:
         self._lines.close()
+
+    def _tick_off(self, keys: list[bytes]) -> None:
+        if self._known:
+            self.latest_new = list(filter(None, filterfalse(self._unseen.__contains__, keys)))
+            self._new += self.latest_new
+            self._unseen.difference_update(keys)

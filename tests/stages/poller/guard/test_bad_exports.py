@@ -203,16 +203,27 @@ def test_keys_in_another_spelling_are_held_back(project, spelling, respelling):
     assert counts(csv(project, lines(range(10)))) == {"unchanged": 990, "new": 10, "deleted": 10}
 
 
-@pytest.mark.slow
-def test_respelled_keys_late_in_a_large_snapshot_are_not_published(embedded, monkeypatch):
-    def keyed(respelled):
-        return [{"id": f"K{n:05}" if n < 12_000 - respelled else f"k{n:05}"} for n in range(12_000)]
-
+@pytest.mark.parametrize(
+    ("spell", "respell"),
+    [
+        ("K{:05}".format, str.lower),
+        (lambda n: f"{'kK'[n % 2]}{n:05}", str.swapcase),
+        (lambda n: f"{n:0{4 + n % 2}}", lambda key: key[1:] if len(key) == 5 else f"0{key}"),
+        ("я{:05}".format, str.upper),
+    ],
+    ids=["a new shape", "known case", "known zeros", "cyrillic"],
+)
+def test_respelled_keys_late_in_a_large_snapshot_are_not_published(
+    project, monkeypatch, spell, respell
+):
     monkeypatch.setattr("streams.stages.poller.guard.breaker.WHOLE_BYTES", 0)
-    embedded.poll(keyed(0))
-    assert embedded.poll(keyed(11))["outcome"] == "held_back"
-    assert len(embedded.ledger()) == 12_000
-    assert counts(embedded.poll(keyed(0))) == {"unchanged": 12_000}
+    monkeypatch.setattr("streams.stages.poller.batcher.BATCH_ROWS", 1000)
+    keys = list(map(spell, range(4200)))
+    project.poll([{"id": key} for key in keys])
+    report = project.poll([{"id": key} for key in (*keys[:-11], *map(respell, keys[-11:]))])
+    assert (report["outcome"], report["new"]) == ("held_back", 0)
+    report = project.poll([{"id": spell(n)} for n in (*range(4200, 4220), *range(20, 4200))])
+    assert counts(report) == {"new": 20, "unchanged": 4180, "deleted": 20}
 
 
 def test_respelled_keys_of_a_known_shape_on_a_late_page_publish_nothing(embedded, server):

@@ -28,6 +28,7 @@ def events(project):
         (rows(rate=lambda n: None), "now no row has"),
         (rows(price=int), 'rename = { price = "rate" }'),
         (rows(rate=str), "`rate` went from number to text in every row. If that is noise, add it"),
+        (rows(rate=lambda n: "NULL" * (n % 2)), "went from number to NULL as text in every row"),
         ([{"ID": n, "rate": n} for n in range(30)], "a value in `id`"),
     ],
 )
@@ -53,6 +54,42 @@ def test_one_bad_export_publishes_nothing_and_the_next_passes(project, bad, said
 def test_nested_fields_count(embedded, before, after, said):
     embedded.poll(rows(m=before))
     assert said in held_back(embedded.poll(rows(m=after)))
+
+
+@pytest.mark.parametrize("null", ["NULL", "\\N", "nan", "#N/A"])
+def test_a_text_column_that_turns_into_a_word_for_null_is_held_back(embedded, null):
+    embedded.poll(rows(note=lambda n: null))
+    assert counts(embedded.poll(rows(note=lambda n: "x" if n else null)))["changed"] == 29
+    assert "from text to NULL as text" in held_back(embedded.poll(rows(note=lambda n: null)))
+
+
+def test_a_column_that_one_part_loses_is_held_back(project, monkeypatch):
+    def poll(*notes):
+        for part, note in enumerate(notes):
+            some = [{"id": f"{part}-{n}", "note": note} for n in range(20)]
+            project.write(some, f"part-{part}.jsonl")
+        return project.poll()
+
+    project.configure(source='[source]\ntype = "file"\npath = "part-*.jsonl"\nparts = true')
+    poll("x", "x", "", "x")
+    assert "rows of the part `part-1.jsonl` have a value" in held_back(poll("y", "", "", "x"))
+    assert "in every row of the part `part-3.jsonl`" in held_back(poll("x", "x", "", 5))
+    monkeypatch.delattr("streams.stages.poller.guard.breaker._Rehearsal")  # a sound poll needs none
+    assert counts(poll("y", "x", "", "x")) == {"changed": 20, "unchanged": 60}
+
+
+def test_a_cursor_feed_is_held_back_if_the_rows_that_it_gives_have_lost_a_column(project):
+    def poll(at, count=20, **fields):
+        return project.poll([{"id": n, "at": at} | fields for n in range(count)])
+
+    project.configure('[cursor]\norder = "at"\ndeleted = "gone"')
+    poll(1, 100, rate=1)
+    assert 'rename = { price = "rate" }' in held_back(poll(2, price=1))
+    assert counts(poll(2, rate=2)) == {"changed": 20}
+    held_back(poll(3, price=2))
+    project.call("breaker approve")
+    assert counts(poll(3, price=2)) == {"changed": 20}
+    assert counts(poll(4, 100, gone=True)) == {"deleted": 100}
 
 
 def test_the_line_to_paste_lets_a_renamed_column_through(embedded):
