@@ -232,6 +232,18 @@ def test_a_sql_sinks_history_is_erased_under_each_epochs_key(embedded):
     assert "the sink out" in [left.what for left in erase(embedded).remains]
 
 
+def test_a_database_that_a_sink_has_left_is_named(embedded):
+    for declared in (MIRROR, MIRROR.replace("m.db", "other.db")):
+        embedded.configure(declared)
+        assert run(embedded, people()) == {}
+    done = erase(embedded)
+    uncleared = [left.what for left in done.remains if left.uncleared]
+    assert (uncleared, done.needs_a_look) == (
+        ["the sink out, earlier at sqlite:///home/m.db"],
+        True,
+    )
+
+
 def test_a_sink_cannot_store_what_it_read_before_the_erasure(embedded, monkeypatch):
     def erase_first(*arguments):
         monkeypatch.undo()

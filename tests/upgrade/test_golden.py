@@ -39,6 +39,7 @@ MIGRATIONS = {  # PostgreSQL's and SQLite's. A ledger records only how many it h
     "013_poll_times.sql": ["42282e87a99a", "f87258feb2c5"],
     "014_positions.sql": ["02ae4762f90f", "834e112b61a6"],
     "015_blank_on_arrival.sql": ["8bdafb183889", "4753c0246889"],
+    "016_sink_databases.sql": ["5da6f1a46d6b", "5da6f1a46d6b"],
 }
 # Those without a `format` are only in the ledger, whose version is its number of migrations.
 RECORDS = {

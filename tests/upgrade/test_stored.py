@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 
 import psycopg
 import pytest
+from admin.test_reprocess import sibling, story
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from harness import counts, json_lines
@@ -140,3 +141,25 @@ def test_a_users_views_keep_their_options_or_are_named(unmigrated, first_release
         unmigrated.database().close()
         sql = "SELECT reloptions FROM pg_class WHERE relname = 'mine'"
         assert database.execute(sql).fetchall() == [(["security_barrier=true"],)]
+
+
+@pytest.mark.parametrize("unmigrated", ["kafka"], indirect=True)
+def test_reprocessing_reads_the_one_row_messages_of_a_release(unmigrated, released):
+    project = unmigrated
+    rows = [{"id": n, "rate": 1.5, "name": "Zoë"} for n in range(20)]
+    with running(project, released):
+        project.write(rows)
+        project.call("run", "--once")
+        project.call("hold add", 2, "--reason", "case 7")
+        rows[1]["rate"] = rows[2]["rate"] = 2
+        project.write([*rows[:-1], {"no": "key"}])
+        project.call("run", "--once", status=3)
+        project.write(rows[:-1])
+        project.call("run", "--once")
+    rows[3]["rate"] = 3
+    project.poll(rows[:-1])
+
+    again = sibling(project)
+    (report,) = project.results("reprocess", "--into", again.file, status=3)
+    assert report | {"polls": 4, "new": 20, "changed": 2, "deleted": 1, "quarantined": 1} == report
+    assert story(again) == story(project)

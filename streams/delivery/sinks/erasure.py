@@ -1,9 +1,9 @@
 """Removes one key's content from the sinks that can do so."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-from streams.core.errors import StreamsError, Unavailable
+from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.core.protocol.erasure import Cover, Exclusion
 from streams.delivery.sinks.sink import SinkContext
 from streams.delivery.sinks.sql.sink import KeysByEpoch, SqlSink
@@ -44,6 +44,10 @@ def erase_in_sinks(
         if isinstance(settings, SqlSettings):
             if in_tables := _erase(settings, context, exclusion.scope, keys, known):
                 left[settings.name] = in_tables
+            with suppress(SettingsError):  # which `_erase` has named
+                for url in SqlSink(settings, context).earlier_databases(database):
+                    until = "you erase it there: `url` no longer names that database"
+                    left[f"{settings.name}, earlier at {url}"] = Left(until, bool(covers))
         elif isinstance(settings, FilesSettings):
             until = "you remove it from the files that were written before"
             left[settings.name] = Left(until, uncleared=has_run and bool(covers))

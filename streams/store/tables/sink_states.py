@@ -71,6 +71,18 @@ def set_failure(database: Database, feed: str, name: str, failure: Failure | Non
     database.execute(f"UPDATE sinks SET failure = ? WHERE {_AT_SINK}", text, feed, name)
 
 
+def databases(database: Database, feed: str, name: str) -> dict[str, str]:
+    """The databases that a SQL sink has written to: by a hash of each address, how it is shown."""
+    rows = database.query(f"SELECT databases FROM sinks WHERE {_AT_SINK}", feed, name)
+    return msgspec.json.decode(rows[0][0] or "{}", type=dict[str, str]) if rows else {}
+
+
+def note_database(database: Database, feed: str, name: str, address_hash: str, shown: str) -> None:
+    if address_hash not in (known := databases(database, feed, name)):
+        text = json_text(known | {address_hash: shown})
+        database.execute(f"UPDATE sinks SET databases = ? WHERE {_AT_SINK}", text, feed, name)
+
+
 def set_announced(database: Database, feed: str, name: str, record: str) -> None:
     sql = f"UPDATE sinks SET announced = ?, failure = NULL WHERE {_AT_SINK}"
     database.execute(sql, record, feed, name)

@@ -26,6 +26,7 @@ from streams.feed.sink_settings import SqlSettings
 from streams.store.db.database import Database
 from streams.store.ledger import lineage
 from streams.store.ledger.epochs import Epoch
+from streams.store.tables import sink_states
 
 KeysByEpoch = dict[int, list[dict[str, str]]]
 """The keys that one row has had in each epoch, whose key fields may differ."""
@@ -65,6 +66,8 @@ class SqlSink(Sink):
         self._epochs = [each.number for each in lineage.of(ledger, epoch)]
         with self._explaining():
             self._connect(ledger)
+            names, url = (self._feed.name, self._settings.name), shown(self._settings.url)
+            sink_states.note_database(ledger, *names, self._address_hash(), url)
             self._reload = Reload(self._target, self._settings, self._context, ledger, epoch)
             self._tables, self._layout = self._reload.resume(noted, self._counter)
         return self._layout.position
@@ -135,6 +138,16 @@ class SqlSink(Sink):
                         tables.save(self._layout)
                     had_any = True
             return not had_any or self._target.purge()
+
+    def earlier_databases(self, ledger: Database) -> list[str]:
+        """List the databases that it has written to, and that `url` no longer names."""
+        known = sink_states.databases(ledger, self._feed.name, self._settings.name)
+        return [url for address_hash, url in known.items() if address_hash != self._address_hash()]
+
+    def _address_hash(self) -> str:
+        """It leaves out the driver, the login and the options, which name no other database."""
+        url = self._secrets.fill(self._settings.url, is_address=True)
+        return _hash(shown(url).partition("://")[2].encode())
 
     def _remove(self, scope: str, keys: KeysByEpoch) -> None:
         """The target may have epochs that a restored ledger lacks. They go by the latest key."""
