@@ -21,7 +21,7 @@ quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 3 --dist worksteal --ignore tests/interop -m "not slow and not long"
 
 test-long: .venv/installed-dev
-	$(WITH_STACK) $(BIN)/pytest -q --ignore tests/interop -m long
+	$(WITH_STACK) $(BIN)/pytest -q -n 2 --ignore tests/interop -m long
 
 interop: .venv/installed-dev
 	$(WITH_STACK) $(BIN)/pytest -q tests/interop

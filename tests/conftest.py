@@ -14,6 +14,7 @@ SERVER_SETTINGS = ("STREAMS_KAFKA", "STREAMS_REDIS_URL", "STREAMS_DATABASE_URL")
 WAITING_FOLDERS = ("faults", "monitor", "ops", "runtime", "subscribers", "upgrade", "web")
 ON_A_SERVER = ("kafka", "postgres", "postgresql", "mariadb", "${STREAMS_DATABASE_URL}")
 
+gc.disable()  # until the tests are collected
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -42,6 +43,7 @@ def _source(path):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection goes through every module and test again
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,12 @@ import sys
 import threading
 import time
 import uuid
+from concurrent import futures
+from functools import cache
 from pathlib import Path
 
 import forked
+from confluent_kafka.admin import AdminClient
 
 from streams.feed.connections import Connections
 from streams.feed.file import load_feed
@@ -24,10 +27,11 @@ FILE_SOURCE = '[source]\ntype = "file"\npath = "rows.jsonl"\n'
 
 def eventually(condition, seconds=90):
     """The first true value of `condition`. The deadline is for hangs, and measures nothing."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still false after {seconds} s: {condition}"
+        time.sleep(min(0.05 + waited / 10, 0.5))  # asking takes CPU from what we wait for
     return value
 
 
@@ -35,12 +39,29 @@ def json_lines(text):
     return [json.loads(line) for line in text.split("\n") if line]
 
 
+@cache
+def _shared_brokers():
+    return AdminClient({"bootstrap.servers": os.environ["STREAMS_KAFKA"], "log_level": 0})
+
+
+def remove_from_brokers(prefix, brokers):
+    """Delete a test's topics and groups, or the shared broker would run out of file descriptors."""
+    if brokers != os.environ.get("STREAMS_KAFKA"):
+        return  # the test's own, which end with it
+    client = _shared_brokers()
+    groups = client.list_consumer_groups().result().valid
+    if topics := [name for name in client.list_topics(timeout=60).topics if prefix in name]:
+        futures.wait(client.delete_topics(topics).values())
+    if ours := [group.group_id for group in groups if prefix in group.group_id]:
+        futures.wait(client.delete_consumer_groups(ours).values())  # but for those just killed
+
+
 class Service:
     """A command that is left running."""
 
-    def __init__(self, begin, command, folder, environment):
+    def __init__(self, command, folder, environment):
         self._out, self._err = (folder / f"{uuid.uuid4().hex}.{end}" for end in ("out", "err"))
-        self.process = begin(command, folder, environment, self._out, self._err)
+        self.process = forked.start(command, folder, environment, self._out, self._err)
 
     @property
     def stdout(self):
@@ -121,10 +142,10 @@ class Project:
         return json_lines(self.call(words, *flags, "--json", status=status).stdout)
 
     def start(self, words, *flags):
-        return self.spawn([*words.split(), self.file, *flags], forked.start)
+        return self.spawn(self.command(words, *flags))
 
-    def spawn(self, command, begin=forked.spawn):
-        self._services.append(Service(begin, command, self.folder, self.environment))
+    def spawn(self, command):
+        self._services.append(Service(command, self.folder, self.environment))
         return self._services[-1]
 
     def poll(self, rows=None, **options):
@@ -154,6 +175,8 @@ class Project:
     def close(self):
         for service in self._services:
             service.stop(signal.SIGKILL)
+        if brokers := self.settings.get("STREAMS_KAFKA"):
+            remove_from_brokers(self.name, brokers)
 
 
 def counts(report):

@@ -11,6 +11,7 @@ import tomllib
 from contextlib import closing
 from pathlib import Path
 
+import forked
 import pytest
 from delivery.subscribers.test_docs import follow, page
 from harness import ROOT, eventually
@@ -52,8 +53,7 @@ def test_an_address_leads_to_a_table_and_a_webhook(embedded, server):
     embedded.settings |= {"API_URL": f"{server.url}/rooms", "HOOK_URL": f"{server.url}/hook"}
     embedded.settings["HOOK_SECRET"] = secret
     embedded.file.unlink()
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = embedded.environment | {"PATH": path}
+    environment = forked.for_shell(embedded.environment)
     subprocess.run(["bash", "-ec", script], cwd=embedded.folder, env=environment, check=True)
     server.on("/rooms", {"rooms": [rooms[0] | {"rate": 99}, rooms[1]]})
     embedded.call("run", "--once")

@@ -5,6 +5,7 @@ from faults.scenes import await_history, complaint, rows
 from harness import eventually
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_services_outlast_each_server(own_stack):
     stack, project = own_stack

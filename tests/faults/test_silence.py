@@ -68,6 +68,7 @@ def test_a_frozen_pollers_standby_takes_over_and_its_late_rows_count_for_nothing
     await_history(kafka, 0)
 
 
+@pytest.mark.long
 def test_a_member_gives_up_on_a_connection_that_fell_silent_in_a_rebalance(tmp_path, monkeypatch):
     def join_without_polling():
         settings = {"group.id": "g", "bootstrap.servers": broker.bootstrap, "log_level": 0}

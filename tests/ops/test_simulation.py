@@ -40,6 +40,13 @@ def simulate(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
+def test_the_promises_hold_under_faults():
+    result = run_seeds(range(100))
+    assert result.failures == {}
+    assert result.totals["deltas"] > 400
+
+
+@pytest.mark.long
 def test_the_promises_hold_under_every_kind_of_fault():
     result = run_seeds(range(300))
     assert result.failures == {}
@@ -60,6 +67,7 @@ def test_rare_orders_of_events(seed):
     assert run_seeds(range(seed, seed + 1)).failures == {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_taking_out_a_safeguard_is_caught(safeguard):
     seeds = range(FIRST_SEEDS.get(safeguard, 0), 3000)

@@ -2,10 +2,10 @@
 
 import os
 import subprocess
-import sys
 import uuid
 from contextlib import closing
 
+import forked
 import psycopg
 import pytest
 from filelock import FileLock
@@ -35,14 +35,15 @@ def install(commit, tmp_path_factory):
     folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / commit
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
-            source = f"git+{ROOT.as_uri()}@{commit}"
-            subprocess.run([*pip, "--target", folder, source], check=True)
+            tree = subprocess.check_output(
+                ["git", "archive", commit, "streams", "schemas"], cwd=ROOT
+            )
+            folder.mkdir()
+            subprocess.run(["tar", "x"], input=tree, cwd=folder, check=True)
+            (folder / "schemas").rename(folder / "streams/schemas")  # as its wheel has it
     settings = {"PYTHONPATH": str(folder)}
-    where = [sys.executable, "-c", "import streams; print(streams.__file__)"]
-    assert subprocess.check_output(where, cwd=shared, env=settings, text=True).startswith(
-        str(folder)
-    )
+    where = forked.python("-c", "import streams; print(streams.__file__)", cwd=shared, env=settings)
+    assert where.stdout.startswith(str(folder))
     return settings
 
 
@@ -58,3 +59,6 @@ def unmigrated(request, tmp_path):
         settings["STREAMS_DATABASE_URL"] = f"{url.rpartition('/')[0]}/{name}"
     with closing(Project(tmp_path, settings)) as project:
         yield project
+    if settings:
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute(f"DROP DATABASE {name} WITH (FORCE)")

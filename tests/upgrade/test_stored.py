@@ -2,10 +2,9 @@
 
 import json
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing, contextmanager
 
+import forked
 import psycopg
 import pytest
 from admin.test_reprocess import sibling, story
@@ -31,13 +30,8 @@ def running(project, released):
 
 
 def received(project, **arguments):
-    done = subprocess.run(
-        [sys.executable, "-c", SUBSCRIBER, project.name, json.dumps(arguments)],
-        cwd=project.folder,
-        env=project.environment,
-        capture_output=True,
-        text=True,
-    )
+    program = "-c", SUBSCRIBER, project.name, json.dumps(arguments)
+    done = forked.python(*program, cwd=project.folder, env=project.environment)
     assert done.returncode == 0, done.stderr
     return sorted(map(tuple, json_lines(done.stdout)))
 

@@ -1,13 +1,14 @@
 """Every released command, flag, metric and public name is still there."""
 
-import subprocess
-import sys
 from pathlib import Path
+
+import forked
 
 
 def surface(folder, settings):
-    command = [sys.executable, Path(__file__).with_name("surface.py")]
-    return set(subprocess.check_output(command, cwd=folder, env=settings, text=True).splitlines())
+    done = forked.python(Path(__file__).with_name("surface.py"), cwd=folder, env=settings)
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.splitlines())
 
 
 def test_nothing_that_was_released_is_gone(released, tmp_path):

@@ -1,13 +1,12 @@
 """The pages for subscribers and auditors, followed from top to bottom."""
 
-import os
 import re
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
+import forked
 import pytest
 from harness import ROOT
 
@@ -16,7 +15,6 @@ BLOCK = re.compile(r"(?:(as|to) `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 def follow(project, text):
     """Save each block as, or add it to, its file. Each command must print its comment."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for how, name, language, body in BLOCK.findall(text):
         if language != "sh":
             if name:
@@ -27,7 +25,7 @@ def follow(project, text):
             done = subprocess.run(
                 ["bash", "-o", "pipefail", "-c", line],
                 cwd=project.folder,
-                env=project.environment | {"PATH": path},
+                env=forked.for_shell(project.environment),
                 capture_output=True,
                 encoding="utf-8",
             )

@@ -2,8 +2,8 @@
 
 import json
 import shutil
-import subprocess
 
+import forked
 import pytest
 from harness import json_lines
 
@@ -79,10 +79,8 @@ def test_a_run_from_another_folder_finds_the_state_or_says_that_it_starts_afresh
 
     def run_in(folder):
         folder.mkdir(exist_ok=True)
-        command = embedded.command("run", "--once", "--json")
-        done = subprocess.run(
-            command, cwd=folder, env=embedded.environment, capture_output=True, text=True
-        )
+        words = "run", embedded.file, "--once", "--json"
+        done = forked.streams(*words, cwd=folder, env=embedded.environment)
         return json_lines(done.stdout)[0]["new"], "starts afresh" in done.stderr
 
     assert run_in(first) == (1, True)
