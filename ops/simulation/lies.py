@@ -1,7 +1,7 @@
 """A source that cuts, shifts, drops columns and serves old copies, and then recovers.
 
-The production poller and differ read it under default settings. The deltas must be those of the
-honest source: each poll gives none, or exactly what brings the known rows to the true ones.
+The production poller and differ read it under default settings, and are killed in some polls. The
+deltas must be those of the honest source: each one brings a known row to the true one.
 
 Example: python -m ops.simulation.lies 200
 """
@@ -10,12 +10,14 @@ import json
 import sys
 import threading
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from hashlib import sha256
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
@@ -32,6 +34,7 @@ from streams.sources.formats.items import (
     Source,
 )
 from streams.stages.poller.poll import PollOptions
+from streams.store.db.database import Database
 from streams.store.ledger import entries
 
 Row = dict[str, Any]
@@ -40,6 +43,8 @@ PAGE_LIES = ("shift", "short of its count")
 LIES = ("column absent", "column empty", "column renamed", "column retyped", "keys respelled")
 _ROUNDS = 12
 _PAGE_ROWS = 10
+_WRITES_MAX = 30
+"""About as many as a poll makes."""
 
 
 class Liar(Source):
@@ -102,9 +107,31 @@ class Liar(Source):
         return row | {"rate": wrong.get(lie or "", row["rate"])}
 
 
+class _Killed(BaseException):
+    """The poller's process is dead."""
+
+
+@contextmanager
+def _dying(database: Database, random: Random, told: Counter[str]) -> Iterator[None]:
+    """Kill the poller before some statement that writes. Nothing is written from then on."""
+    execute, writes_left = database.execute, random.randrange(_WRITES_MAX)
+
+    def mortal(sql: str, *parameters: Any) -> int:
+        nonlocal writes_left
+        if sql != "ROLLBACK" and (writes_left := writes_left - 1) < 0:
+            raise _Killed
+        return execute(sql, *parameters)
+
+    with patch.object(database, "execute", mortal):
+        try:
+            yield
+        except _Killed:
+            told["poller killed"] += 1
+
+
 def run_seed(seed: int, told: Counter[str]) -> str | None:
     """Poll one lying source, count its lies in `told`, and say what went wrong, if anything."""
-    random = Random(seed)
+    random, crashes = Random(seed), Random(f"crashes {seed}")
     source, known = Liar(random), dict[str, Row]()
     with TemporaryDirectory() as home:
         settings = PythonSource(function="simulated:liar")
@@ -116,8 +143,12 @@ def run_seed(seed: int, told: Counter[str]) -> str | None:
                 lies = (*LIES, *(PAGE_LIES if source.paged else FILE_LIES))
                 lie = random.choice(lies) if number and random.random() < 0.7 else None
                 truth = {row["id"]: row for row in source.rows}
-                for source.lie in [lie, None] if lie else [None]:
-                    poller.poll("", PollOptions())
+                polls = [(lie, False), (None, False)] if lie else [(None, False)]
+                if number and crashes.random() < 0.4:
+                    polls.insert(0, (crashes.choice([lie, None]), True))
+                for source.lie, is_doomed in polls:
+                    with _dying(poller.database, crashes, told) if is_doomed else nullcontext():
+                        poller.poll("", PollOptions())
                     for page in entries.deltas_after(
                         poller.database, poller.epoch.partition_id(0), seq
                     ):
