@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from operator import methodcaller
 from typing import Any
 
 from streams.core.errors import PollFailed, SettingsError, needing_extra
@@ -155,7 +156,7 @@ def _restrain(connection: sqlalchemy.Connection, reading: ReadRequest) -> None:
     elif connection.dialect.name == "sqlite":
         driver: Any = connection.connection.driver_connection
         # So that text which is not UTF-8 fails in its own row.
-        driver.text_factory = lambda text: text.decode("utf-8", "surrogateescape")
+        driver.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
         driver.set_progress_handler(
             lambda: reading.stop.is_set() or time.monotonic() > reading.deadline, _SQLITE_STEPS
         )

@@ -205,8 +205,8 @@ def run_command(
         return report(run_once(feed, mode, timed, stop, only_scope=scope), json)
 
     with ExitStack() as stack:
-        if "differ" in choose_mode().stages:
-            stack.enter_context(spare_process())
+        choose_mode()  # so that the spare has its modules
+        stack.enter_context(spare_process())
         if once:
             refuse_port(metrics_port)
             each_once(feeds, options, poll, sinks=True)

@@ -106,7 +106,8 @@ class Rows:
         self.stamps |= {len(self.keys) + index: stamp for index, stamp in later.stamps.items()}
         self.keys += later.keys
         self.contents += later.contents
-        if self.fingerprints and later.fingerprints:
+        if later.fingerprints:
+            self.fingerprints = self.fingerprints or []
             self.fingerprints += later.fingerprints
 
     def only(self, indexes: Sequence[int]) -> "Rows":

@@ -86,12 +86,18 @@ class _Shape:
             self._drop_inside(views, path)
         for path, rewrite in self._comparer.rewrites:
             if path in self.attributes:
-                self._assign(views, path, _rewritten(self.column(views, path), rewrite))
+                self._assign(views, path, self._rewritten(self.column(views, path), rewrite))
             values, rest = self._inside(views, path)
             for value in values:
                 for container, index in locate(value, rest):
                     container[index] = rewrite(container[index])
         return views
+
+    def _rewritten(self, column: list[Any], rewrite: Callable[[Any], Any]) -> Iterable[Any]:
+        """Rewrite each distinct text once. A rewrite changes only texts and lists."""
+        if (kinds := set(map(type, column))) != {str}:
+            return column if kinds.isdisjoint((str, list)) else map(rewrite, column)
+        return map(self._comparer.rewritten(set(column), rewrite).__getitem__, column)
 
     def _assign(self, views: list[Any], name: str, values: Iterable[Any]) -> None:
         deque(map(setattr, views, repeat(self.attributes[name]), values), maxlen=0)
@@ -254,14 +260,6 @@ def _in_parts(work: Callable[[list[bytes]], Hashed], rows: list[bytes], size: in
         hashed.keys.extend(keys)
         hashed.fingerprints.extend(fingerprints)
     return hashed
-
-
-def _rewritten(column: list[Any], rewrite: Callable[[Any], Any]) -> Iterable[Any]:
-    """Rewrite each distinct text once. A rewrite changes only texts and lists."""
-    if (kinds := set(map(type, column))) != {str}:
-        return column if kinds.isdisjoint((str, list)) else map(rewrite, column)
-    distinct = dict.fromkeys(column)
-    return map(dict(zip(distinct, map(rewrite, distinct), strict=True)).__getitem__, column)
 
 
 def _differing(olds: list[Any], news: list[Any]) -> Iterable[int]:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import lru_cache
+from io import BytesIO
+from itertools import repeat
 from typing import Any, TypedDict
 
 import msgspec
@@ -31,6 +33,13 @@ _TOO_DEEP = f"the row is nested more than {NESTING_MAX} levels deep"
 SCOPE_FIELD = "_scope"
 fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 """A row's fields, each spelled as the source spelled it."""
+
+
+def lines_of(text: bytes) -> list[bytes]:
+    """Do what `splitlines` does. A file object finds line feeds twice as fast."""
+    if b"\r" in text:
+        return text.splitlines()
+    return list(map(bytes.removesuffix, BytesIO(text), repeat(b"\n")))
 
 
 def number_text(text: str) -> str:

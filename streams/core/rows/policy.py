@@ -1,8 +1,10 @@
 """What "changed" means for a feed."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from hashlib import sha256
+from itertools import filterfalse
 from typing import Any, Literal
 from unicodedata import normalize
 
@@ -17,6 +19,8 @@ from streams.core.rows.paths import EACH, locate, project
 POLICY_ID_BYTES = 8
 # Bounds `changed_fields`, so that a delta's size follows from the row size limit.
 CHANGED_FIELDS_CHARS_MAX = 16_384
+_CANONICAL_INSTANT = re.compile(r"\d{4}-\d\d-\d\dT(?:[01]\d|2[0-3]):\d\d:\d\dZ", re.ASCII).fullmatch
+_CANONICAL_NUMBER = re.compile(r"(?:0|-?[1-9]\d{0,19})(?:\.\d{0,19}[1-9])?", re.ASCII).fullmatch
 
 
 class Policy(
@@ -60,6 +64,17 @@ class CompiledPolicy:
             *((path, _as_multiset) for path in inner_first),
         ]
         self._only = policy.only
+
+    def rewritten(self, texts: Collection[str], rewrite: Callable[[Any], Any]) -> dict[str, Any]:
+        """Give what one of `rewrites` makes of each text. Those in canonical form cost little."""
+        done: dict[str, Any] = {}
+        if rewrite == self._as_instant:
+            done = {text: text for text in filter(_CANONICAL_INSTANT, texts)}
+        elif rewrite == self._as_number and self.policy.decimal != ",":
+            done = {text: msgspec.Raw(text) for text in filter(_CANONICAL_NUMBER, texts)}
+        rest = list(filterfalse(done.__contains__, texts)) if len(done) < len(texts) else []
+        done.update(zip(rest, map(rewrite, rest), strict=True))
+        return done
 
     def view(self, fields: dict[str, Any], strict: bool = True) -> dict[str, Any]:
         """The part of a parsed row that counts, in comparable form. It uses up `fields`.

@@ -17,7 +17,7 @@ from streams.core.rows.paths import EACH, locate
 Row = dict[str, Any]
 LEFT_OUT = "_left_out_by_where"
 """Marks a cursor feed's row that no longer passes `where`, and so deletes its key."""
-decode_spelled = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.encode())).decode
+decode_spelled = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 """JSON, with its numbers as they are spelled."""
 _MASK = re.compile("[0-9a-f]{64}")
 

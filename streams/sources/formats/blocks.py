@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
+
+from streams.service.shared_work import Packed
 
 BLOCK_ROWS = 1000
 BLOCK_BYTES = 1 << 20
@@ -57,6 +59,9 @@ class RowBlock:
     table: Table | None = None
     encoding: str = "utf-8"
     """The source's own."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowBlock, (Packed(self.records), self.lines, self.table, self.encoding)
 
     def rows(self) -> list[bytes]:
         """Give each record as JSON text."""

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import IO, Any
 
 from streams.core.errors import PollFailed
+from streams.core.rows.canonical import lines_of
 from streams.core.source_memory import SourceMemory
 from streams.feed.source_settings import Formatted
 from streams.sources.formats.blocks import ENCODING_HINT
@@ -17,7 +18,7 @@ from streams.sources.formats.columns import Columns
 from streams.sources.formats.items import ReadRequest
 from streams.sources.formats.packing import unpacked
 
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 19
 LINE_ENDS = (b"\n", b"\r")
 HELD_BYTES_MAX = 32 << 20
 """The longest row that is held in memory: twice the highest `row_bytes`."""
@@ -123,9 +124,10 @@ class Content:
         rest = bytearray()
         for chunk in self.utf8():
             # A CR at the very end may be half of a CRLF.
-            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
+            end = chunk.rfind(b"\n") + 1
+            end = max(end, chunk.rfind(b"\r", end, -1) + 1)
             if end or rest.endswith(b"\r"):
-                yield b"".join((rest, chunk[:end]))
+                yield b"".join((rest, memoryview(chunk)[:end]))
                 rest.clear()
             rest += chunk[end:]
             if len(rest) > HELD_BYTES_MAX:
@@ -157,7 +159,7 @@ class Lines:
                 return None
             del self._lines[: self._at]
             self._at = 0
-            self._lines += block.splitlines()
+            self._lines += lines_of(block)
             self._last_is_open = not block.endswith(LINE_ENDS)
         return self._lines[self._at + count]
 

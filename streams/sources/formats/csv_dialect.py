@@ -13,12 +13,13 @@ from typing import Literal
 
 import msgspec
 
-from streams.core.rows.canonical import encode_exact
+from streams.core.rows.canonical import encode_exact, lines_of
 from streams.sources.formats.blocks import row_maker
 from streams.sources.formats.columns import Header
 
 _INSIDE = rb'"(?:[^"]++|"")*+'
-_ESCAPED = bytes(range(32)) + b'"\\'
+_ESCAPED = bytes(range(32)) + b"\\"
+_STRAY_QUOTE = re.compile(rb'"(?:(?<=[^\0\n"]")|[^\0\n"])').search
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -106,16 +107,32 @@ class CsvTable:
         ]
 
     def _plain_rows(self, records: list[bytes]) -> list[bytes] | None:
-        """Make all the rows in one step, if each is whole and no cell needs to be escaped."""
+        """Make all the rows in one step, if each is whole and only quotes need to be escaped."""
         mark = self.dialect.delimiter.encode()
-        if self.dialect.spaced or self.header.unnamed:
+        if self.dialect.spaced or self.header.unnamed or len(mark) > 1:
             return None
-        text = mark.join(records)
-        if len(text.translate(None, _ESCAPED.replace(mark, b""))) < len(text):
+        text = b"\n".join(records)
+        if len(text.translate(None, _ESCAPED.replace(mark, b""))) != len(text) - len(records) + 1:
             return None
-        if set(map(bytes.count, records, repeat(mark))) != {self.header.width - 1}:
+        marked = self._with_borders_marked(text, mark)
+        if marked is None or (mark in _ESCAPED and mark in marked):
             return None
-        return (b"\n".join([self._template] * len(records)) % tuple(text.split(mark))).split(b"\n")
+        cells, width = marked.replace(b"\n", b"\0\n\0").split(b"\0"), self.header.width
+        if len(cells) + 1 != len(records) * (width + 1) or set(cells[width :: width + 1]) - {b"\n"}:
+            return None
+        return lines_of(b"%b".join([self._template] * len(records)) % tuple(cells))
+
+    def _with_borders_marked(self, text: bytes, mark: bytes) -> bytes | None:
+        """Put a zero byte between cells, and take their quotes off. Give None for a stray quote."""
+        if not self.dialect.quoted or b'"' not in text:
+            return text.replace(mark, b"\0").replace(b'"', b'\\"')
+        pieces = text.split(b'"')
+        outside = b'"'.join(pieces[::2]).replace(mark, b"\0")  # a quote for each quoted stretch
+        if len(pieces) % 2 == 0 or _STRAY_QUOTE(outside):
+            return None
+        first, *between, last = outside.split(b'"')
+        pieces[::2] = first, *(piece or b'\\"' for piece in between), last
+        return b"".join(pieces)
 
     @cached_property
     def _template(self) -> bytes:

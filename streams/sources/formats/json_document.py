@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from streams.core.rows.canonical import lines_of
 from streams.sources.formats.blocks import RowBlock, Unreadable, in_blocks
 from streams.sources.formats.columns import skipper
 from streams.sources.formats.content import LINE_ENDS, SourceFile
@@ -101,7 +102,7 @@ def _on_one_line(item: bytes) -> bytes:
 def read_json_lines(file: SourceFile) -> Items:
     first, skips = 1, skipper(file.settings.skip_lines)
     for text in file.content.blocks():
-        records = text.splitlines()
+        records = lines_of(text)
         lines: range | list[int] = range(first, first + len(records))
         first += len(records)
         # One byte is found many times as fast as three.

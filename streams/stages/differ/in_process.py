@@ -1,6 +1,7 @@
 """A differ in the poller's own process: embedded mode's, and that of every dry run."""
 
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -28,7 +29,9 @@ from streams.stages.differ.differ import Differ
 _PAGE_ROWS = 200
 
 _THREAD_ROWS_MIN = 500
-"""A smaller block is not worth a thread."""
+"""A smaller poll is not worth a thread."""
+_GATHERED_ROWS, _GATHERED_BYTES = 40_000, 16 << 20
+_LINGER_SECONDS = 0.08
 
 
 class PollStore(Protocol):
@@ -47,6 +50,61 @@ class PollStore(Protocol):
         """A store over the same state, whose steps are only watched."""
 
 
+class _Gatherer:
+    """Joins the blocks that arrive while a step is written, or within a moment, into the next.
+
+    Each commit rewrites much of the ledger's index of keys, so a long poll should make few.
+    """
+
+    def __init__(self, handle: Callable[[Rows], None]) -> None:
+        self._handle = handle
+        self._changed = threading.Condition()
+        self._rows: Rows | None = None
+        self._bytes = 0
+        self._is_working = self._is_flushing = False
+
+    def add(self, rows: Rows, background: Background) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._is_working and self._is_full()))
+            if not self._is_working:
+                background.submit(self._work)  # which raises the last job's error
+                self._is_working = True
+            self._rows = self._rows or rows.only([])
+            self._rows.extend(rows)
+            self._bytes += sum(map(len, rows.contents))
+            if self._is_full():
+                self._changed.notify_all()
+
+    def flush(self, background: Background) -> None:
+        with self._changed:
+            self._is_flushing = True
+            self._changed.notify_all()
+        background.wait()
+        self._is_flushing = False
+
+    def _is_full(self) -> bool:
+        count = len(self._rows.keys) if self._rows else 0
+        return count >= _GATHERED_ROWS or self._bytes >= _GATHERED_BYTES
+
+    def _work(self) -> None:
+        try:
+            while rows := self._take():
+                self._handle(rows)
+        except BaseException:
+            with self._changed:
+                self._rows, self._bytes, self._is_working = None, 0, False
+                self._changed.notify_all()
+            raise
+
+    def _take(self) -> Rows | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_flushing or self._is_full(), _LINGER_SECONDS)
+            rows, self._rows, self._bytes = self._rows, None, 0
+            self._is_working = rows is not None
+            self._changed.notify_all()
+            return rows
+
+
 class InProcessPoll:
     """A `PollWriter` that hands one poll straight to a differ, on a single partition.
 
@@ -61,30 +119,27 @@ class InProcessPoll:
         dict_keys_max: int = DICT_KEYS_MAX,
         background: Background | None = None,
     ) -> None:
-        """With `background`, a block is compared and written there while the next one is read."""
+        """With `background`, blocks are compared and written there while the next ones are read."""
         self._background = background
         self._begin = begin
         self._store = store
         partition = PartitionId(begin.feed, begin.epoch, 0)
         self._differ = Differ(partition, store.state, Checkpoint(), dict_keys_max)
         self._rows = 0
+        self._gatherer = _Gatherer(self._handle_rows)
         self._clock_offset = time.time() - time.monotonic()
         self._mark(begin)
 
     def send(self, rows: Rows) -> None:
-        def handle() -> None:
-            self._handle(lambda offset: dataclasses.replace(rows, offset=offset))
-
         self._rows += len(rows.keys)
-        if self._background and len(rows.keys) >= _THREAD_ROWS_MIN:
-            self._background.submit(handle)
+        if self._background and self._rows >= _THREAD_ROWS_MIN:
+            self._gatherer.add(rows, self._background)
         elif rows.keys:
-            self.flush()
-            handle()
+            self._handle_rows(rows)
 
     def flush(self) -> None:
         if self._background:
-            self._background.wait()
+            self._gatherer.flush(self._background)
 
     def approve(self, keys: list[bytes]) -> None:
         self.flush()
@@ -124,6 +179,9 @@ class InProcessPoll:
         while page := list(islice(keys, _PAGE_ROWS)):
             entries = zip(page, self._store.state.entries(self._begin.scope, page), strict=True)
             yield {key: entry.row for key, entry in entries if entry and entry.row}
+
+    def _handle_rows(self, rows: Rows) -> None:
+        self._handle(lambda offset: dataclasses.replace(rows, offset=offset))
 
     def _mark(self, message: Begin | End) -> None:
         self.flush()

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from streams.core.errors import BadRow, PollFailed
 from streams.core.protocol.messages import Document, Rows, Stamp
 from streams.core.protocol.records import identity
-from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.canonical import parse, parse_only
 from streams.core.rows.instants import (
     AFTER_ALL,
@@ -21,23 +20,23 @@ from streams.core.rows.instants import (
     rank,
     read_instant,
 )
-from streams.core.rows.keys import KEYLESS, KeyReader, key_of, part_text
+from streams.core.rows.keys import KEYLESS, key_of, part_text
 from streams.core.rows.paths import lookup
 from streams.core.rows.policy import CompiledPolicy
 from streams.core.rows.reshaping import LEFT_OUT
 from streams.feed.file import Feed
 from streams.feed.source_settings import SINGER_DELETED
-from streams.sources.formats.blocks import BLOCK_ROWS, RowBlock, Unreadable, in_blocks
+from streams.service.shared_work import shared_map
+from streams.sources.formats.blocks import RowBlock, Unreadable, in_blocks
 from streams.sources.formats.items import Item, Items, Notice, ReadRequest
 from streams.stages.poller.decimal_marks import DecimalMarks
 from streams.stages.poller.documents import Documents
+from streams.stages.poller.keyer import Keyed, Keyer
 from streams.stages.poller.transform import Transform
 from streams.stages.poller.validator import SchemaValidator
 
 BATCH_ROWS = 5000
 _BATCH_BYTES = 2 << 20
-_GROWTH_MAX = 8
-"""A long poll's batches grow, since each embedded commit rewrites much of the index of keys."""
 _BATCH_SECONDS = 0.25
 """A slow source's batch is sent once it is this old, full or not."""
 _EXCERPT_BYTES = 1024
@@ -79,10 +78,9 @@ class RowBatcher:
         self._comparer = CompiledPolicy(feed.policy)
         self._row_bytes = feed.limits.row_bytes
         self._naming = (*feed.key, *([feed.cursor.order] if feed.cursor else []))
-        self._taken = 0
         self._due = time.monotonic() + _BATCH_SECONDS
-        self._key_reader = KeyReader(reading.scope, feed.key)
-        self._hasher = BulkHasher(self._comparer, reading.scope, feed.key) if hashes else None
+        policy = self._comparer.text if hashes else None
+        self._keyer = Keyer(poll_id, reading.scope, tuple(feed.key), self._row_bytes, policy)
         self._decimal_marks = DecimalMarks(feed.policy, reading.memory)
         self._is_tap = feed.cursor is not None and feed.cursor.deleted == SINGER_DELETED
         self._tap_orders: dict[bytes, str] = {}
@@ -98,7 +96,7 @@ class RowBatcher:
         """Give parked or reprocessed rows in batches, one for one. They are not reshaped again."""
         for block in in_blocks(enumerate(rows)):
             if isinstance(block, RowBlock):
-                self._add_block(RowBlock(block.records))
+                self._add_block(RowBlock(block.records), self._keyer(block))
                 yield self._take()
 
     def key_and_order(self, row: bytes) -> tuple[bytes, str | None]:
@@ -114,11 +112,10 @@ class RowBatcher:
 
     def _batched(self, items: Iterable[Item]) -> Iterator[Batch | Notice]:
         try:
-            for item in items:
+            for item, keyed in shared_map(self._keyer, _split(items), self._weight):
                 if isinstance(item, RowBlock):
-                    for block in item.split(BLOCK_ROWS):
-                        self._add_block(block)
-                        yield from self._take_if_due()
+                    self._add_block(item, keyed)
+                    yield from self._take_if_due()
                 elif isinstance(item, Unreadable):
                     self._extend([KEYLESS], [item.raw], [b""])
                     self._stamp_unreadable(len(self._rows.keys) - 1, item)
@@ -131,21 +128,26 @@ class RowBatcher:
             raise
         yield self._take()
 
+    def _weight(self, item: Item) -> int:
+        """Only fingerprints are worth another process. A cursor feed's rows are not read ahead."""
+        if not (isinstance(item, RowBlock) and self._keyer.policy and not self._feed.cursor):
+            return 0
+        size = sum(map(len, item.records))
+        return size if size <= _BATCH_BYTES else 0  # or many large rows would be in memory at once
+
     def _take_if_due(self) -> Iterator[Batch]:
-        growth = min(1 + self._taken // (10 * BATCH_ROWS), _GROWTH_MAX) if self._hasher else 1
-        is_full = self._bytes > _BATCH_BYTES * growth or len(self._rows.keys) >= BATCH_ROWS * growth
+        is_full = self._bytes > _BATCH_BYTES or len(self._rows.keys) >= BATCH_ROWS
         if is_full or time.monotonic() > self._due:
             yield self._take()
             self._due = time.monotonic() + _BATCH_SECONDS  # the sending took none of its time
 
     def _take(self) -> Batch:
         batch = Batch(self._rows, self._deferred)
-        self._taken += len(self._rows.keys)
         self._begin_batch()
         return batch
 
     def _begin_batch(self) -> None:
-        self._rows = Rows(self._poll_id, [], [], fingerprints=[] if self._hasher else None)
+        self._rows = Rows(self._poll_id, [], [], fingerprints=[] if self._keyer.policy else None)
         self._deferred: dict[int, bytes] = {}
         self._bytes = 0
 
@@ -156,16 +158,10 @@ class RowBatcher:
         if self._rows.fingerprints is not None:
             self._rows.fingerprints += fingerprints
 
-    def _add_block(self, block: RowBlock) -> None:
+    def _add_block(self, block: RowBlock, keyed: Keyed) -> None:
         """Add all its rows in bulk, and then look at each one that may need a stamp."""
-        rows, first = block.rows(), len(self._rows.keys)
-        readable = rows
-        if max(map(len, rows), default=0) > self._row_bytes:
-            readable = [row if len(row) <= self._row_bytes else b"" for row in rows]
-        if self._hasher:
-            keys, fingerprints = self._hasher.hash(readable)
-        else:
-            keys, fingerprints = self._key_reader.keys(readable), []
+        rows, first = keyed.rows or block.records, len(self._rows.keys)
+        readable, (_, keys, fingerprints) = self._keyer.readable(rows), keyed
         self._extend(keys, rows, fingerprints)
         mixed = self._decimal_marks.problems(readable)
         unusual = self._unusual(readable, keys, fingerprints)
@@ -299,3 +295,8 @@ class RowBatcher:
             place=stored.place,
             idempotency_key=name,
         )
+
+
+def _split(items: Iterable[Item]) -> Iterator[Item]:
+    for item in items:
+        yield from item.split(BATCH_ROWS) if isinstance(item, RowBlock) else [item]

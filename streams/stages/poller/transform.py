@@ -6,6 +6,7 @@ from contextlib import suppress
 from copy import deepcopy
 from hashlib import sha256
 from itertools import islice, repeat
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -13,14 +14,14 @@ import msgspec
 from streams.core.errors import BadRow, SettingsError
 from streams.core.rows import reshaping
 from streams.core.rows.canonical import decode_exact, parse
-from streams.core.rows.paths import project
+from streams.core.rows.paths import EACH, project
 from streams.core.rows.reshaping import LEFT_OUT, Condition, Row
 from streams.feed.file import Feed
 from streams.feed.row_settings import TransformSettings, flattened
 from streams.feed.secrets import Secrets
 from streams.service.deadline import Expired
 from streams.service.log import log
-from streams.sources.formats.blocks import BLOCK_ROWS, RowBlock, Unreadable, in_blocks
+from streams.sources.formats.blocks import BLOCK_ROWS, RowBlock, Unreadable, in_blocks, row_maker
 from streams.sources.formats.items import Item, ReadRequest
 from streams.sources.formats.values import to_json
 from streams.sources.python import UserFunction
@@ -105,13 +106,16 @@ class Transform:
         self._masked = list(dict.fromkeys(map(reshaping.folded, settings.mask)))
         self._unmet = {*self._dropped, *self._masked}
         self._has_rows = False
+        paths = "".join([*self._dropped, *self._renames, *self._renames.values()])
+        by_values = self._defaults or self._conditions or self._function or self._masked
+        self._goes_by_names = not (by_values or "." in paths or EACH in paths)
 
     def apply(self, items: Iterable[Item], reading: ReadRequest) -> Iterator[Item]:
         for item in items:
             if isinstance(item, RowBlock):
                 if self._settings.hides and reading.spellings:
                     self._hide_twins(item, reading.spellings)
-                for reshaped in in_blocks(self._in_time(self._of_block(item), reading)):
+                for reshaped in self._of_alike_rows(item) or self._one_by_one(item, reading):
                     reading.unmatched.intersection_update(self._unmet)
                     yield reshaped
             else:
@@ -134,6 +138,27 @@ class Transform:
                 for paths in (self._dropped, self._masked):
                     if number.isdigit() and first in paths and twin not in paths:
                         paths.append(twin)
+
+    def _of_alike_rows(self, block: RowBlock) -> list[RowBlock]:
+        """Reshape a block at once, if only names decide and all its rows have the same ones.
+
+        One row whose values are its own names goes the usual way, and shows where each field goes.
+        """
+        if not self._goes_by_names:
+            return []
+        try:
+            rows = list(map(_decode, block.rows()))
+            (names,) = set(map(tuple, map(dict.keys, rows)))
+            (text,) = self._of_row({name: f"from {name}" for name in names})
+            sources = {new: old.removeprefix("from ") for new, old in _decode(text).items()}
+            columns = (map(itemgetter(old), rows) for old in sources.values())
+            texts = list(map(_encode, map(row_maker(tuple(sources)), *columns)))
+        except (BadRow, ValueError, TypeError, RecursionError, msgspec.DecodeError):
+            return []
+        return [RowBlock(texts, block.lines)]
+
+    def _one_by_one(self, block: RowBlock, reading: ReadRequest) -> Iterator[Item]:
+        return in_blocks(self._in_time(self._of_block(block), reading))
 
     def _in_time(self, rows: Iterator[_Reshaped], reading: ReadRequest) -> Iterator[_Reshaped]:
         """A user's function may block, and the poll must still end when its time is up."""
