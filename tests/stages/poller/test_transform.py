@@ -243,11 +243,10 @@ def test_a_bad_setting_is_named(embedded, settings, words):
 @pytest.mark.parametrize("odd", ["", '{"id":9,"title":"t","name":"other"}\n', "[]\n"])
 def test_alike_rows_are_reshaped_together_as_each_would_be_alone(embedded, odd):
     embedded.configure(
-        '[source]\ntype = "file"\npath = "rows.jsonl"\n'
         '[transform]\nrename = { title = "name", a = "b", b = "a" }\ndrop = ["ssn"]\n'
     )
     line = '{"id":%d,"title":"é","a":1.50,"SSN ":"123","b":{"ssn":[1]}}\n'
     (embedded.folder / "rows.jsonl").write_text(line % 1 + line % 2 + odd)
-    embedded.call("run", "--once", status=None)
+    embedded.call("run", "--once", status=3 if odd else 0)
     reshaped = '{"id":%d,"name":"é","b":1.50,"a":{"ssn":[1]}}'
     assert [delta.after for delta in embedded.ledger()] == [reshaped % 1, reshaped % 2]
