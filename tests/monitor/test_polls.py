@@ -11,6 +11,8 @@ from ops.servers.ports import remembered_port
 from streams.clients.kafka.cluster import Cluster
 from streams.clients.kafka.producer import KafkaProducer
 from streams.clients.kafka.topics import Admin
+from streams.monitor.watcher import Watcher
+from streams.runtime.context import FeedContext
 
 ROWS = [{"id": number, "price": 10} for number in range(40)]
 
@@ -94,6 +96,9 @@ def test_one_stale_scope_is_named_and_a_retired_one_is_only_a_note(embedded, out
     north.until(("scope_unlisted", None))
     assert north.status.healthy
     assert north.status.findings[0].next.endswith("feed.toml south")
+    with FeedContext(embedded.name, embedded.mode) as by_name:
+        watcher = Watcher(by_name.feed, embedded.mode)
+    eventually(lambda: [one.code for one in watcher.look().findings] == ["scope_unlisted"])
 
 
 def test_lost_snapshots_and_undecodable_messages_are_findings(kafka, outside):

@@ -183,8 +183,7 @@ def scope_list_command(context: FeedOrName, json: Json = False) -> None:
     Example: streams scope list feed.toml
     """
     feed, polled = context.feed, scopes.polled(context.database, context.epoch())
-    # Only the feed file says which scopes are listed.
-    listed = set(ScopeList(feed, context.database).listed() if feed.has_file else polled)
+    listed = set(ScopeList(feed, context.database).listed())
     rows = [(scope, scope in listed, polled.get(scope)) for scope in sorted(listed | polled.keys())]
     if json:
         return print_json({"scope": s, "listed": known, "polled_at": at} for s, known, at in rows)

@@ -12,7 +12,7 @@ from streams.store.db.database import Database
 from streams.store.ledger import epochs, polls
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.last_rows import LiveKeys
-from streams.store.tables import scopes
+from streams.store.tables import outlines, scopes
 
 _KEYS_MAX = 10 * SCOPES_MAX
 
@@ -29,11 +29,14 @@ class ScopeList:
         self._database = database
         self._keys: LiveKeys | None = None
         self._is_live: dict[str, bool] = {}
+        self._last_names: list[str] | None = None
         self._lock = threading.Lock()
 
     def listed(self, deadline: Deadline | None = None) -> list[str]:
         """The scopes that the source is to be asked for."""
         settings = self._feed.scopes
+        if settings and not self._feed.has_file:
+            return outlines.listed_scopes(self._database, self._feed.name)
         if settings is None or settings.feed is None:
             return declared_scopes(self._feed, deadline)
         with self._lock:
@@ -46,6 +49,10 @@ class ScopeList:
     def to_poll(self, epoch: Epoch, stop: threading.Event) -> list[str]:
         """The listed scopes, then those whose key was deleted and whose rows are still to go."""
         names = self.listed(Deadline(stop=stop))
+        if self._feed.scopes and names != self._last_names:
+            unlisted = sorted(scopes.polled(self._database, epoch).keys() - set(names))
+            outlines.save(self._database, self._feed, tuple(unlisted))
+            self._last_names = names
         if all(self._is_live.values()):
             return names
         ended = filter(self.has_ended, scopes.polled(self._database, epoch))

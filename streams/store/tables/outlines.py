@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from streams.core.rows.policy import Policy, compiled_policy
 from streams.feed.file import AuditSettings, Feed, Limits
@@ -38,6 +39,8 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     masked: tuple[str, ...] = ()
     sinks: dict[str, Literal["first", "now"]] = {}
     """Each sink's name and its `start`."""
+    unlisted: tuple[str, ...] = ()
+    """The scopes that were polled once, and that the poller's last listing lacked."""
 
     @classmethod
     def of(cls, feed: Feed) -> "Outline":
@@ -84,23 +87,30 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
-def save(database: Database, feed: Feed) -> None:
-    """Store the feed's outline, unless it is stored already."""
-    text = json_text(Outline.of(feed))
-    if _stored(database, feed.name) != text:
+def save(database: Database, feed: Feed, unlisted: tuple[str, ...] | None = None) -> None:
+    """Store the feed's outline, unless it is stored already. Without `unlisted`, those stay."""
+    stored = _stored(database, feed.name)
+    if unlisted is None:
+        unlisted = stored.unlisted if stored else ()
+    if (outline := replace(Outline.of(feed), unlisted=unlisted)) != stored:
         sql = """INSERT INTO outlines VALUES (?, ?)
             ON CONFLICT (feed) DO UPDATE SET record = excluded.record"""
-        database.execute(sql, feed.name, text)
+        database.execute(sql, feed.name, json_text(outline))
+
+
+def listed_scopes(database: Database, feed: str) -> list[str]:
+    """List the polled scopes that the feed still names, for a reader without its file."""
+    stored, epoch = _stored(database, feed), epochs.latest(database, feed)
+    polled = scopes.polled(database, epoch) if epoch else {}
+    return sorted(polled.keys() - set(stored.unlisted if stored else ()))
 
 
 def load(database: Database, feed: str) -> Outline | None:
     """Return a feed's outline, or None if the ledger does not know the feed."""
     if (epoch := epochs.latest(database, feed)) is None:
         return None
-    if text := _stored(database, feed):
-        return msgspec.structs.replace(
-            msgspec.json.decode(text, type=Outline), key=epoch.key_fields
-        )
+    if stored := _stored(database, feed):
+        return replace(stored, key=epoch.key_fields)
     # No poller of this release has run yet, so the feed's history must tell.
     condition = "feed = ? AND epoch = ? AND outcome = 'finished' ORDER BY finished_at DESC LIMIT 1"
     reports = list(polls.where(database, condition, feed, epoch.number))
@@ -112,6 +122,6 @@ def load(database: Database, feed: str) -> Outline | None:
     )
 
 
-def _stored(database: Database, feed: str) -> str | None:
+def _stored(database: Database, feed: str) -> Outline | None:
     rows = database.query("SELECT record FROM outlines WHERE feed = ?", feed)
-    return rows[0][0] if rows else None
+    return msgspec.json.decode(rows[0][0], type=Outline) if rows else None
