@@ -349,4 +349,5 @@ def console_command(
     folder = open_folder(feeds, mode)
     require_a_feed(folder, mode)
     with open_console(folder, mode, host, port):
-        stop.wait()
+        while not stop.wait(1):  # a signal that comes as a wait begins does not end that wait
+            pass
