@@ -71,6 +71,11 @@ def _pages(feed: Inventory) -> dict[str, tuple[str, str, int]]:
             _POLLS,
         ),
         "A key that is nearly a row's": (f"{home}/row?{row}+", "These are near it", 1),
+        "Part of a key, misspelled, in any scope": (
+            f"{home}/row?key=stay_date=1.1.2027",
+            "No key is near it",
+            1,
+        ),
         "Columns": (f"{home}/columns", "currency</a>", 1),
         "Review: withheld deletes and quarantine": (
             f"{home}/review",

@@ -15,7 +15,7 @@ from streams.delivery.sinks.erasure import erase_in_sinks
 from streams.delivery.sinks.sink import SinkContext
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
-from streams.queries.lookup import ENTRIES_SEARCHED, near_keys
+from streams.queries.lookup import near_keys
 from streams.runtime.pipeline import open_poller
 from streams.service.deadline import Deadline
 from streams.sources.formats.items import NoSource, ReadRequest
@@ -27,6 +27,8 @@ from streams.store.db.database import Database
 from streams.store.ledger import decisions, epochs, erasures, findings, life, lineage, polls
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.gates import TRUSTED_SECONDS
+
+_KEYS_COMPARED = 250_000
 
 
 class Remainder(msgspec.Struct, frozen=True):
@@ -221,7 +223,7 @@ def _nearest_key(database: Database, epoch: Epoch, exclusion: Exclusion) -> dict
     )
     keys = {
         " ".join(key.values()).casefold(): key
-        for scope, key in islice(known, ENTRIES_SEARCHED)
+        for scope, key in islice(known, _KEYS_COMPARED)
         if scope == exclusion.scope
     }
     typed = " ".join(exclusion.key.values()).casefold()

@@ -155,6 +155,7 @@ def changes(
     """Return each key's net change between two times. A row that changed back is left out.
 
     since, until: a time or a date, or text such as "2026-03-01" or "2h". `until` is now by default.
+        A date means the start of that day, in `until` too.
     ops, fields, when: only some of the changes, as for `subscribe`.
     """
     span = typed_filter(_text(since), None if until is None else _text(until), after_since=True)

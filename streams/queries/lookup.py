@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from functools import partial
@@ -10,6 +11,7 @@ import msgspec
 
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter, with_parents
+from streams.core.protocol.records import PartitionId
 from streams.core.rows.canonical import fields_of
 from streams.core.rows.paths import EACH
 from streams.queries.changes import changes
@@ -17,9 +19,10 @@ from streams.queries.columns import columns
 from streams.store.db.database import Database
 from streams.store.ledger import blocks, entries, lineage
 from streams.store.ledger.epochs import Epoch
+from streams.store.tables import scopes
 
-ENTRIES_SEARCHED = 250_000
-"""For a near key, from the start of the ledger, where most rows have their first entry."""
+BLOCKS_SEARCHED = 128
+"""For a near key: the oldest blocks that hold a new row of its scope."""
 _NEAR_KEYS_MAX = 20
 _FIELDS_MAX = 500
 _ROWS_SAMPLED = 20
@@ -43,11 +46,16 @@ class NearKeys(msgspec.Struct, frozen=True):
 def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str]) -> NearKeys:
     """Find the keys that have these parts, but for blanks, punctuation, case, accents and zeros."""
     wanted = {name: _folded(text) for name, text in parts.items() if text}
-    partition_ids = [
-        partition for one in lineage.of(database, epoch) for partition in one.partition_ids
-    ]
-    last, runs = ENTRIES_SEARCHED // len(partition_ids), _stable_runs(parts.values())
-    searched = (key for at in partition_ids for key in blocks.keys_with(database, at, last, runs))
+    spans, runs = _with_new_rows(database, epoch, scope), _stable_runs(parts.values())
+    by_partition = defaultdict(list)
+    for partition, span in spans[:BLOCKS_SEARCHED]:
+        by_partition[partition].append(span)
+    searched = (
+        key
+        for partition, oldest_first in by_partition.items()
+        for span in blocks.joined(oldest_first)
+        for key in blocks.keys_with(database, partition, span, runs)
+    )
     respelled = (
         (scope, key)
         for key in ({name: spell(text) for name, text in parts.items()} for spell in _SPELLINGS)
@@ -62,9 +70,22 @@ def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str
                 if len(near) == _NEAR_KEYS_MAX:
                     return NearKeys(near, whole=False)
                 near.append(candidate)
-    return NearKeys(
-        near, all(entries.head(database, partition).seq <= last for partition in partition_ids)
-    )
+    return NearKeys(near, whole=len(spans) <= BLOCKS_SEARCHED)
+
+
+def _with_new_rows(
+    database: Database, epoch: Epoch, scope: str
+) -> list[tuple[PartitionId, blocks.Span]]:
+    """List the blocks with new rows, oldest first. A scope that was spelled right narrows them."""
+    is_known = bool(scope) and scope in scopes.polled(database, epoch)
+    only = DeltaFilter(ops=("new",), scope=scope if is_known else None)
+    spans = [
+        (partition, span)
+        for one in lineage.of(database, epoch)
+        for partition in one.partition_ids
+        for span in blocks.spans(database, partition, entries.head(database, partition).seq, only)
+    ]
+    return sorted(spans, key=lambda pair: (pair[0].epoch, pair[1].after))
 
 
 def _folded(text: str) -> str:

@@ -1,10 +1,7 @@
 """The net change of each key between two times: what differs between two exports."""
 
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
-from operator import itemgetter
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice
 from typing import Any
 
 import msgspec
@@ -16,17 +13,20 @@ from streams.core.rows.canonical import fields_of
 from streams.core.rows.policy import CompiledPolicy, changed_fields
 from streams.queries.export import cell, text_cell
 from streams.queries.field_changes import FieldChange, field_changes
-from streams.store.db.database import AT_PARTITION, Database
-from streams.store.ledger import blocks, entries, gates, lineage, pages, timeline
+from streams.store.db.database import Database
+from streams.store.ledger import blocks, entries, gates, lineage, pages
 from streams.store.ledger.epochs import Epoch
 
 _KEYS_AT_ONCE = 1000
-_At = tuple[PartitionId, int]
-KeySpan = tuple[_At, _At]
-"""The partition and `seq` of a key's first delta between two times, and of its last."""
+_SEQS = 1 << 48
+KeySpan = tuple[int, int]
+"""Where a key's first delta between two times is, and its last.
+
+Each is a `seq`, plus `_SEQS` for each partition before its own in the feed's lineage.
+"""
 
 
-class NetChange(msgspec.Struct, frozen=True, kw_only=True):
+class NetChange(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     scope: str
     key: dict[str, str]
     op: Op
@@ -79,40 +79,69 @@ def net_changes(
     The rest of the filter applies to the result. Memory grows with the keys that had a delta.
     """
     spans = key_spans(database, epoch, only)
-    return (change for change in net_of(database, spans, policy, only) if change)
+    return filter(None, net_of(database, epoch, spans, policy, only))
+
+
+def key_spans(database: Database, epoch: Epoch, only: DeltaFilter) -> list[KeySpan]:
+    """Find each key's first and last delta, in the order of the first."""
+    only = DeltaFilter(since=only.since, until=only.until, scope=only.scope, key=only.key)
+    firsts: list[int] = []
+    lasts: dict[str, int] = {}
+    for index, partition in enumerate(_partitions(database, epoch)):
+        head, offset = entries.head(database, partition).seq, index * _SEQS
+        for page in blocks.keys_in_time(database, partition, head, epoch.key_fields, only):
+            for seq, key in page:
+                at = offset + seq
+                if key not in lasts:
+                    firsts.append(at)
+                lasts[key] = at
+    return list(zip(firsts, lasts.values(), strict=True))
 
 
 def net_of(
-    database: Database, spans: Iterable[KeySpan], policy: CompiledPolicy, only: DeltaFilter
+    database: Database,
+    epoch: Epoch,
+    spans: Iterable[KeySpan],
+    policy: CompiledPolicy,
+    only: DeltaFilter,
 ) -> Iterator[NetChange | None]:
     """Give one answer for each span: None if it adds up to nothing that passes the filter."""
-    ends, is_all = iter(spans), not replace(only, since=None, until=None).is_set
-    while some := list(islice(ends, _KEYS_AT_ONCE)):
-        for first, last in _deltas_of(database, some):
-            change = _net(first, last, policy)
+    rest, partitions = iter(spans), _partitions(database, epoch)
+    is_all = not replace(only, since=None, until=None).is_set
+    while some := list(islice(rest, _KEYS_AT_ONCE)):
+        deltas = _deltas_of(database, partitions, some)
+        for first, last in some:
+            delta = next(deltas)
+            if first == last and not delta.content_erased:
+                change: NetChange | None = NetChange.of(delta)
+            else:
+                change = _net(delta, delta if first == last else next(deltas), policy)
             yield change if change and (is_all or only.matches(change)) else None
 
 
-def _deltas_of(database: Database, spans: list[KeySpan]) -> Iterator[Sequence[DeltaRecord]]:
-    """Each span's first and last delta. Spans with long rows are read a few at a time."""
-    wanted = defaultdict(set)
-    for partition, seq in set(chain(*spans)):
-        wanted[partition].add(seq)
-    paged = {at: list(pages.holding(database, at, sorted(seqs))) for at, seqs in wanted.items()}
-    if len(spans) > 1 and any(len(conditions) > 1 for conditions in paged.values()):
-        for half in (spans[: len(spans) // 2], spans[len(spans) // 2 :]):
-            yield from _deltas_of(database, half)
-        return
-    stored = {
-        partition: {
-            d.seq: d for page in conditions for d in pages.deltas_in(database, partition, page)
-        }
-        for partition, conditions in paged.items()
+def _partitions(database: Database, epoch: Epoch) -> list[PartitionId]:
+    return [partition for one in lineage.of(database, epoch) for partition in one.partition_ids]
+
+
+def _deltas_of(
+    database: Database, partitions: list[PartitionId], spans: list[KeySpan]
+) -> Iterator[DeltaRecord]:
+    """Give each span's first delta, and its last if that is another. Long rows come in steps."""
+    wanted = [at for first, last in spans for at in ((first,) if first == last else (first, last))]
+    paged = {
+        index: list(pages.holding(database, partitions[index], [at % _SEQS for at in ats]))
+        for index, ats in groupby(sorted(wanted), lambda at: at // _SEQS)
     }
-    ends = gates.outward_each(
-        database, [stored[partition][seq] for partition, seq in chain(*spans)]
-    )
-    yield from zip(ends, ends, strict=True)
+    if len(spans) > 1 and any(len(conditions) > 1 for conditions in paged.values()):
+        halves = spans[: len(spans) // 2], spans[len(spans) // 2 :]
+        return chain.from_iterable(_deltas_of(database, partitions, half) for half in halves)
+    stored = {
+        index * _SEQS + delta.seq: delta
+        for index, conditions in paged.items()
+        for page in conditions
+        for delta in pages.deltas_in(database, partitions[index], page)
+    }
+    return gates.outward_each(database, [stored[at] for at in wanted])
 
 
 def table(epoch: Epoch, changes: Iterator[NetChange], *, scoped: bool) -> Iterator[list[str]]:
@@ -125,53 +154,13 @@ def table(epoch: Epoch, changes: Iterator[NetChange], *, scoped: bool) -> Iterat
             yield [change.op, *names, text_cell(path), cell(before), cell(after), change.last_at]
 
 
-def key_spans(database: Database, epoch: Epoch, only: DeltaFilter) -> list[KeySpan]:
-    """Where each key's first and last delta are, in the order of the first."""
-    only = DeltaFilter(since=only.since, until=only.until, scope=only.scope, key=only.key)
-    newest_first = [
-        (partition, *_seqs_and_crcs(database, partition, span, only))
-        for one in reversed(lineage.of(database, epoch))
-        for partition in reversed(one.partition_ids)
-        for span in blocks.spans(database, partition, entries.head(database, partition).seq, only)
-    ]
-    uses = Counter(chain.from_iterable(crcs for _, _, crcs in newest_first))
-    ends: dict[int, KeySpan] = {}
-    for partition, seqs, crcs in newest_first:
-        # A CRC that occurs once stands for its key. The other keys are looked up.
-        repeated = [seq for seq, crc in zip(seqs, crcs, strict=True) if uses[crc] > 1]
-        names = dict(timeline.key_names(database, partition, repeated))
-        for seq, name in zip(seqs, map(names.get, seqs, crcs), strict=True):
-            at, later = (partition, seq), ends.pop(name, None)
-            ends[name] = at, later[1] if later else at
-    return list(reversed(ends.values()))
-
-
-def _seqs_and_crcs(
-    database: Database, partition: PartitionId, span: blocks.Span, only: DeltaFilter
-) -> tuple[Sequence[int], Sequence[int]]:
-    """A span's entries in the filter's time, scope and key, newest first, with their keys' CRCs."""
-    conditions = {
-        "polled_at >= ?": only.since,
-        "polled_at <= ?": only.until,
-        "scope = ?": only.scope,
-    }
-    given = {sql: value for sql, value in conditions.items() if value is not None}
-    sql = f"""SELECT seq, key_crc FROM entries WHERE {AT_PARTITION} AND seq > ? AND seq <= ?
-        AND {" AND ".join(given) or "TRUE"} ORDER BY seq DESC"""
-    rows = database.query(sql, *partition.columns, span.after, span.last, *given.values())
-    if only.key:
-        matching = {match.seq for match in blocks.search(database, partition, span, only)}
-        rows = [row for row in rows if row[0] in matching]
-    return array("q", map(itemgetter(0), rows)), array("q", map(itemgetter(1), rows))
-
-
 def _net(first: DeltaRecord, last: DeltaRecord, policy: CompiledPolicy) -> NetChange | None:
     before, after = first.before, last.after
     op: Op = "new" if before is None else "deleted" if after is None else "changed"
-    fields = last.changed_fields if op == "changed" else []
-    if before and after and first is not last:
+    fields = []
+    if before and after:
         fields = changed_fields(policy.view_of(before.encode()), policy.view_of(after.encode()))
-    if not (before or after) or (op == "changed" and not fields and first is not last):
+    if not (before or after) or (op == "changed" and not fields):
         return None
     return NetChange(
         scope=last.scope,

@@ -64,7 +64,7 @@ class _Count:
         try:
             with open_database() as database:
                 spans = key_spans(database, epoch, only)
-                for index, change in enumerate(net_of(database, spans, policy, only)):
+                for index, change in enumerate(net_of(database, epoch, spans, policy, only)):
                     if self.ended.is_set():
                         return
                     with self.lock:
@@ -130,7 +130,7 @@ class NetViews:
             changed=ops["changed"],
             deleted=ops["deleted"],
             fields=ranked(fields, _FIELDS_RANKED),
-            items=list(filter(None, net_of(database, spans, policy, only))),
+            items=list(filter(None, net_of(database, epoch, spans, policy, only))),
             first=first,
             next=write_cursor("net", (since, until, end, runs)) if more else None,
         )

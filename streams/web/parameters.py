@@ -16,6 +16,7 @@ from streams.store.ledger import entries
 from streams.web.feeds import Feeds, OpenFeed
 
 _TIME = "2026-03-01, 2026-03-01T09:30:00+01:00, or 2h for two hours ago. No zone means UTC."
+_UNTIL = "A time, as `since`. A date includes that day, which `streams changes --until` leaves out."
 _MIDNIGHT, _END_OF_DAY = "T00:00:00.000000Z", "T23:59:59.999999Z"
 
 
@@ -93,7 +94,7 @@ class Filters(RowName):
     """Which deltas are asked for. An empty value is no condition."""
 
     since: Time = ""
-    until: Annotated[str, Query(description="A time, as `since`. A date includes that day.")] = ""
+    until: Annotated[str, Query(description=_UNTIL)] = ""
     op: Annotated[tuple[Literal[Op, ""], ...], Query(description="Any of these ops.")] = ()
     field: Annotated[
         tuple[str, ...], Query(description="In a changed row, one of these fields changed.")

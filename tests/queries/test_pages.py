@@ -6,9 +6,13 @@ import pytest
 
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
+from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.queries import changes as changes_module
+from streams.queries import lookup
 from streams.queries.changes import FieldCount, busiest_fields, changes
 from streams.queries.history import history
+from streams.queries.lookup import near_keys
+from streams.queries.net_changes import net_changes
 from streams.queries.page import every_item
 from streams.queries.polls import polls
 from streams.queries.quarantine import quarantine
@@ -103,3 +107,35 @@ def test_pages_of_quarantine(embedded):
         query = partial(quarantine, database, embedded.feed, embedded.epoch())
         assert [row.times for row in paged(query, 2)] == [2, 2, 2]
         assert sum(row.fixed for row in paged(partial(query, with_fixed=True), 2)) == 2
+
+
+def test_net_changes_are_the_difference_of_two_snapshots_across_blocks(project, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_ENTRIES", 4)
+    project.configure("[topics]\npartitions = 3", key=("id", "wing"))
+    turns = [0, 1, 2, 1, 3]
+    for turn in turns:
+        project.poll(rooms(turn))
+    times = sorted({delta.polled_at for delta in project.ledger()})
+    with project.database() as database:
+        for first, last, key in [(1, 3, {}), (2, 3, {}), (2, 4, {"wing": "1"}), (4, 4, {})]:
+            only = DeltaFilter(since=times[first], until=times[last], key=key)
+            net = net_changes(database, project.epoch(), CompiledPolicy(Policy()), only)
+            old, new = ({row["id"]: row for row in rooms(turns[n])} for n in (first - 1, last))
+            assert sorted(change.key["id"] for change in net) == sorted(
+                name
+                for name, row in (old | new).items()
+                if old.get(name) != new.get(name) and (row["wing"] or not key)
+            )
+
+
+def test_the_search_for_a_near_key_passes_over_blocks_without_a_new_row(embedded, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_ENTRIES", 4)
+    monkeypatch.setattr(lookup, "BLOCKS_SEARCHED", 2)
+    for turn in range(6):
+        embedded.poll([{"id": f"A-{n}", "rate": turn} for n in range(4 + 4 * (turn == 5))])
+    with embedded.database() as database:
+        near = near_keys(database, embedded.epoch(), "", {"id": "a.7"})
+        assert ([one.key for one in near.items], near.whole) == ([{"id": "A-7"}], True)
+        monkeypatch.setattr(lookup, "BLOCKS_SEARCHED", 1)
+        near = near_keys(database, embedded.epoch(), "", {"id": "a.7"})
+        assert (near.items, near.whole) == ([], False)

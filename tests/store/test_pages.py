@@ -49,7 +49,7 @@ def test_deltas_and_each_keys_ends_are_those_of_the_view(project, monkeypatch):
         later = [delta for delta in deltas if delta.polled_at >= deltas[30].polled_at]
         first = {delta.key_bytes: delta.seq for delta in reversed(later)}
         spans = key_spans(database, project.epoch(), DeltaFilter(since=deltas[30].polled_at))
-    assert [(a[1], b[1]) for a, b in spans] == sorted((s, last[k].seq) for k, s in first.items())
+    assert spans == sorted((s, last[k].seq) for k, s in first.items())
 
 
 def test_a_storm_of_long_rows_is_explained_from_a_few(embedded):

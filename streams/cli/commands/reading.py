@@ -136,6 +136,9 @@ def changes_command(
 ) -> None:
     """Show each key's net change between two times. A row that changed back is left out.
 
+    A date means the start of that day, in --until too: for all of March, end at April 1. The
+    console's "Until" includes the day.
+
     Example: streams changes feed.toml --since 2026-03-01 --until 2026-04-01 --format csv
     """
     feed = context.feed

@@ -5,7 +5,8 @@ changed field in it. An index on those columns would cost a write for every entr
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -15,12 +16,13 @@ from streams.core.protocol.delta_filter import DeltaFilter, with_parents
 from streams.core.protocol.records import PartitionId
 from streams.store.db.database import AT_PARTITION, Database, json_text, marks
 from streams.store.ledger import pages
+from streams.store.ledger.stored_entries import MARKS
 
 BLOCK_ENTRIES = 1024
 _SUMMARIES_AT_ONCE = 256
 """Bounds the work of one append, while the entries of an earlier release are summarised."""
 _BLOCKS_A_QUERY = 4096
-_KEYS_READ_MAX = 10_000
+_READ_MAX = 8 * BLOCK_ENTRIES
 _TAGS_MAX = 4096
 _ANYTHING = "*"
 _IN_SPAN = f"{AT_PARTITION} AND seq > ? AND seq <= ?"
@@ -99,21 +101,8 @@ def search(
     database: Database, partition: PartitionId, span: Span, only: DeltaFilter
 ) -> Iterator[Match]:
     """The span's entries that pass the filter, but for `when`, newest first."""
-    stored: dict[str, list[Any]] = {_IN_SPAN: [*partition.columns, span.after, span.last]}
-    if only.scope is not None:
-        stored["scope = ?"] = [only.scope]
-    if only.ops:
-        stored[f"op IN ({marks(len(only.ops))})"] = list(only.ops)
-    # LIKE only narrows: SQLite's ignores letter case, and it cannot tell a name from a value.
-    if only.fields:
-        starts = [_containing(json_text(name)[:-1]) for name in with_parents(only.fields)]
-        stored[f"(op <> 'changed' OR {_like('changed_fields', len(starts), 'OR')})"] = starts
-    if only.key:
-        stored[_like("key", len(only.key), "AND")] = [
-            *map(_containing, map(json_text, only.key.values()))
-        ]
-    sql = f"SELECT seq FROM stored_entries WHERE {' AND '.join(stored)} ORDER BY seq DESC"
-    parameters = (value for values in stored.values() for value in values)
+    condition, parameters = _narrowed(partition, span, only)
+    sql = f"SELECT seq FROM stored_entries WHERE {condition} ORDER BY seq DESC"
     seqs = [seq for (seq,) in database.query(sql, *parameters)]
     key = "key" if only.key else "''"
     if seqs:
@@ -129,16 +118,54 @@ def search(
         )
 
 
+def keys_in_time(
+    database: Database, partition: PartitionId, last: int, fields: Sequence[str], only: DeltaFilter
+) -> Iterator[list[tuple[int, str]]]:
+    """Give the entries up to seq `last` in the filter's time and scope, oldest first, in pages.
+
+    Each is its `seq`, and a text that stands for its scope and key, whose `fields` are given.
+    Where the filter has a key, some entries of other keys may be among them.
+    """
+    key = "key"
+    names: list[str] = []
+    for mark, name in zip(MARKS, fields, strict=False):  # a migrated entry's key has no marks
+        key, names = f"replace({key}, ?, ?)", [*names, mark.decode(), json_text(name) + ":"]
+    oldest_first = reversed(list(spans(database, partition, last, only)))
+    for is_inside, alike in groupby(
+        oldest_first, lambda span: only.has_time(span.first_at) and only.has_time(span.last_at)
+    ):
+        for span in joined(alike):
+            condition, parameters = _narrowed(partition, span, only)
+            if not is_inside:
+                condition += f""" AND (SELECT polled_at FROM entry_runs
+                    WHERE {AT_PARTITION} AND run = stored_entries.run) BETWEEN ? AND ?"""
+                parameters += [*partition.columns, only.since or "", only.until or span.last_at]
+            sql = f"SELECT seq, {key} || scope FROM stored_entries WHERE {condition} ORDER BY seq"
+            yield database.query(sql, *names, *parameters)
+
+
 def keys_with(
-    database: Database, partition: PartitionId, last: int, runs: list[str]
+    database: Database, partition: PartitionId, span: Span, runs: list[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Give the scope and key of rows first seen by seq `last` that hold these lower-case runs."""
-    sql = f"""SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN (
-        SELECT seq FROM stored_entries WHERE {AT_PARTITION} AND seq <= ? AND version = 1
-        AND lower(key) LIKE ? LIMIT {_KEYS_READ_MAX})"""
+    """Give the scope and key of the rows first seen in a span that hold these lower-case runs."""
+    sql = f"SELECT seq FROM stored_entries WHERE {_IN_SPAN} AND version = 1 AND lower(key) LIKE ?"
     pattern = "%".join(["", *runs, ""])
-    for scope, key in database.query(sql, *partition.columns, *partition.columns, last, pattern):
-        yield scope, msgspec.json.decode(key)
+    if rows := database.query(sql, *partition.columns, span.after, span.last, pattern):
+        seqs = pages.listed(seq for (seq,) in rows)
+        sql = f"SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN ({seqs})"
+        for scope, key in database.query(sql, *partition.columns):
+            yield scope, msgspec.json.decode(key)
+
+
+def joined(oldest_first: Iterable[Span]) -> list[Span]:
+    """Join spans that follow each other, up to as many entries as one query should read."""
+    longer: list[Span] = []
+    for span in oldest_first:
+        if longer and longer[-1].last == span.after and span.last - longer[-1].after <= _READ_MAX:
+            after, _, first_at, last_at = longer.pop()
+            span = Span(after, span.last, min(first_at, span.first_at), max(last_at, span.last_at))
+        longer.append(span)
+    return longer
 
 
 def field_counts(database: Database, partition: PartitionId, after: int, last: int) -> Counter[str]:
@@ -157,6 +184,24 @@ def _summarised(database: Database, partition: PartitionId) -> int:
 
 def _seqs_of(block: int, last: int) -> tuple[int, int]:
     return block * BLOCK_ENTRIES, min((block + 1) * BLOCK_ENTRIES, last)
+
+
+def _narrowed(partition: PartitionId, span: Span, only: DeltaFilter) -> tuple[str, list[Any]]:
+    """Make a condition on a span's stored entries, which all that pass the filter meet."""
+    stored: dict[str, list[Any]] = {_IN_SPAN: [*partition.columns, span.after, span.last]}
+    if only.scope is not None:
+        stored["scope = ?"] = [only.scope]
+    if only.ops:
+        stored[f"op IN ({marks(len(only.ops))})"] = list(only.ops)
+    # LIKE only narrows: SQLite's ignores letter case, and it cannot tell a name from a value.
+    if only.fields:
+        starts = [_containing(json_text(name)[:-1]) for name in with_parents(only.fields)]
+        stored[f"(op <> 'changed' OR {_like('changed_fields', len(starts), 'OR')})"] = starts
+    if only.key:
+        stored[_like("key", len(only.key), "AND")] = [
+            *map(_containing, map(json_text, only.key.values()))
+        ]
+    return " AND ".join(stored), [value for values in stored.values() for value in values]
 
 
 def _block_condition(only: DeltaFilter) -> tuple[str, list[str]]:
