@@ -15,7 +15,7 @@ from streams.admin.check import check_feed
 from streams.admin.reconcile import reconcile
 from streams.core.errors import SettingsError, Unavailable
 from streams.modes import choose_mode
-from streams.modes.kafka.move_brokers import KafkaBrokers
+from streams.modes.kafka.move_feed import KafkaBrokers
 from streams.monitor.watcher import Watcher
 from streams.runtime.pipeline import open_poller
 from streams.stages.poller.poll import PollOptions

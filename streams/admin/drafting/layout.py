@@ -1,4 +1,4 @@
-"""How a file or a reply is laid out: its format, its charset, and the lines that are no rows."""
+"""How a file or a reply is laid out: its format, its charset, its header and its trailer."""
 
 import codecs
 import re
@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import IO, Any
 
 import msgspec
 
-from streams.admin.drafting.first_line import reads_like_a_row
 from streams.admin.drafting.json_rows import NOT_ROWS, find_rows, outside
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.secrets import uncut
@@ -25,6 +25,10 @@ from streams.sources.formats.registry import FORMATS, format_of, read_as
 from streams.sources.formats.workbook import SHEETS, read_workbook
 from streams.sources.formats.xml_document import RowsNotFound, read_xml
 
+_YEAR_OR_DAY = re.compile(r"(19|20)\d\d([-/.]\d\d?){0,2}|\d\d?[-/.]\d\d?[-/.]\d{2,4}")
+_NUMBER = re.compile(r"[-+$€£]?\d[\d.,:/ TZ+-]*%?")
+_ADDRESS = re.compile(r"\S+@\S+\.\w+|https?://\S+")
+_SERIES_MIN = 3
 _LINES_KEPT = 200
 _TRAILER_LINES_MAX = 3
 _OPENING = re.compile(r"[^\d\n]{0,60}")
@@ -49,6 +53,52 @@ _OTHER_FORMATS = (
     b"7z\xbc\xaf",
     b"Obj\1",
 )
+
+
+def reads_like_a_row(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Say whether some cell is like those below it, and none is a label above values.
+
+    Years, days and counted numbers head the columns of many real tables.
+    """
+    cells = [cell.strip() for cell in first]
+    rows = [row for row in below if list(row) != list(first)]
+    is_series = _is_series([int(cell) for cell in cells if re.fullmatch("[0-9]{1,9}", cell)])
+    is_like_a_row = False
+    for at, cell in enumerate(cells):
+        column = [text for row in rows if at < len(row) and (text := row[at].strip())]
+        if not (cell and column):
+            continue
+        look, looks = _look(cell), set(map(_look, column))
+        if look == "word":
+            if "word" not in looks:
+                return False
+            is_like_a_row |= cell in column
+        elif look == "day" and "number" in looks:  # such as 2001: a year's column, or an id
+            is_like_a_row |= at == 0
+        elif look not in looks:
+            if look != "number" and looks <= {"number", "day"}:
+                return False
+        elif not (is_series and look == "number"):
+            is_like_a_row |= look in ("number", "day", "address") or looks == {look}
+    return is_like_a_row
+
+
+def _look(cell: str) -> str:
+    """Give a cell's kind or, for a code such as `A-17`, its shape."""
+    if _YEAR_OR_DAY.fullmatch(cell):
+        return "day"
+    if _NUMBER.fullmatch(cell):
+        return "number"
+    if _ADDRESS.fullmatch(cell):
+        return "address"
+    if re.fullmatch(r"\S*\d\S*", cell):
+        return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", cell))
+    return "word"
+
+
+def _is_series(numbers: list[int]) -> bool:
+    steps = {later - earlier for earlier, later in pairwise(numbers)}
+    return len(numbers) >= _SERIES_MIN and steps == {1}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from streams.feed.file import Feed
 from streams.modes.kafka import administration
 from streams.modes.kafka.administration import begin_on_new_topics, move_group, remove_group
 from streams.modes.kafka.consumer_lag import KafkaLag
-from streams.modes.kafka.move_brokers import embedded_ledger, move_feed
+from streams.modes.kafka.move_feed import embedded_ledger, move_feed
 from streams.modes.kafka.reader import TopicReader
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.kafka.wait_for_ledger import poll_to_ledger

@@ -19,7 +19,7 @@ import pytest
 from typer.testing import CliRunner
 
 from streams.admin.drafting.address import Vault, without_secrets
-from streams.admin.drafting.first_line import reads_like_a_row
+from streams.admin.drafting.layout import reads_like_a_row
 from streams.cli.app import app
 from streams.core.errors import StreamsError
 from streams.feed.connections import Connections

@@ -16,9 +16,8 @@ from streams.monitor import verdicts
 from streams.monitor.watcher import Watcher
 from streams.runtime.pipeline import open_poller
 from streams.service.backoff import Backoff
-from streams.stages.poller.agenda import Agenda, DueQueue
 from streams.stages.poller.poll import PollOptions
-from streams.stages.poller.schedule import Schedule
+from streams.stages.poller.schedule import Agenda, DueQueue, Schedule
 from streams.store.ledger import decisions, life
 from streams.store.tables import scopes
 
