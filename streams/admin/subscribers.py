@@ -283,10 +283,18 @@ def _target(database: Database, epoch: Epoch, since: str | None) -> tuple[Earlie
     ]
 
 
-def relay_as_sink(feed: Feed, settings: KafkaSettings, mode: Mode) -> None:
-    """Give a new relay the position that release 0.1 kept in a group of its name."""
+def relay_as_sink(feed: Feed, settings: KafkaSettings, mode: Mode, known: int | None) -> None:
+    """Give a new relay the position that release 0.1 kept in a group of its name.
+
+    `known` is the epoch whose rows the topic's readers expect, if the user has named one.
+    """
     with mode.open_database() as database:
         epoch = epochs.required(database, feed.name)
+        if known not in (None, *(one.number for one in lineage.of(database, epoch))):
+            raise SettingsError(
+                f"{feed.name} is in epoch {epoch.number}, which does not continue epoch {known}. "
+                f"A new epoch gives every row as new: to relay it, pass --epoch {epoch.number}"
+            )
 
         def adopt(epoch: Epoch, stored: Positions) -> None:
             if not stored:

@@ -222,7 +222,8 @@ def relay_command(
         str | None, typer.Option("--group", help="Its name as a sink; by default, TOPIC.relay.")
     ] = None,
     epoch: Annotated[
-        int | None, typer.Option("--epoch", help="Has no effect: a sink needs no such consent.")
+        int | None,
+        typer.Option("--epoch", help="Refuse to start if the feed began afresh after it."),
     ] = None,
     no_follow: NoFollow = False,
 ) -> None:
@@ -242,6 +243,6 @@ def relay_command(
         raise SettingsError(f"--group or --with-schema: {error}") from None
     runner = SinkRunner(feed, settings, mode, stop_on_signal(), now_text())
     runner.make_sink()
-    relay_as_sink(feed, settings, mode)
+    relay_as_sink(feed, settings, mode, epoch)
     with suppress(Expired):
         return runner.catch_up() if no_follow else runner.run()

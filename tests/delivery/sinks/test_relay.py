@@ -60,6 +60,8 @@ def test_a_relay_goes_on_from_an_earlier_releases_group_and_outlives_a_kill(kafk
 def test_what_a_relay_refuses(kafka):
     kafka.poll([{"id": 2**63}])
     assert "own topic" in relay(kafka, topic="x.deltas", status=2)
+    assert "pass --epoch 1" in relay(kafka, "--epoch", 2, status=2)
+    assert len(relay(kafka, "--epoch", 1, topic="named")) == 1
     assert "JSON Schema" in relay(kafka, "--with-schema", status=2)
     assert "STREAMS_REGISTRY_URL" in relay(kafka, form="confluent-avro", status=2)
     declare(kafka, id="integer")
