@@ -49,33 +49,27 @@ def _to_host(level: int, event: str, /, **fields: Any) -> None:
         logger.log(level, "%s", _plain(event, fields), extra={"event": event, "fields": fields})
 
 
-def _render(_logger: Any, _method: str, event: MutableMapping[str, Any]) -> str:
+def _write_line(_logger: object, _method: str, event: MutableMapping[str, Any]) -> str:
+    """Write an event to standard error. It has the form of a structlog processor."""
     if sys.stderr.isatty():
         when, level = event.pop("timestamp")[11:19], event.pop("level")
-        return _plain(f"{when} {level:7} {event.pop('event')}", event)
-    try:
-        return orjson.dumps(event, default=str).decode()
-    except TypeError:  # a lone surrogate, or an integer past 64 bits
-        import json
+        line = _plain(f"{when} {level:7} {event.pop('event')}", event)
+    else:
+        try:
+            line = orjson.dumps(event, default=str).decode()
+        except TypeError:  # a lone surrogate, or an integer past 64 bits
+            import json
 
-        return json.dumps(event, default=str, separators=(",", ":"))
-
-
-class _StandardError:
-    def info(self, line: str) -> None:
-        with progress.hidden():
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
-
-    warning = error = info
+            line = json.dumps(event, default=str, separators=(",", ":"))
+    with progress.hidden():
+        sys.stderr.write(line + "\n")
+        sys.stderr.flush()
+    return line
 
 
 def _to_standard_error(level: int, event: str, /, **fields: Any) -> None:
-    stamp = {
-        "level": logging.getLevelName(level).lower(),
-        "timestamp": now_text(),
-    }
-    _StandardError().info(_render(None, "", fields | {"event": event} | stamp))
+    name = logging.getLevelName(level).lower()
+    _write_line(None, name, fields | {"event": event, "level": name, "timestamp": now_text()})
 
 
 class Log:
@@ -97,9 +91,11 @@ class Log:
         """Log a service through structlog. Importing it takes a fifth of a small poll's time."""
         import structlog
 
-        steps = structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), _render
+        steps = structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")
         bound = structlog.make_filtering_bound_logger("info")
-        self._write = structlog.wrap_logger(_StandardError(), steps, bound).log
+        self._write = structlog.wrap_logger(
+            structlog.ReturnLogger(), [*steps, _write_line], bound
+        ).log
 
     def info(self, event: str, /, **fields: Any) -> None:
         self._log(logging.INFO, event, fields)

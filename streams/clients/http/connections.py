@@ -14,10 +14,12 @@ from streams.core.errors import SettingsError
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import Tls
 from streams.service.deadline import Deadline, Expired, in_thread
+from streams.service.pool import IdleConnections
 
 # OpenSSL's X509_V_ERR codes.
 _UNKNOWN_ISSUER = {2, 18, 19, 20, 21}
 _STRICT_CHECKS = range(78, 95)
+_REST_SECONDS = 60
 
 
 def tls_context(tls: Tls, secrets: Secrets, *, with_certificate: bool) -> ssl.SSLContext:
@@ -78,13 +80,17 @@ class _Connection:
                 with suppress(OSError):
                     socket.socket.shutdown(opened, socket.SHUT_RDWR)
 
+    def close(self) -> None:
+        self.client.close()
+
 
 class ConnectionPool:
     """Keeps connections open between requests. Safe to share between threads."""
 
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
-        self._idle: list[_Connection] = []
+        self._idle = IdleConnections(_Connection.close, _REST_SECONDS)
+        self._idle.join()
 
     @contextmanager
     def exchange(
@@ -95,10 +101,7 @@ class ConnectionPool:
         Connecting and the reply's headers share twice `timeout`, however slowly the bytes come.
         The body ends when the deadline expires, and may then look whole: check the deadline.
         """
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = _Connection(self._tls)
+        connection = self._idle.take() or _Connection(self._tls)
         timeouts = httpx2.Timeout(min(timeout, deadline.seconds_left)).as_dict()
         request.extensions = {"timeout": timeouts, "trace": connection.trace}
         # In a thread, since nothing interrupts a name look-up or a connect.
@@ -113,10 +116,9 @@ class ConnectionPool:
                 yield response
         finally:
             if sent.done() and not connection.is_cut:
-                self._idle.append(connection)
+                self._idle.put(connection)
             else:
-                sent.add_done_callback(lambda _: connection.client.close())
+                sent.add_done_callback(lambda _: connection.close())
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().client.close()
+        self._idle.leave()

@@ -2,9 +2,7 @@
 until `flush` has returned.
 """
 
-import math
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +15,7 @@ from confluent_kafka import KafkaError, Message, Producer, TopicPartition
 from streams.clients.kafka.cluster import REQUEST_SECONDS, Cluster
 from streams.core.errors import StreamsError, Unavailable
 from streams.service.deadline import Deadline, in_thread
+from streams.service.pool import IdleConnections
 
 DELIVERY_SECONDS = 20
 _DEFAULTS = {
@@ -174,26 +173,15 @@ class ProducerPool:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._changed = threading.Condition()
-        self._idle: list[tuple[float, KafkaProducer]] = []
+        self.idle = IdleConnections[KafkaProducer](lambda idle: idle.close(), _REST_SECONDS)
         self._lent = 0
-        self._users = 0
-
-    def join(self) -> None:
-        with self._changed:
-            self._users += 1
-
-    def leave(self) -> None:
-        """The last user to leave closes the producers."""
-        with self._changed:
-            self._users -= 1
-        self._close_surplus()
 
     def borrow(self) -> KafkaProducer:
         with self._changed:
-            self._changed.wait_for(lambda: self._idle or self._lent < _USUAL_MAX, _WAIT_SECONDS)
+            self._changed.wait_for(lambda: self.idle or self._lent < _USUAL_MAX, _WAIT_SECONDS)
             self._lent += 1
-            if self._idle:
-                return self._idle.pop()[1]
+            if producer := self.idle.take():
+                return producer
         try:
             return KafkaProducer(self._cluster)
         except BaseException:
@@ -205,22 +193,13 @@ class ProducerPool:
 
         The idle ones then go too: their connections may be as silent, and would each cost a wait.
         """
+        if producer:
+            self.idle.put(producer)
+        else:
+            self.idle.close_stale(every=True)
         with self._changed:
             self._lent -= 1
-            if producer:
-                self._idle.append((time.monotonic(), producer))
-            else:
-                self._idle = [(-math.inf, idle) for _, idle in self._idle]
             self._changed.notify()
-        self._close_surplus()
-
-    def _close_surplus(self) -> None:
-        with self._changed:
-            since = time.monotonic() - _REST_SECONDS if self._users else math.inf
-            surplus = [producer for at, producer in self._idle if at < since]
-            del self._idle[: len(surplus)]
-        for producer in surplus:
-            producer.close()
 
 
 class PooledProducer:
@@ -233,7 +212,7 @@ class PooledProducer:
         self._pool = pool
         self._producer: KafkaProducer | None = None
         self._next_offsets: dict[tuple[str, int], int] = {}
-        pool.join()
+        pool.idle.join()
 
     def send(self, topic: str, messages: Iterable[Outgoing]) -> None:
         self._producer = self._producer or self._pool.borrow()
@@ -261,4 +240,4 @@ class PooledProducer:
             self._producer.close()
             self._producer = None
             self._pool.give_back(None)
-        self._pool.leave()
+        self._pool.idle.leave()

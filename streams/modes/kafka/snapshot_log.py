@@ -45,7 +45,7 @@ class KafkaLog:
         self.needs_differ = threading.Event()
         """Set when a poll first waits for the differ."""
         self._producers = topology.admin.producers
-        self._producers.join()
+        self._producers.idle.join()
 
     @contextmanager
     def open(self, begin: Begin) -> Iterator["_PollWriter"]:
@@ -98,7 +98,7 @@ class KafkaLog:
                 raise Fenced("the differ's state was lost while it was read")
 
     def close(self) -> None:
-        self._producers.leave()
+        self._producers.idle.leave()
 
 
 class _PollWriter:

@@ -155,7 +155,7 @@ class Postgres(Database):
         self._leases = leases
         self._pool = leases.pool
         self._transaction = _OpenTransaction()
-        self._pool.join()
+        self._pool.idle.join()
         self._closed = False
 
     @contextmanager
@@ -220,7 +220,7 @@ class Postgres(Database):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._pool.leave()
+            self._pool.idle.leave()
 
     def may_erase(self) -> bool:
         sql = "SELECT has_column_privilege('streams.stored_entries', 'after', 'UPDATE')"

@@ -14,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.feed.connections import checked_url
 from streams.service.deadline import cut_socket
+from streams.service.pool import IdleConnections
 from streams.store.db.database import Row
 
 SILENCE_SECONDS = 10.0
@@ -47,7 +48,6 @@ Settings = dict[str, Any]
 CONNECTIONS_MAX = 12
 _TURN_SECONDS = 20
 _REST_SECONDS = 30
-"""A connection that was idle for longer is not trusted: a firewall may have forgotten it."""
 _NAME = "PostgreSQL (STREAMS_DATABASE_URL)"
 READ_ONLY = f"{_NAME} takes no writes: it is a standby, or the database or role is set read-only"
 
@@ -162,29 +162,19 @@ class Connection(psycopg.Connection[Row]):
 
 
 class Pool:
-    """Lends a connection for one statement or one transaction. It connects only when asked."""
+    """Lends a connection for one statement or one transaction. It connects only when asked.
+
+    psycopg's own pool connects in threads of its own, and so turns a wrong password or an outage
+    into a timeout that names no cause.
+    """
 
     def __init__(self, url: str | None) -> None:
         self.token = secrets.randbits(63)
         """Each direct connection shares this advisory lock, so others can tell that we live."""
         self._settings = settings_from(url)
-        self._lock = threading.Lock()
         self._turns = threading.Semaphore(CONNECTIONS_MAX)
-        self._idle: list[tuple[float, Connection]] = []
-        self._users = 0
+        self.idle = IdleConnections[Connection](Connection.close, _REST_SECONDS)
         self._last_failure: tuple[float, str] = (0.0, "")
-
-    def join(self) -> None:
-        with self._lock:
-            self._users += 1
-
-    def leave(self) -> None:
-        """The last user to leave closes the connections."""
-        with self._lock:
-            self._users -= 1
-            unused = not self._users
-        if unused:
-            self._close_idle()
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:
@@ -218,7 +208,7 @@ class Pool:
             connection.close()  # after a failover, the address may lead to the new primary
         if connection is None or connection.closed:
             self._last_failure = time.monotonic(), message
-            self._close_idle()
+            self.idle.close_stale(every=True)
         elif not isinstance(error, psycopg.OperationalError):
             return StreamsError(message)
         return Unavailable(message)
@@ -230,28 +220,13 @@ class Pool:
         return connection
 
     def _take_idle(self) -> Connection | None:
-        """The one that was used last, so that any surplus grows old and is closed."""
-        self._close_idle(time.monotonic() - _REST_SECONDS)
-        while True:
-            with self._lock:  # no system call under it: many feeds' threads would queue up
-                if not self._idle:
-                    return None
-                connection = self._idle.pop()[1]
-            if not connection.was_hung_up_on:
-                return connection
+        self.idle.close_stale()
+        while (connection := self.idle.take()) and connection.was_hung_up_on:
             connection.close()
+        return connection
 
     def _put_back(self, connection: Connection) -> None:
-        with self._lock:
-            if (
-                self._users
-                and connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
-            ):
-                self._idle.append((time.monotonic(), connection))
-            else:
-                connection.close()
-
-    def _close_idle(self, before: float = float("inf")) -> None:
-        with self._lock:
-            while self._idle and self._idle[0][0] < before:
-                self._idle.pop(0)[1].close()
+        if connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+            self.idle.put(connection)
+        else:
+            connection.close()
