@@ -123,6 +123,7 @@ class Cluster:
                 "STREAMS_KAFKA takes host:port alone: put the user and password in the file that "
                 "STREAMS_KAFKA_CONFIG names"
             )
+        self.connections = connections
         self._bootstrap = connections.kafka
         path = connections.kafka_config
         self._given = _read_settings(path) if path else {}

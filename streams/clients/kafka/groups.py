@@ -6,25 +6,32 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from streams.clients.kafka.cluster import REQUEST_SECONDS, NoCoordinator
+from streams.clients.kafka.cluster import REQUEST_SECONDS, Cluster, NoCoordinator
 from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
 from streams.clients.kafka.topics import Admin
 from streams.core.errors import Unavailable
 from streams.core.protocol.position import stage_groups
+from streams.feed.connections import Connections
 from streams.service.deadline import Deadline
+from streams.service.log import log
+from streams.service.processes import Sandbox
 
 NOT_FOR_US = (KafkaError.GROUP_ID_NOT_FOUND, KafkaError.GROUP_AUTHORIZATION_FAILED)
 _SEARCH_EVERY_SECONDS = 15
 _COORDINATOR_SECONDS = 20
+_COMMAND_SECONDS, _CHILD_SECONDS = 10, 120
 _UNTIMED = 3600
 """The longest timeout that librdkafka takes. It aborts the process if a request about a group times
 out and the coordinator comes back later (confluentinc/librdkafka#4605). So `_ask` keeps the time,
 and the client is gone, with the request, long before."""
+_Wanted = Mapping[str, list[KafkaPartition] | None]
+"""By group, the partitions whose offsets are wanted, or None for all."""
 _Request = Callable[..., dict[str, Any]]
 """One of the admin client's requests about groups."""
 
@@ -76,11 +83,12 @@ def any_running(admin: Admin, *groups: str) -> bool:
 
 
 def committed(
-    admin: Admin, wanted: Mapping[str, list[KafkaPartition] | None], *, strict: bool = False
+    admin: Admin, wanted: _Wanted, *, strict: bool = False
 ) -> dict[str, dict[KafkaPartition, CommittedOffset]]:
-    """Each group's offsets on some partitions or, for None, on all.
+    """Give each group's offsets. Unless `strict`, those that cannot be read are left out.
 
-    Unless `strict`, those that cannot be read are left out.
+    Ask for the groups' members just before, which checks their coordinators. If this request meets
+    a broker that is no longer one, librdkafka crashes (confluentinc/librdkafka#5040).
     """
     subjects = (
         ConsumerGroupTopicPartitions(name, [TopicPartition(*one) for one in some] if some else None)
@@ -129,28 +137,45 @@ def _offsets_in(
     }
 
 
-def _readers_by_topic(admin: Admin) -> dict[str, set[str]]:
-    listed = set(names(admin))
-    for feed in {name.rpartition(".")[0] for name in listed}:
-        if (stages := set(stage_groups(feed))) <= listed:
-            listed -= stages
-    offsets = committed(admin, dict.fromkeys(listed))
-    readers = defaultdict(set)
-    for name, (_, topics) in members(admin, sorted(listed)).items():
-        for topic in topics | {partition.topic for partition in offsets[name]}:
-            readers[topic].add(name)
-    return readers
+class GroupState(NamedTuple):
+    members: int
+    assigned: set[str]
+    """The topics that its members are reading."""
+    offsets: dict[KafkaPartition, CommittedOffset]
+
+
+def _states(admin: Admin, wanted: _Wanted) -> dict[str, GroupState]:
+    running = members(admin, list(wanted))
+    return {name: GroupState(*running[name], at) for name, at in committed(admin, wanted).items()}
+
+
+@cache
+def _own_admin(connections: Connections) -> Admin:
+    return Admin(Cluster(connections))
+
+
+def _states_in_child(connections: Connections, wanted: _Wanted) -> dict[str, GroupState]:
+    return _states(_own_admin(connections), wanted)
 
 
 class GroupDirectory:
-    """Knows which groups read each topic, from one search that all of a process's feeds share."""
+    """Asks about consumer groups for whoever watches them. A process's feeds share one."""
 
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
+        self._sandbox, self._short_command = Sandbox(), Deadline.after(_COMMAND_SECONDS)
         self._lock = threading.Lock()
         self._readers: dict[str, set[str]] = {}
         self._search_at = 0.0
         self._failure: tuple[float, str] = (0.0, "")
+
+    def states(self, wanted: _Wanted) -> dict[str, GroupState]:
+        """A process of ours that keeps asking does so from a child, since sooner or later a
+        coordinator moves between the two requests: see `committed`."""
+        if not (log.owns_process and self._short_command.expired):
+            return _states(self._admin, wanted)
+        ask = partial(_states_in_child, self._admin.cluster.connections, wanted)
+        return self._sandbox.call(ask, _CHILD_SECONDS)
 
     def readers_of(self, topic: str) -> list[str]:
         """List the groups that have offsets on a topic or are reading it, but for our stages'."""
@@ -160,9 +185,20 @@ class GroupDirectory:
                 raise Unavailable(self._failure[1])
             if asked_at >= self._search_at:
                 try:
-                    self._readers = _readers_by_topic(self._admin)
+                    self._readers = self._readers_by_topic()
                 except Unavailable as error:
                     self._failure = time.monotonic(), str(error)
                     raise
                 self._search_at = time.monotonic() + _SEARCH_EVERY_SECONDS
             return sorted(self._readers.get(topic, ()))
+
+    def _readers_by_topic(self) -> dict[str, set[str]]:
+        listed = set(names(self._admin))
+        for feed in {name.rpartition(".")[0] for name in listed}:
+            if (stages := set(stage_groups(feed))) <= listed:
+                listed -= stages
+        readers = defaultdict(set)
+        for name, state in self.states(dict.fromkeys(listed)).items():
+            for topic in state.assigned | {partition.topic for partition in state.offsets}:
+                readers[topic].add(name)
+        return readers

@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from streams.clients.kafka import groups as consumer_groups
 from streams.clients.kafka.cluster import REQUEST_SECONDS
 from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Message, Receiver
 from streams.clients.kafka.groups import GroupDirectory
@@ -69,24 +68,14 @@ class KafkaLag:
         for name in self._directory.readers_of(topic_name(self._feed, "deltas")):
             wanted.setdefault(name, ("subscriber", partitions["deltas"]))
         # Offsets before ends, or a quick group would seem to be past the end.
-        committed = consumer_groups.committed(
-            self._admin, {name: followed for name, (_, followed) in wanted.items()}
-        )
-        members = {
-            name: count
-            for name, (count, assigned) in consumer_groups.members(
-                self._admin, list(wanted)
-            ).items()
-            if committed[name]
-            or topic_name(self._feed, "deltas") in assigned
-            or wanted[name][0] != "subscriber"
-        }
+        states = self._directory.states({name: followed for name, (_, followed) in wanted.items()})
         logs = _Logs(self._admin, self._feed, topics, window)
         groups = []
         known: dict[_Span, _Unread] = {}
-        for name, count in members.items():
+        for name, (count, assigned, positions) in states.items():
             role, followed = wanted[name]
-            positions = committed[name]
+            if role == "subscriber" and not (positions or followed[0].topic in assigned):
+                continue
             # Where another client starts on a partition without an offset is its own setting.
             foreign = not any(position_in(at.note) for at in positions.values())
             if role == "subscriber" and foreign and positions:

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future
+from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
@@ -100,6 +101,15 @@ def test_a_coordinator_that_returns_after_we_gave_up_does_not_abort_the_process(
         monkeypatch.setattr(groups, "REQUEST_SECONDS", 30)
         proxy.heal()
         assert groups.members(client, [kafka.name]) == {kafka.name: (0, set())}
+
+
+def test_a_process_that_keeps_asking_about_groups_does_so_from_a_child(kafka, monkeypatch):
+    monkeypatch.setattr(groups, "_COMMAND_SECONDS", 0)
+    monkeypatch.setattr(groups, "log", Mock(owns_process=True))
+    monkeypatch.setattr(groups, "committed", None)
+    directory = groups.GroupDirectory(admin(kafka))
+    with closing(directory._sandbox):
+        assert directory.states({kafka.name: None}) == {kafka.name: (0, set(), {})}
 
 
 def test_an_admin_client_whose_request_failed_is_replaced(kafka, monkeypatch):
