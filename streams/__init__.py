@@ -46,31 +46,17 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
-    "Change": "api.changes",
-    "Changes": "api.changes",
-    "Connections": "feed.connections",
-    "Delta": "delivery.subscribers.delta",
-    "Document": "core.protocol.messages",
-    "Gap": "core.protocol.position",
-    "NewEpoch": "core.protocol.position",
-    "Policy": "core.rows.policy",
-    "PollFailed": "core.errors",
-    "PollReport": "api.polling",
-    "SettingsError": "core.errors",
-    "StreamsError": "core.errors",
-    "Subscription": "delivery.subscribers.subscription",
-    "Unavailable": "core.errors",
-    "changes": "api.reading",
-    "compare": "api.changes",
-    "export": "api.reading",
-    "fingerprint": "api.polling",
-    "history": "api.reading",
-    "poll": "api.polling",
-    "push": "api.polling",
-    "status": "api.reading",
-    "subscribe": "delivery.subscribers.subscription",
-    "verify": "api.reading",
+_NAMES_IN = {
+    "api.changes": ("Change", "Changes", "compare"),
+    "api.polling": ("PollReport", "fingerprint", "poll", "push"),
+    "api.reading": ("changes", "export", "history", "status", "verify"),
+    "core.errors": ("PollFailed", "SettingsError", "StreamsError", "Unavailable"),
+    "core.protocol.messages": ("Document",),
+    "core.protocol.position": ("Gap", "NewEpoch"),
+    "core.rows.policy": ("Policy",),
+    "delivery.subscribers.delta": ("Delta",),
+    "delivery.subscribers.subscription": ("Subscription", "subscribe"),
+    "feed.connections": ("Connections",),
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelled name
@@ -78,9 +64,10 @@ if not TYPE_CHECKING:  # so that a type checker still reports a misspelled name
     def __getattr__(name: str) -> object:
         if name == "testing":
             return import_module("streams.testing")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'streams' has no attribute {name!r}")
-        return getattr(import_module(f"streams.{_HOMES[name]}"), name)
+        for module, names in _NAMES_IN.items():
+            if name in names:
+                return getattr(import_module(f"streams.{module}"), name)
+        raise AttributeError(f"module 'streams' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__

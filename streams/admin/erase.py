@@ -19,7 +19,7 @@ from streams.queries.lookup import near_keys
 from streams.runtime.pipeline import open_poller
 from streams.service.deadline import Deadline
 from streams.sources.formats.items import NoSource, ReadRequest
-from streams.stages.poller.document_store import DocumentStore
+from streams.stages.poller.documents import DocumentStore
 from streams.stages.poller.kept_out import legal_holds
 from streams.stages.poller.poll import PollOptions
 from streams.store import erasing, moves

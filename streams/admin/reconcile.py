@@ -38,8 +38,7 @@ from streams.stages.differ.dry_run import (
     ReadOnlyDatabase,
 )
 from streams.stages.poller.batcher import Batch, RowBatcher
-from streams.stages.poller.document_store import DocumentStore
-from streams.stages.poller.documents import open_documents
+from streams.stages.poller.documents import DocumentStore, open_documents
 from streams.stages.poller.kept_out import KeptOut, legal_holds
 from streams.stages.poller.scope_list import ScopeList
 from streams.stages.poller.validator import open_validator

@@ -6,13 +6,12 @@ from datetime import date
 from heapq import nlargest
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
 from streams.api.changes import SHOWN, Changes, field_names, html_table
 from streams.core.errors import SettingsError
-from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import Op
 from streams.core.rows.canonical import decode_exact
 from streams.core.rows.policy import CompiledPolicy
@@ -159,9 +158,7 @@ def changes(
     ops, fields, when: only some of the changes, as for `subscribe`.
     """
     span = typed_filter(_text(since), None if until is None else _text(until), after_since=True)
-    only = DeltaFilter(
-        ops=cast("tuple[Op, ...]", field_names(ops)), fields=field_names(fields), when=when
-    )
+    only = typed_filter(None, None, ops=field_names(ops), fields=field_names(fields), when=when)
     with _context(feed, connections) as context:
         chosen, mode, policy = context.epoch(epoch), context.mode, context.feed.policy
         every = list(net_changes(context.database, chosen, CompiledPolicy(policy), span))

@@ -69,29 +69,35 @@ OnlyWhen = Annotated[
     typer.Option("--when", metavar="CEL", help="Only where this holds, as in 'after.rate > 100'."),
 ]
 OneEpoch = Annotated[int | None, typer.Option("--epoch", help="Only this epoch, instead of all.")]
-
-
-def file_option(flag: str, purpose: str) -> Any:
-    return typer.Option(flag, metavar="FILE", help=purpose)
-
-
 Interval = Annotated[
     float,
     typer.Option("--interval", min=0.1, max=3600, metavar="SECONDS", help="Between two looks."),
 ]
-
-
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Report, and change nothing.")]
-
-
 NoFollow = Annotated[
     bool, typer.Option("--no-follow", help="Exit at the end, instead of waiting for more.")
 ]
-
-
 Why = Annotated[
     str, typer.Option("--reason", metavar="TEXT", help="Why; it is recorded, with who and when.")
 ]
+Columns = Annotated[
+    str | None, typer.Option(metavar="A,B,C", help="The columns of a table without a header.")
+]
+RowsAt = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Where the rows are in JSON or XML.")
+]
+Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
+Encoding = Annotated[str | None, typer.Option(help="The charset, if not UTF-8.")]
+
+
+def source_settings(columns: str | None, **others: str | None) -> dict[str, Any]:
+    """Turn the flags that say how a file is read into settings for [source]."""
+    settings: dict[str, Any] = {name: text for name, text in others.items() if text is not None}
+    return settings | ({"columns": list(map(str.strip, columns.split(",")))} if columns else {})
+
+
+def file_option(flag: str, purpose: str) -> Any:
+    return typer.Option(flag, metavar="FILE", help=purpose)
 
 
 class Op(StrEnum):

@@ -4,7 +4,7 @@ cursors.
 
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Generic, TypeVar
@@ -64,15 +64,21 @@ def every_item(page_at: Callable[[str | None], Page[Item]]) -> Iterator[Item]:
 
 
 def typed_filter(
-    since: str | None, until: str | None, *, after_since: bool = False, **others: Any
+    since: str | None,
+    until: str | None,
+    *,
+    after_since: bool = False,
+    ops: Iterable[str] | None = None,
+    fields: Iterable[str] | None = None,
+    **others: Any,
 ) -> DeltaFilter:
     """Make a filter from times as they were typed. `after_since` leaves out a poll at `since`."""
+    start = None if since is None else typed_time(since, just_after=after_since)
     end = None if until is None else typed_time(until)
-    if since is None:
-        return DeltaFilter(until=end, **others)
-    if end and typed_time(since) > end:
+    if since and until and typed_time(since) > typed_time(until):
         raise SettingsError("the first time is later than the second: swap them")
-    return DeltaFilter(since=typed_time(since, just_after=after_since), until=end, **others)
+    others |= {"ops": tuple(map(str, ops or ())), "fields": tuple(fields or ())}
+    return DeltaFilter(since=start, until=end, **others)
 
 
 def feed_time(feed: Feed, text: str) -> str:

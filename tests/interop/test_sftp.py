@@ -14,7 +14,7 @@ from ops.servers.proxy import Proxy
 from ops.servers.server import Server
 from streams.delivery.sinks import runner
 from streams.feed import places
-from streams.stages.poller.document_store import DocumentStore
+from streams.stages.poller.documents import DocumentStore
 
 LOGIN = (
     '{ username = "feed", password = "secret", look_for_keys = false, allow_agent = false, '

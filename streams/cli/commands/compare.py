@@ -8,7 +8,7 @@ import typer
 
 from streams.admin.compare import Comparison, named_policy
 from streams.cli.exits import DONE, LOOK
-from streams.cli.options import Json
+from streams.cli.options import Columns, Encoding, Json, RowsAt, Sheet, source_settings
 from streams.cli.output import key_label, print_json, say
 from streams.cli.views import STYLES, count_parts, print_rows
 from streams.core.protocol.records import DeltaRecord, delta_object
@@ -30,14 +30,10 @@ def compare_command(
     only: Annotated[list[str] | None, _fields("Compare no other field than this.")] = None,
     numbers: Annotated[list[str] | None, _fields("Compare this text as a number.")] = None,
     timestamps: Annotated[list[str] | None, _fields("Compare this text as a time.")] = None,
-    columns: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="The columns of tables without a header.")
-    ] = None,
-    rows_at: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where the rows are in JSON or XML.")
-    ] = None,
-    sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="The charset, if not UTF-8.")] = None,
+    columns: Columns = None,
+    rows_at: RowsAt = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
     skip_lines: Annotated[
         str | None, typer.Option(metavar="PATTERN", help="The lines of a table that are no rows.")
     ] = None,
@@ -56,10 +52,9 @@ def compare_command(
     Example: streams compare monday.csv tuesday.csv
     """
     policy = named_policy(ignore, only, numbers, timestamps)
-    given = {"rows_at": rows_at, "sheet": sheet, "encoding": encoding, "skip_lines": skip_lines}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if columns is not None:
-        settings["columns"] = [name.strip() for name in columns.split(",")]
+    settings = source_settings(
+        columns, rows_at=rows_at, sheet=sheet, encoding=encoding, skip_lines=skip_lines
+    )
     fields = tuple(dict.fromkeys(key or ()))
     comparison = Comparison([old, new], fields, policy, settings, allow_deletes=allow_deletes)
     summary = comparison.summary

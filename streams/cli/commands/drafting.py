@@ -9,7 +9,7 @@ import typer
 from streams.admin.check import CheckResult, check_feed
 from streams.admin.drafting.draft import InitOptions, draft
 from streams.cli.exits import DONE, LOOK, exit_with_worst, status_of, stop_on_signal
-from streams.cli.options import FeedFiles, Json
+from streams.cli.options import Columns, Encoding, FeedFiles, Json, RowsAt, Sheet, source_settings
 from streams.cli.output import print_json, say
 from streams.cli.views import print_delta, print_summary
 from streams.core.errors import SettingsError
@@ -42,15 +42,11 @@ def init_command(
     body: Annotated[
         str | None, typer.Option(metavar="JSON", help="An object to post, such as a GraphQL query.")
     ] = None,
-    rows_at: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where the rows are in JSON or XML.")
-    ] = None,
-    columns: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="The columns of a table without a header.")
-    ] = None,
-    sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
+    rows_at: RowsAt = None,
+    columns: Columns = None,
+    sheet: Sheet = None,
     member: Annotated[str | None, typer.Option(help="The file in a zip archive.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="The charset, if not UTF-8.")] = None,
+    encoding: Encoding = None,
     wait: Annotated[
         float | None,
         typer.Option(
@@ -68,13 +64,7 @@ def init_command(
     if output.exists() and not (force and output.suffix == ".toml"):
         advice = ", or pass --force" if output.suffix == ".toml" else ""
         raise SettingsError(f"{output} exists: name another file with --output{advice}")
-    given: dict[str, object] = {
-        "rows_at": rows_at,
-        "sheet": sheet,
-        "member": member,
-        "encoding": encoding,
-    }
-    given["columns"] = columns and [name.strip() for name in columns.split(",")]
+    given = source_settings(columns, rows_at=rows_at, sheet=sheet, member=member, encoding=encoding)
     options = InitOptions(
         output=output,
         name=name or (output.stem if output.stem != "feed" and output.stem.isalnum() else None),

@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from enum import StrEnum
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import msgspec
 import typer
@@ -22,7 +21,6 @@ from streams.cli.options import (
     OnlyOps,
     OnlyScope,
     OnlyWhen,
-    Op,
 )
 from streams.cli.output import brief, print_csv, print_json, say
 from streams.cli.views import print_change, print_delta
@@ -74,7 +72,7 @@ def tail_command(
         raise SettingsError("pass --since or --from-start, not both")
     if group is not None and until is not None:
         raise SettingsError("a group would lose the deltas after --until: pass only one of them")
-    only = typed_filter(since, until, **_conditions(op, field), when=when, scope=scope)
+    only = typed_filter(since, until, ops=op, fields=field, when=when, scope=scope)
     is_past = only.until is not None and only.until <= now_text()
     wanted = cache(lambda fields: as_stored(context.feed, some_parts(fields, key or [])))
     runs = tail(
@@ -103,16 +101,6 @@ def tail_command(
                     print_delta(delta)
 
 
-def _conditions(ops: list[Op] | None, fields: list[str] | None) -> dict[str, Any]:
-    return {"ops": tuple(map(str, ops or ())), "fields": tuple(fields or ())}
-
-
-class Format(StrEnum):
-    text = "text"
-    json = "json"
-    csv = "csv"
-
-
 @for_each_feed
 def changes_command(
     context: FeedOrName,
@@ -129,8 +117,9 @@ def changes_command(
     when: OnlyWhen = None,
     scope: OnlyScope = None,
     format: Annotated[
-        Format, typer.Option("--format", help="CSV has a line for each field.")
-    ] = Format.text,
+        Literal["text", "json", "csv"],
+        typer.Option("--format", help="CSV has a line for each field."),
+    ] = "text",
     epoch: EpochNumber = None,
     json: Json = False,
 ) -> None:
@@ -143,15 +132,15 @@ def changes_command(
     """
     feed = context.feed
     only = typed_filter(
-        since, until, after_since=True, **_conditions(op, field), when=when, scope=scope
+        since, until, after_since=True, ops=op, fields=field, when=when, scope=scope
     )
-    if context.is_one_of_several and format is Format.csv:
+    if context.is_one_of_several and format == "csv":
         raise SettingsError("a CSV is of one feed: name that alone, or use --json")
     chosen = context.epoch(epoch)
     changes = net_changes(context.database, chosen, CompiledPolicy(feed.policy), only)
-    if json or format is Format.json:
+    if json or format == "json":
         print_json(change.as_json() for change in changes)
-    elif format is Format.csv:
+    elif format == "csv":
         print_csv(table(chosen, changes, scoped=feed.scopes is not None))
     else:
         _print_changes(feed.name, changes)
@@ -166,18 +155,15 @@ def _print_changes(feed: str, changes: Iterator[NetChange]) -> None:
     say((feed, "bold"), ": ", ", ".join(f"{count:,} {op}" for op, count in counts.items()))
 
 
-class RowFormat(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
-
-
 def export_command(
     context: FeedOrName,
     as_of: Annotated[
         str | None,
         typer.Option("--as-of", metavar="TIME", help="After the polls that had begun by then."),
     ] = None,
-    format: Annotated[RowFormat, typer.Option("--format", help="Of the rows.")] = RowFormat.jsonl,
+    format: Annotated[
+        Literal["jsonl", "csv"], typer.Option("--format", help="Of the rows.")
+    ] = "jsonl",
     position: Annotated[
         Path | None,
         typer.Option("--position", metavar="FILE", help="Write the position to go on from here."),
@@ -192,7 +178,7 @@ def export_command(
     time = None if as_of is None else typed_time(as_of, just_after=True)
     database = context.database
     export = Export(database, context.epoch(epoch), time)
-    if format is RowFormat.jsonl:
+    if format == "jsonl":
         print_json(map(msgspec.Raw, export.rows(database)))
     else:
         print_csv(export.table(database))

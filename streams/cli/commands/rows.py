@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from streams.cli.context import FeedFile, FeedOrName, for_each_feed
-from streams.cli.options import EpochNumber, Json, KeyParts, Scope
+from streams.cli.options import EpochNumber, Json, KeyParts, OnlyScope, Scope, Why
 from streams.cli.output import brief, key_label, print_heading, print_json, print_table, say
 from streams.core.errors import SettingsError
 from streams.queries.page import every_item, named_key
@@ -19,7 +19,6 @@ from streams.store.ledger import entries, epochs, holds
 from streams.store.ledger.decisions import current_user
 from streams.store.tables import quarantine as stored
 
-Reason = Annotated[str, typer.Option("--reason", help="Why; it is kept in the ledger's database.")]
 _EXCERPT_CHARS = 200
 
 
@@ -64,7 +63,7 @@ def record_hold(
 
 
 def hold_add_command(
-    context: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
+    context: FeedFile, key: KeyParts, reason: Why, scope: Scope = "", json: Json = False
 ) -> None:
     """Hold a key: from the next poll on, none of its changes is delivered.
 
@@ -74,7 +73,7 @@ def hold_add_command(
 
 
 def hold_release_command(
-    context: FeedFile, key: KeyParts, reason: Reason, scope: Scope = "", json: Json = False
+    context: FeedFile, key: KeyParts, reason: Why, scope: Scope = "", json: Json = False
 ) -> None:
     """Release a key: the next poll delivers its latest state.
 
@@ -142,7 +141,7 @@ def _print_quarantined(item: QuarantinedRow) -> None:
 
 def quarantine_dismiss_command(
     context: FeedFile,
-    reason: Annotated[str, typer.Option("--reason", help="Why; it is kept in the ledger.")],
+    reason: Why,
     parts: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY]...", help="Each key field's value, or as name=value."),
@@ -150,7 +149,7 @@ def quarantine_dismiss_command(
     every: Annotated[
         bool, typer.Option("--all", help="Every undelivered row, also those without a key.")
     ] = False,
-    scope: Annotated[str | None, typer.Option("--scope", help="Only in this scope.")] = None,
+    scope: OnlyScope = None,
     json: Json = False,
 ) -> None:
     """Give up a cursor feed's quarantined rows, so that they are no longer a finding.

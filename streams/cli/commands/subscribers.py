@@ -1,8 +1,7 @@
 """The commands for subscribers, sinks and their dead letters."""
 
 from contextlib import suppress
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import typer
@@ -26,7 +25,7 @@ from streams.cli.output import brief, key_label, print_json, print_table, say
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.records import delta_object
 from streams.delivery.sinks.runner import SinkRunner
-from streams.feed.sink_settings import KafkaSettings, TopicFormat
+from streams.feed.sink_settings import KafkaSettings
 from streams.monitor.watcher import Watcher
 from streams.queries.page import typed_time
 from streams.queries.status import feed_status
@@ -205,14 +204,11 @@ def replay_command(
     say((name, "bold"), f": {group} {'would' if dry_run else 'will'} get {count:,} deltas again")
 
 
-class RelayFormat(StrEnum):
-    debezium = "debezium"
-    confluent_avro = "confluent-avro"
-
-
 def relay_command(
     context: FeedFile,
-    format: Annotated[RelayFormat, typer.Option("--format", help="Of the messages.")],
+    format: Annotated[
+        Literal["debezium", "confluent-avro"], typer.Option("--format", help="Of the messages.")
+    ],
     topic: Annotated[str, typer.Option("--topic", help="Where to; it is created if missing.")],
     with_schema: Annotated[
         bool,
@@ -234,10 +230,9 @@ def relay_command(
     Example: streams relay feed.toml --format debezium --topic inventory-changes
     """
     feed, mode = context.feed, context.mode
-    form: TopicFormat = "debezium" if format is RelayFormat.debezium else "confluent-avro"
     try:
         settings = KafkaSettings(
-            name=group or f"{topic}.relay", topic=topic, format=form, with_schema=with_schema
+            name=group or f"{topic}.relay", topic=topic, format=format, with_schema=with_schema
         )
     except ValueError as error:
         raise SettingsError(f"--group or --with-schema: {error}") from None

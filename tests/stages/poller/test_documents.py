@@ -9,8 +9,7 @@ from sources.rig import Reply, Server, http_feed, make_feed, reading
 from streams.core.errors import BadRow, PollFailed
 from streams.feed.file import Feed
 from streams.sources.registry import open_source
-from streams.stages.poller.document_store import DocumentStore, Stored
-from streams.stages.poller.documents import Documents, open_documents
+from streams.stages.poller.documents import Documents, DocumentStore, Stored, open_documents
 
 TABLE = 'auth = {type = "bearer", token = "t"}\n[documents]\nfield = "doc"\nstore = "store"\n'
 HASH = sha256(b"deed").hexdigest()
