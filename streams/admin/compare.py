@@ -31,7 +31,7 @@ from streams.core.protocol.summary import Summary
 from streams.core.rows.canonical import encode_exact, fields_of, parse
 from streams.core.rows.paths import locate
 from streams.core.rows.policy import CompiledPolicy, Policy
-from streams.core.source_memory import SourceMemory
+from streams.core.source_memory import SourceMemory, XmlNames
 from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import FileSource
 from streams.service.disk_map import DiskMap
@@ -120,8 +120,13 @@ class Comparison:
         layouts = iter(samples.look_at_all(files, settings, ends=False) if files else ())
         snapshots: list[Snapshot] = []
         formats, spellings, checks = [], list[str](), SharedChecks()
+        xml_names = XmlNames()
         for side in sides:
-            path, reading = _path(side), ReadRequest("", math.inf, spellings=spellings)
+            memory = SourceMemory(xml=xml_names)
+            path, reading = (
+                _path(side),
+                ReadRequest("", math.inf, spellings=spellings, memory=memory),
+            )
             layout = next(layouts) if path else None
             formats.append(layout.format if layout else "")
             self.sources.insert(0, reading.memory)

@@ -9,6 +9,7 @@ import pytest
 from harness import counts
 from sources.rig import Reply, http_feed, make_feed, read, read_file, reading
 
+import streams
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.source_memory import SourceMemory
 from streams.sources.file_versions import RemoteFiles
@@ -280,3 +281,22 @@ def test_items_that_age_out_of_a_news_feed(project, more, deleted):
     assert (report["new"], report["deleted"], report["deletes_withheld"]) == (2, deleted, False)
     project.call("run", "--once")
     project.call("status")
+
+
+def test_items_that_age_out_of_a_json_feed(embedded):
+    use(embedded, "a.json", 'rows_at = "items"')
+    for first in (0, 2):
+        items = [{"id": str(n)} for n in range(first, first + 10)]
+        document = {"version": "https://jsonfeed.org/version/1.1", "items": items}
+        report = poll(embedded, "a.json", json.dumps(document))
+    assert counts(report) == {"new": 2, "unchanged": 8}
+
+
+@pytest.mark.parametrize("names", [("net:p", "p"), ("p", "net:p"), ("net:p", "gross:p")])
+def test_compare_keeps_xml_names_apart(tmp_path, names):
+    paths = tmp_path / "old.xml", tmp_path / "new.xml"
+    for path, name in zip(paths, names, strict=True):
+        rows = f"<r><id>1</id><{name}>5</{name}></r><r><id>2</id></r>"
+        path.write_text(f'<l xmlns:net="urn:net" xmlns:gross="urn:gross">{rows}</l>')
+    changes = streams.compare(*paths, key="id")
+    assert (changes.changed, changes.unchanged) == (1, 1)

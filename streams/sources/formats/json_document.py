@@ -11,12 +11,15 @@ from streams.core.rows.canonical import lines_of
 from streams.sources.formats.blocks import RowBlock, Unreadable, in_blocks
 from streams.sources.formats.columns import skipper
 from streams.sources.formats.content import LINE_ENDS, SourceFile
-from streams.sources.formats.items import Contradiction, Item, Items, NoLineEnd
+from streams.sources.formats.envelope import ENVELOPE
+from streams.sources.formats.items import Contradiction, Item, Items, NoLineEnd, Partial
 from streams.sources.formats.json_scanner import Scanner
 from streams.sources.formats.json_shapes import Shape
 from streams.sources.formats.json_walk import JsonWalk, Run
 
 _GAPS_MAX = 4096
+_JSON_FEED = "https://jsonfeed.org/version/"
+"""How the `version` of a JSON Feed begins. Like RSS, it lists only its latest items."""
 _SINGLE = "there is one object in place of a list of rows: if that is right, set single_row = true"
 
 
@@ -45,6 +48,9 @@ def _items(file: SourceFile) -> Iterator[tuple[int, bytes] | Item]:
         yield Contradiction(f"a parent says at `{walk.more_at}` that it has more rows")
     elif walk.is_single and not settings.single_row:
         yield Contradiction(_SINGLE)
+    version = str(file.picked.get(ENVELOPE, {}).get("version"))
+    if version.startswith(_JSON_FEED) and settings.partial is None:
+        yield Partial()
 
 
 def _rows(run: Run, shape: Shape, encoding: str) -> Iterator[tuple[int, bytes] | Item]:
