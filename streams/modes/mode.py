@@ -15,14 +15,14 @@ from streams.feed.file import Feed
 from streams.modes.reader import Reader, Request
 from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline
-from streams.stages.poller.poll import Polled, PollOptions
-from streams.stages.poller.poller import Poller
-from streams.stages.poller.snapshot_log import SnapshotLog
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger.epochs import Epoch
 
 if TYPE_CHECKING:
     from streams.clients.kafka.topics import Admin
+    from streams.stages.poller.poll import Polled, PollOptions
+    from streams.stages.poller.poller import Poller
+    from streams.stages.poller.snapshot_log import SnapshotLog
 
 Positions = Mapping[int, ReaderPosition]
 """A subscriber's position on each partition."""
@@ -76,7 +76,7 @@ class Mode(ABC):
         """Refuse a ledger's server that only readers could use. It writes nothing."""
 
     @abstractmethod
-    def open_snapshot_log(self, feed: Feed, database: Database) -> tuple[Epoch, SnapshotLog]:
+    def open_snapshot_log(self, feed: Feed, database: Database) -> tuple[Epoch, "SnapshotLog"]:
         """The feed's epoch, begun if it has none, and where its poller writes."""
 
     @abstractmethod
@@ -85,8 +85,8 @@ class Mode(ABC):
 
     @abstractmethod
     def poll_to_ledger(
-        self, poller: Poller, scopes: list[str], options: PollOptions
-    ) -> list[Polled]:
+        self, poller: "Poller", scopes: list[str], options: "PollOptions"
+    ) -> list["Polled"]:
         """Poll each scope once, and return when the results are in the ledger."""
 
     @abstractmethod

@@ -33,8 +33,6 @@ from streams.modes import choose_mode
 from streams.modes.mode import Mode
 from streams.queries.page import feed_time
 from streams.runtime.pipeline import open_poller, run_once
-from streams.runtime.serve import serve
-from streams.runtime.services import SERVICES
 from streams.runtime.sinks import catch_up
 from streams.service.deadline import now_text
 from streams.service.log import hushed, log
@@ -91,6 +89,8 @@ def serve_stages(
     rebuild: bool = False,
 ) -> None:
     from streams.admin.auditor import AUDIT_SERVICES
+    from streams.runtime.serve import serve
+    from streams.runtime.services import SERVICES
 
     log.hand_to_structlog()
     chosen = {kind: (SERVICES | AUDIT_SERVICES)[kind] for kind in kinds}
@@ -213,6 +213,8 @@ def run_command(
         if console is not None:
             folder = FeedFolder(feeds)
             stack.enter_context(open_console(folder, choose_mode(), LOOPBACK, console, json))
+        from streams.runtime.services import SERVICES
+
         serve_stages(feeds, [*SERVICES, "declared auditor"], metrics_host, metrics_port, options)
 
 

@@ -9,7 +9,7 @@ from binascii import hexlify, unhexlify
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
-from itertools import groupby
+from itertools import chain, filterfalse, groupby
 from operator import itemgetter, sub
 from typing import Any, NamedTuple, TypeVar
 
@@ -178,7 +178,7 @@ def _matched(partition: PartitionId, values: list[bytes]) -> list[DeltaBatch] | 
         columns: list[Any] = list(zip(*map(re.Match.groups, matches), strict=True))
         scopes, seqs, endings = columns[0], columns[len(names) + 3], columns[-1]
         columns[-1] = endings = list(map(_ending, endings))
-        seqs = [(_unsigned(seq[:2]) | _unsigned(seq[2:]) << 14) >> 1 for seq in seqs]
+        seqs = _seqs(seqs)
         bases = map(sub, seqs, range(len(seqs)))
         batches, start = [], 0
         for (scope, poll, _), run in groupby(zip(scopes, map(itemgetter(0), endings), bases)):  # noqa: B905
@@ -191,20 +191,27 @@ def _matched(partition: PartitionId, values: list[bytes]) -> list[DeltaBatch] | 
     return batches
 
 
+def _seqs(varints: Sequence[bytes]) -> Sequence[int]:
+    """Read the numbers, which mostly follow one another."""
+    first = _number(varints[0])
+    if tuple(_growing_longs(following := range(first, first + len(varints)))) == varints:
+        return following
+    return list(map(_number, varints))
+
+
 def _batch(origin: Origin, first_seq: int, columns: list[Sequence[Any]]) -> DeltaBatch:
     """Make a batch of the pattern's groups after the scope. Raises unless every id is right."""
     *parts, ops, versions, _, ids, befores, afters, names, fingerprints, previous, endings = columns
     key_json = list(map(escaped, parts))
     key: list[Piece] = [piece for column in key_json for piece in (b',"', column, b'"')]
     _, offsets, orders, documents = zip(*endings, strict=True)
-    for row in filter(None, (*befores, *afters)):
-        if not row.isascii():
-            row.decode()
+    for row in filterfalse(bytes.isascii, filter(None, chain(befores, afters))):
+        row.decode()
     batch = DeltaBatch(
         origin=origin,
         first_seq=first_seq,
         keys=list(joined(len(ids), b"[", _encode(origin.scope), *key, b"]")),
-        versions=[number >> 1 for number in map(_unsigned, versions)],
+        versions=list(map(_number, versions)),
         offsets=offsets,
         befores=befores,
         afters=afters,
@@ -253,8 +260,8 @@ def _changed_fields(array: bytes) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=1 << 15)
-def _unsigned(varint: bytes) -> int:
-    return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(varint))
+def _number(varint: bytes) -> int:
+    return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(varint)) >> 1
 
 
 def _lead(partition: PartitionId) -> bytes:
@@ -288,22 +295,22 @@ def _document(document: Document) -> bytes:
     return _text(document.payload_sha256) + length_prefix(document.size) + where
 
 
-def _growing_longs(numbers: range) -> Iterable[bytes]:
+def _growing_longs(numbers: range) -> list[bytes]:
     """Spell consecutive numbers. All but their first two bytes seldom change."""
-    span = 1 << _LOW_BITS
+    span, longs = 1 << _LOW_BITS, list[bytes]()
     for high in range(numbers.start // span, numbers[-1] // span + 1):
         first, end = max(numbers.start - high * span, 0), min(numbers.stop - high * span, span)
         if high:
             rest = length_prefix(high * span)[2:]
-            yield from [low + rest for low in _low_bytes()[first:end]]
+            longs += [low + rest for low in _low_bytes()[first:end]]
         else:
-            yield from map(_long, range(first, end))
+            longs += map(_long, range(first, end))
+    return longs
 
 
 @cache
 def _low_bytes() -> list[bytes]:
-    span = 1 << _LOW_BITS
-    return [length_prefix(span + low)[:2] for low in range(span)]
+    return [bytes((low, high)) for high in range(128, 256) for low in range(128, 256, 2)]
 
 
 @lru_cache(maxsize=256)

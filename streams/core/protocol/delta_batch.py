@@ -61,10 +61,19 @@ class DeltaBatch:
         return len(self.keys)
 
     def __getitem__(self, part: slice) -> "DeltaBatch":
+        """Give some of the deltas. Their ids and hashes stay, even if their rows are blanked."""
+        return self._part(part, _DERIVED)
+
+    def parts(self, size: int) -> Iterator["DeltaBatch"]:
+        """Cut the batch up. What has not been worked out yet is left for each part to do."""
+        known = [name for name in _DERIVED if name in vars(self)]
+        return (self._part(slice(at, at + size), known) for at in range(0, len(self), size))
+
+    def _part(self, part: slice, derived: Sequence[str]) -> "DeltaBatch":
         names = [field.name for field in fields(self) if field.name not in ("origin", "first_seq")]
         columns = {name: getattr(self, name)[part] for name in names}
         batch = replace(self, first_seq=self.seqs[part].start, **columns)
-        vars(batch).update({name: getattr(self, name)[part] for name in _DERIVED})
+        vars(batch).update({name: getattr(self, name)[part] for name in derived})
         return batch
 
     @property

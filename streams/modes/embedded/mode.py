@@ -5,22 +5,17 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from streams.core.errors import SettingsError
 from streams.core.health import Group, Stage, moment_text
 from streams.core.protocol.checkpoint import StoredState
 from streams.core.protocol.position import group_running, position_in, replay_of, subscriber_lease
 from streams.feed.file import Feed
-from streams.modes.embedded.snapshot_log import EmbeddedLog, ensure_epoch
 from streams.modes.ledger_reader import LedgerReader
 from streams.modes.mode import LagWatch, Mode, Positions, Service
 from streams.modes.reader import Reader, Request
 from streams.service.deadline import Deadline
-from streams.stages.poller.poll import Polled, PollOptions
-from streams.stages.poller.poller import Poller
-from streams.stages.poller.schedule import poll_once
-from streams.stages.poller.snapshot_log import SnapshotLog
 from streams.store import erasing
 from streams.store.db.database import AT_PARTITION, Database
 from streams.store.db.sqlite import FILE_NAME, Sqlite
@@ -29,6 +24,11 @@ from streams.store.ledger.epochs import Epoch
 from streams.store.migrations import migrated
 from streams.store.state.sqlite_state import SqliteState
 from streams.store.tables import positions
+
+if TYPE_CHECKING:  # so that a reader does not import the stages
+    from streams.stages.poller.poll import Polled, PollOptions
+    from streams.stages.poller.poller import Poller
+    from streams.stages.poller.snapshot_log import SnapshotLog
 
 
 class LedgerLag:
@@ -89,15 +89,19 @@ class EmbeddedMode(Mode):
         step = shlex.join(["chmod", "-R", "go-rwx", str(home)])
         return [f"other users of this machine can read the home, which has every row: {step}"]
 
-    def open_snapshot_log(self, feed: Feed, database: Database) -> tuple[Epoch, SnapshotLog]:
+    def open_snapshot_log(self, feed: Feed, database: Database) -> tuple[Epoch, "SnapshotLog"]:
+        from streams.modes.embedded.snapshot_log import EmbeddedLog, ensure_epoch
+
         return ensure_epoch(database, feed), EmbeddedLog(database)
 
     def service(self, stage: Stage, feed: Feed, stop: threading.Event, *, rebuild: bool) -> Service:
         raise SettingsError(f"the {stage} runs alone only with a broker: set STREAMS_KAFKA")
 
     def poll_to_ledger(
-        self, poller: Poller, scopes: list[str], options: PollOptions
-    ) -> list[Polled]:
+        self, poller: "Poller", scopes: list[str], options: "PollOptions"
+    ) -> list["Polled"]:
+        from streams.stages.poller.schedule import poll_once
+
         return poll_once(poller, scopes, options)
 
     def open_states(

@@ -25,7 +25,7 @@ from streams.store.tables.scopes import ScopeRecord
 STALL_SECONDS = 60
 _STAGES: tuple[Stage, ...] = ("differ", "ledger writer")
 _QUARANTINE_SECONDS = 5
-_PAUSE_SECONDS = 0.02
+_PAUSE_SECONDS = 0.01
 
 
 def poll_to_ledger(

@@ -1,6 +1,7 @@
 """The `entries` view: each delta once, in order, chained by hash."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from operator import attrgetter
 from zlib import crc32
@@ -25,6 +26,7 @@ COLUMNS = (
     *("policy_id", "poll_id", "polled_at", "source_offset", "order_value", "document"),
     *("before_sha256", "after_sha256", "hash", "key_crc"),
 )
+_PART_ENTRIES = 4096
 _SELECT = f"SELECT {', '.join(COLUMNS)} FROM entries"
 _decode_key = msgspec.json.Decoder(dict[str, str]).decode
 _decode_fields = msgspec.json.Decoder(list[str]).decode
@@ -66,14 +68,24 @@ def append(database: Database, partition: PartitionId, batches: Sequence[DeltaBa
             if 0 <= stored < len(batch):
                 taken.append(batch[stored:] if stored else batch)
                 seq = batch.last_seq
+        for some in _with_ids(taken):
+            hashes = links(last, chain.from_iterable(batch.ids for batch in some))
+            stored_entries.insert(database, [gates.inward(database, b) for b in some], hashes)
+            last = Head(some[-1].last_seq, hashes[-1].hex())
         if taken:
-            hashes = links(last, chain.from_iterable(batch.ids for batch in taken))
-            stored_entries.insert(database, [gates.inward(database, b) for b in taken], hashes)
             blocks.summarise(database, partition, seq)
-            last = Head(seq, hashes[-1].hex())
         for copy in copies:
             check_copies(database, partition, list(copy.records()))
     return last
+
+
+def _with_ids(batches: list[DeltaBatch]) -> Iterator[list[DeltaBatch]]:
+    """Give a long batch in parts, so that one's ids are worked out while the last is stored."""
+    if len(batches) == 1 and len(batches[0]) > 2 * _PART_ENTRIES:
+        with ThreadPoolExecutor(1) as pool:
+            yield from pool.map(lambda part: [part[:]], batches[0].parts(_PART_ENTRIES))
+    elif batches:
+        yield batches
 
 
 def check_copies(database: Database, partition: PartitionId, copies: Sequence[DeltaRecord]) -> None:

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
@@ -187,7 +188,16 @@ class Primaries:
             socket_connect_timeout=5,
             socket_timeout=10,
             protocol=2,
+            command_packer=_Packer(),
         )
+
+
+class _Packer:
+    """redis-py's own takes three steps in Python for each argument, and we send two for a row."""
+
+    def pack(self, command: str, *arguments: Any) -> list[bytes]:
+        words: Any = (*command.split(), *arguments)
+        return [hiredis.pack_command(words)]
 
 
 def _address(node: list[Any], asked: str) -> str:
