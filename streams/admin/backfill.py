@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from hashlib import file_digest
+from os.path import expanduser
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
@@ -164,7 +165,7 @@ def git_versions(feed: Feed, scopes: Sequence[str]) -> list[OldVersion]:
         raise SettingsError(f"{feed.path}: --git needs a source that is a local file")
     versions = []
     for scope in scopes:
-        path = Path(secrets.fill(source.path, {"scope": path_step(scope)})).expanduser()
+        path = Path(expanduser(secrets.fill(source.path, {"scope": path_step(scope)})))
         versions += commits(scope, (feed.folder / path).resolve())
     return sorted(versions)
 

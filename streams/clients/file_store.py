@@ -75,7 +75,7 @@ class FileStore:
         if is_remote(self._address):
             system, root = filesystem(self._address, self._options, self._secrets)
         else:
-            system, root = _Disk, str(self._secrets.folder / Path(self._address).expanduser())
+            system, root = _Disk, str(self._secrets.folder / os.path.expanduser(self._address))
         path = f"{root.rstrip('/')}/{name}"
         if to_write and self._has_folders:
             system.makedirs(path.rpartition("/")[0], exist_ok=True)

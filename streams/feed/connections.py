@@ -21,12 +21,14 @@ class Connections:
     @classmethod
     def from_environment(cls) -> "Connections":
         config = _setting("KAFKA_CONFIG")
+        if (home := os.path.expanduser(_setting("HOME") or ".streams")).startswith("~"):
+            raise SettingsError(f"STREAMS_HOME={home} names no user's home: give the whole path")
         return cls(
             kafka=_setting("KAFKA"),
             kafka_config=Path(config) if config else None,
             redis_url=_setting("REDIS_URL"),
             database_url=_setting("DATABASE_URL"),
-            home=Path(_setting("HOME") or ".streams").expanduser(),
+            home=Path(home),
         )
 
     @property

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from os.path import expanduser, isfile
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ def with_host_key_check(options: dict[str, Any], folder: Path) -> dict[str, Any]
     """Turn `host_key` and `known_hosts` among an SFTP server's options into fsspec's own."""
     options = dict(options)
     pinned, file = options.pop("host_key", None), options.pop("known_hosts", None)
-    files = (str(folder / Path(file).expanduser()),) if file else _USUAL_FILES
+    files = (str(folder / expanduser(file)),) if file else _USUAL_FILES
     if pinned or file or "host_key_policy" not in options:
         options["host_key_policy"] = _KnownOnly(pinned, files)
     return options
@@ -46,7 +47,7 @@ class _KnownOnly(paramiko.MissingHostKeyPolicy):  # type: ignore[misc]
     def _fingerprints(self, hostname: str) -> list[str]:
         """List a host's keys. The library's own reader gives up at a line such as `@revoked`."""
         known, revoked = list[str](), set[str]()
-        for path in filter(Path.is_file, (Path(file).expanduser() for file in self.files)):
+        for path in map(Path, filter(isfile, map(expanduser, self.files))):
             for line in map(str.strip, path.read_text(errors="replace").splitlines()):
                 if (entry := _entry(line.removeprefix("@revoked"))) is None:
                     continue

@@ -43,13 +43,14 @@ def line(key, host="{host}"):
         (line(OTHER), "", "is not the one in ~/.ssh/known_hosts"),
         (line(KEY, "elsewhere"), "", 'is not in ~/.ssh/known_hosts.*host_key = "SHA256:'),
         (line(KEY) + line(KEY, "@revoked *"), "", "is not in"),
+        ("", ', known_hosts = "~no-such-user/hosts"', "is not in .*no-such-user"),
         (line(KEY), f', host_key = "{OTHER.fingerprint}"', "is not the one in `host_key`"),
         ("# a note\n" + line(OTHER, "@cert-authority *") + line(KEY), "", None),
         (line(KEY, "{hashed}"), "", None),
         (line(OTHER), f', host_key = "{KEY.fingerprint}"', None),
         ("", ', known_hosts = "ours"', None),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_the_key_is_checked_first(tmp_path, monkeypatch, known_hosts, option, refusal):
     server = Server()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from os.path import expanduser
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
@@ -166,7 +167,7 @@ class Documents:
         self._origin: Path | Downloads
         if settings.folder:
             folder = Secrets(feed.folder).fill(settings.folder)
-            self._origin = (feed.folder / Path(folder).expanduser()).resolve()
+            self._origin = (feed.folder / expanduser(folder)).resolve()
             if not self._origin.is_dir():
                 raise SettingsError(f"{feed.path}: under [documents], `folder` is not a folder")
         else:
