@@ -2,6 +2,7 @@
 
 from streams.feed.connections import Connections
 from streams.modes.mode import Mode
+from streams.store.db.database import Database
 
 
 def choose_mode(connections: Connections | None = None) -> Mode:
@@ -14,3 +15,8 @@ def choose_mode(connections: Connections | None = None) -> Mode:
     from streams.modes.kafka.mode import KafkaMode
 
     return KafkaMode(connections)
+
+
+def open_ledger(connections: Connections) -> Database:
+    """Open the ledger, as a child process does that was given the connections."""
+    return choose_mode(connections).open_database()

@@ -1,7 +1,8 @@
 """What the database refuses, and what shows when its superuser does it anyway."""
 
 import uuid
-from contextlib import closing
+from concurrent.futures import Future
+from contextlib import closing, nullcontext, suppress
 
 import msgspec
 import psycopg
@@ -270,3 +271,30 @@ def test_a_head_must_bear_the_right_signature(embedded):
         file.write_bytes(msgspec.json.encode(fields | change))
         with pytest.raises(StreamsError, match=message):
             heads.read(file, public)
+
+
+@pytest.mark.parametrize("seq", [None, 1, 2, 3, 6])
+def test_a_child_that_checks_the_later_entries_hides_no_break(audited, monkeypatch, seq):
+    monkeypatch.setattr("streams.store.audit.verify._MANY_ENTRIES", 0)
+    monkeypatch.setattr("streams.store.audit.verify.cores", lambda: 2)
+    asked = []
+
+    class Inline:
+        def submit(self, function):
+            asked.append(Future())
+            asked[0].set_result(function())
+            return asked[0]
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("streams.store.audit.verify.Sandbox", Inline)
+    with audited.database() as database, suppress(Undo), database.transaction("test"):
+        take_guards_off(database)
+        database.execute("UPDATE stored_entries SET source_offset = 99 WHERE seq = ?", seq or 0)
+        alone = verify(database, audited.name)
+        shared = verify(database, audited.name, reopen=lambda: nullcontext(database))
+        raise Undo
+    assert asked
+    assert shared == alone
+    assert [bad.seq for bad in shared.breaks] == ([seq] if seq else [])

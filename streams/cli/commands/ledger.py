@@ -1,5 +1,6 @@
 """The commands that check and read the ledger."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -29,7 +30,7 @@ from streams.cli.output import brief, key_label, print_heading, print_json, say
 from streams.cli.views import print_delta
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.erasure import Exclusion
-from streams.modes import choose_mode
+from streams.modes import choose_mode, open_ledger
 from streams.queries.history import whole_history
 from streams.queries.page import named_key
 from streams.service.log import hushed, log
@@ -79,7 +80,8 @@ def ledger_verify_command(
     elif file:
         result = archive.verify_files(_files_in(file), name, kept, epoch)
     elif context:
-        result = verify(context.database, context.name, kept, epoch)
+        reopen = partial(open_ledger, context.mode.connections)
+        result = verify(context.database, context.name, kept, epoch, reopen)
     else:
         raise SettingsError("name a feed, or an export with --file")
     name = result.feed

@@ -113,6 +113,7 @@ class Delivery:
         else:
             for batch in self._batches():
                 self._deliver(batch)
+                batch.deltas.clear()  # so that the next one takes the same memory
         self._sink.caught_up(self._position)
 
     def _ready(self, deltas: list[DeltaRecord], position: SinkPosition) -> Callable[[], None]:

@@ -3,8 +3,10 @@
 import io
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
 import msgspec
 
@@ -16,21 +18,20 @@ from streams.delivery.sinks.sink import Sink, SinkContext
 from streams.feed.secrets import Secrets, shown
 from streams.feed.sink_settings import FilesSettings
 from streams.store.audit import archive
-from streams.store.db.database import Database
+from streams.store.db.database import Database, json_text
 from streams.store.ledger import lineage, timeline
 from streams.store.ledger.epochs import Epoch
 
 _ID_CHARS = 12
+_GROUP_DELTAS = 8192
 _DISTINCT = ("key", "seq", "id", "before", "after", "fingerprint", "previous_fingerprint")
-_encode = msgspec.json.Encoder().encode
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class FilesSink(Sink):
     """A file's name says which deltas it holds, so none is written twice after a crash."""
 
-    batch_deltas = 100_000
-    batch_chars = 32 << 20
+    batch_deltas = 50_000
     _ledger: Database
     _files: FileStore
 
@@ -108,25 +109,41 @@ class FilesSink(Sink):
 
 
 def _parquet(deltas: list[DeltaRecord]) -> bytes:
-    """The rows stay JSON text, so every file has the same columns and every digit is kept."""
-    import pyarrow as arrow
-    import pyarrow.parquet
+    """The rows stay JSON text, so every file has the same columns and every digit is kept.
 
-    columns, fields = {}, zip(*map(msgspec.structs.astuple, deltas), strict=True)
-    for name, values in zip(DeltaRecord.__struct_fields__, fields, strict=True):
-        kind = arrow.string()
-        if name in ("key", "document"):
-            values = tuple([value and _encode(value) for value in values])
-        elif name in ("epoch", "version", "partition", "seq", "source_offset"):
-            kind = arrow.int64()
-        elif name == "changed_fields":
-            kind = arrow.list_(arrow.string())
-        columns[name] = arrow.array(values, kind)
-    columns["erased"] = arrow.array([delta.erased for delta in deltas], arrow.bool_())
-    columns["polled_at"] = columns["polled_at"].cast(arrow.timestamp("us", "UTC"))
-    buffer = io.BytesIO()
-    repeating = [name for name in columns if name not in _DISTINCT]
-    pyarrow.parquet.write_table(
-        arrow.table(columns), buffer, compression="zstd", use_dictionary=repeating
-    )
+    Arrow is handed JSON, since it would import pandas to look at Python's own objects.
+    """
+    import pyarrow as arrow
+    from pyarrow import json, parquet
+
+    kinds = dict.fromkeys(_Flat.__struct_fields__, arrow.string()) | {
+        **dict.fromkeys(("epoch", "version", "partition", "seq", "source_offset"), arrow.int64()),
+        "changed_fields": arrow.list_(arrow.string()),
+        "polled_at": arrow.timestamp("us", "UTC"),
+        "erased": arrow.bool_(),
+    }
+    schema, buffer = arrow.schema(kinds), io.BytesIO()
+    repeating = [name for name in kinds if name not in _DISTINCT]
+    typed = json.ParseOptions(explicit_schema=schema)
+
+    def table(start: int) -> Any:
+        text = _encode_lines(map(_flat, deltas[start : start + _GROUP_DELTAS]))
+        whole = json.ReadOptions(use_threads=False, block_size=len(text))
+        return json.read_json(arrow.BufferReader(text), whole, typed)
+
+    with (
+        parquet.ParquetWriter(buffer, schema, compression="zstd", use_dictionary=repeating) as file,
+        ThreadPoolExecutor(2) as threads,
+    ):
+        for group in threads.map(table, range(0, len(deltas), _GROUP_DELTAS)):
+            file.write_table(group)
     return buffer.getvalue()
+
+
+_Flat = msgspec.defstruct("Flat", [*DeltaRecord.__struct_fields__, "erased"], gc=False)
+
+
+def _flat(delta: DeltaRecord) -> object:
+    flat: Any = _Flat(*msgspec.structs.astuple(delta), delta.erased)
+    flat.key, flat.document = json_text(delta.key), delta.document and json_text(delta.document)
+    return flat

@@ -1,23 +1,30 @@
 """Checks a feed's chains: in the database or in an export, whole or a few entries at a time."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import chain, islice
 from zlib import crc32
 
 import msgspec
 
-from streams.core.errors import SettingsError, StreamsError
+from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.core.protocol.chain import Decision, Head, LedgerEntry, flaw
 from streams.core.protocol.erasure import Coverage
 from streams.core.protocol.merkle import Frontier
 from streams.core.protocol.records import PartitionId
+from streams.service.processes import Sandbox, cores
 from streams.store.audit.heads import ChainEnd, Heads
-from streams.store.db.database import Database, Row
+from streams.store.db.database import AT_PARTITION, Database, Row
 from streams.store.ledger import decisions, entries, epochs
 from streams.store.ledger.chained_tables import ChainedRows
 
 UNCOVERED = "its rows are blank, and no chained erasure covers it"
 _TABLE_READS_MAX = 5
+_MANY_ENTRIES = 40_000
+_Checked = dict[PartitionId, tuple[Head, int]]
+"""For each chain, how far it is sound, and how many of the entries checked are erased."""
 Marks = list[tuple[int, int, int, str]]
 """A head for each chain, as it is stored: its epoch, partition, `seq` and hash."""
 
@@ -107,8 +114,8 @@ class Chains:
         self.decisions = DecisionChain(kept)
         self.sound: defaultdict[PartitionId, Head] = defaultdict(Head)
         """Set a chain's head here to check only what follows it."""
+        self.erased: Counter[PartitionId] = Counter()
         self._feed = feed
-        self._erased = 0
         self._breaks: dict[PartitionId, Break] = {}
         self._kept: defaultdict[PartitionId, dict[int, list[ChainEnd]]] = defaultdict(dict)
         self._trees: dict[PartitionId, Frontier] = {}
@@ -126,9 +133,10 @@ class Chains:
         if partition in self._breaks:
             return False
         delta = entry.delta
+        is_erased = delta.content_erased
         if reason := flaw(self.sound[partition], entry):
             return self.fail(partition, reason)
-        if delta.content_erased and not self.decisions.coverage.has(delta):
+        if is_erased and not self.decisions.coverage.has(delta):
             return self.fail(partition, UNCOVERED)
         if tree := self._trees.get(partition):
             tree.add(bytes.fromhex(delta.id))
@@ -140,21 +148,30 @@ class Chains:
                 return self.fail(partition, f"its hash is not the head's: {rewritten}")
             if tree and end.root not in (None, tree.root.hex()):
                 return self.fail(partition, "the head's Merkle root is not that of these entries")
-        self._erased += delta.content_erased
+        if is_erased:
+            self.erased[partition] += 1
         self.sound[partition] = Head(delta.seq, entry.hash)
         return True
 
-    def add_stored(self, database: Database, partition: PartitionId, row: Row) -> bool:
+    def read(self, database: Database, partition: PartitionId, until: int | None = None) -> bool:
+        """Check the stored entries that follow, up to a `seq`. Returns whether they are sound."""
+        pages = entries.rows_after(database, partition, self.sound[partition].seq or -(2**63))
+        left = None if until is None else max(until - self.sound[partition].seq, 0)
+        rows = islice(chain.from_iterable(pages), left)
+        return all(self._add_stored(database, partition, row) for row in rows)
+
+    def _add_stored(self, database: Database, partition: PartitionId, row: Row) -> bool:
         """As `add`, for a row of the `entries` view."""
         try:
             entry = entries.from_row(row)
             delta = entry.delta
             if crc32(delta.key_bytes) != row[-1]:
                 return self.fail(partition, "its `key_crc` does not match its key")
-            if delta.content_erased and not self.decisions.coverage.has(delta):
-                self.decisions.read(database, self._feed)  # it may have been erased just now
-            if delta.content_erased and entries.holds_a_row(row):
-                return self.fail(partition, "one of its rows is blank, and the other is not")
+            if delta.content_erased:
+                if not self.decisions.coverage.has(delta):
+                    self.decisions.read(database, self._feed)  # it may have been erased just now
+                if entries.holds_a_row(row):
+                    return self.fail(partition, "one of its rows is blank, and the other is not")
             return self.add(partition, entry)
         except (StreamsError, TypeError, AttributeError):  # SQLite takes any type in any column
             return self.fail(partition, "one of its columns cannot be read")
@@ -177,32 +194,73 @@ class Chains:
             entries=sum(head.seq for head in self.sound.values()),
             breaks=[*breaks, *other_breaks],
             decisions=self.decisions.sound.seq,
-            erased=self._erased,
+            erased=self.erased.total(),
         )
 
 
 def verify(
-    database: Database, feed: str, kept: Sequence[Heads] = (), epoch: int | None = None
+    database: Database,
+    feed: str,
+    kept: Sequence[Heads] = (),
+    epoch: int | None = None,
+    reopen: Callable[[], Database] | None = None,
 ) -> Verification:
+    """Check all of a feed's chains. With `reopen`, fit to pickle, a child may share the work."""
     chains = Chains(feed, kept, epoch)
     others = check_decisions(database, feed, chains.decisions)
     if not (kept or others):  # either shows that there was a feed, whatever `epochs` now says
         epochs.required(database, feed, epoch)
-    for partition in stored_partitions(database, feed, epoch):
-        for rows in entries.rows_after(database, partition, -(2**63)):
-            if not all(chains.add_stored(database, partition, row) for row in rows):
-                break
+    partitions = list(stored_partitions(database, feed, epoch))
+    if reopen and not kept and cores() > 1:  # a head's Merkle root needs every id in one place
+        _check_in_halves(database, chains, partitions, partial(_check_beyond, reopen, feed))
+    for partition in partitions:
+        chains.read(database, partition)
     return chains.result(others)
 
 
-def check_decisions(database: Database, feed: str, chain: DecisionChain) -> list[Break]:
+def _check_in_halves(
+    database: Database,
+    chains: Chains,
+    partitions: list[PartitionId],
+    check_beyond: Callable[[dict[PartitionId, Head]], _Checked],
+) -> None:
+    """Check the chains' first halves while a child checks the others, as far as all is sound."""
+    sql = f"SELECT count(*) FROM stored_entries WHERE {AT_PARTITION}"
+    counts = {at: database.query(sql, *at.columns)[0][0] for at in partitions}
+    if sum(counts.values()) < _MANY_ENTRIES:
+        return
+    # The child has a moment's less time, since it must start.
+    middles = {at: entries.hash_before(database, at, n * 11 // 20) for at, n in counts.items()}
+    with closing(Sandbox()) as child, suppress(Unavailable):  # what it leaves, the caller checks
+        beyond = child.submit(partial(check_beyond, middles))
+        for partition, middle in middles.items():
+            chains.read(database, partition, middle.seq)
+        for partition, (end, erased) in beyond.result().items():
+            if chains.sound[partition] == middles[partition]:
+                chains.sound[partition] = end
+                chains.erased[partition] += erased
+
+
+def _check_beyond(
+    reopen: Callable[[], Database], feed: str, starts: dict[PartitionId, Head]
+) -> _Checked:
+    chains = Chains(feed)
+    chains.sound.update(starts)
+    with reopen() as database:
+        for partition in starts:
+            with suppress(StreamsError):
+                chains.read(database, partition)
+    return {at: (chains.sound[at], chains.erased[at]) for at in starts}
+
+
+def check_decisions(database: Database, feed: str, decided: DecisionChain) -> list[Break]:
     """Check the stored decisions, and the holds, epochs and policies that they chain."""
-    chain.read(database, feed)
+    decided.read(database, feed)
     for _ in range(_TABLE_READS_MAX):
-        flaws = list(chain.rows.flaws(database, feed))
-        if not (flaws and chain.read(database, feed)):  # a decision came while we were reading
+        flaws = list(decided.rows.flaws(database, feed))
+        if not (flaws and decided.read(database, feed)):  # a decision came while we were reading
             break
-    return chain.breaks() or [Break(0, 0, number, why, table) for table, number, why in flaws]
+    return decided.breaks() or [Break(0, 0, number, why, table) for table, number, why in flaws]
 
 
 def stored_partitions(database: Database, feed: str, epoch: int | None) -> Iterator[PartitionId]:
@@ -250,16 +308,13 @@ class Sweep:
 
     def _advance(self, database: Database, partition: PartitionId, end: Head, limit: int) -> int:
         """Check one chain. Returns what is left of `limit`: less than 0 if it was not enough."""
-        pages = entries.rows_after(database, partition, self.sound[partition].seq)
-        rows = (row for page in pages for row in page)
-        while self.sound[partition].seq < end.seq:
-            if (limit := limit - 1) < 0:
-                return limit
-            if (row := next(rows, None)) is None:
+        start = self.sound[partition].seq
+        until = min(end.seq, start + limit)
+        if self._chains.read(database, partition, until):
+            if self.sound[partition].seq < until:
                 self._chains.fail(partition, f"it is missing: the chain had reached seq {end.seq}")
-                return limit
-            if not self._chains.add_stored(database, partition, row):
-                return limit
-        if self.sound[partition] != end:
-            self._chains.fail(partition, "the chain was cut or rewritten after it was verified")
-        return limit
+            elif until < end.seq:
+                return -1
+            elif self.sound[partition] != end:
+                self._chains.fail(partition, "the chain was cut or rewritten after it was verified")
+        return limit - (self.sound[partition].seq - start)

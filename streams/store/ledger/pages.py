@@ -6,7 +6,6 @@ view's spelling of each key and hash costs more than all the rest.
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, repeat
-from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -19,7 +18,7 @@ from streams.store.db.database import AT_PARTITION, Database, Row
 from streams.store.ledger.stored_entries import MARKS
 
 PAGE_BYTES = 4 << 20
-PAGE_ENTRIES = 2048
+PAGE_ENTRIES = 1024
 _FIRST_ENTRIES = 256
 _SIZE = {
     "sqlite": "coalesce(length(CAST({} AS BLOB)), 0)",
@@ -84,16 +83,17 @@ def deltas_in(database: Database, partition: PartitionId, page: str) -> list[Del
     )
     if not rows:
         return []
+    columns = list(zip(*rows, strict=True))
     try:
         sql = f"""SELECT run, policy_id, poll_id, polled_at, name_1, name_2, name_3, name_4
-            FROM entry_runs WHERE {AT_PARTITION} AND run IN ({listed({row[0] for row in rows})})"""
+            FROM entry_runs WHERE {AT_PARTITION} AND run IN ({listed(set(columns[0]))})"""
         runs = {run[0]: run[1:] for run in database.query(sql, *partition.columns)}
-        earlier = _earlier_rows(database, partition, {row[7] for row in rows} - {None})
-        return [
-            delta
-            for run, same_run in groupby(rows, itemgetter(0))
-            for delta in _deltas(partition, runs[run], list(zip(*same_run, strict=True)), earlier)
-        ]
+        earlier = _earlier_rows(database, partition, set(columns[7]) - {None})
+        deltas: list[DeltaRecord] = []
+        for run, same_run in groupby(columns[0]):
+            part = slice(len(deltas), len(deltas) + len(list(same_run)))
+            deltas += _deltas(partition, runs[run], [column[part] for column in columns], earlier)
+        return deltas
     except (msgspec.DecodeError, ValueError, TypeError, AttributeError, KeyError):
         if len(rows) == 1:
             raise damaged(partition, rows[0][1]) from None

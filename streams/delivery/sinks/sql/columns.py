@@ -67,7 +67,7 @@ class RowMaker:
         """Return a row for each delta, and by field each column that the layout must get."""
         if not deltas:
             return [], {}
-        parsed = decode_exact(f"[{','.join([delta.after or '' for delta in deltas])}]")
+        parsed = [decode_exact(delta.after or "{}") for delta in deltas]
         fields = dict.fromkeys([*layout.columns, *layout.key, *parsed[0]])
         if not set().union(*parsed) <= fields.keys():
             fields |= {name: None for row in parsed for name in row}
