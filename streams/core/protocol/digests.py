@@ -5,12 +5,12 @@ in which the last word on each counts. They also say which keys are live. Digest
 a row that they do not prove unchanged is compared with its key's last row.
 """
 
-import re
-from collections import defaultdict, deque
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count, islice, repeat
-from operator import add, mod, not_
+from itertools import accumulate, compress, count, islice, repeat
+from operator import and_, not_
 from struct import Struct
 
 from streams.core.protocol.checkpoint import Step
@@ -26,10 +26,6 @@ PAGE_KEYS = 5000
 SEGMENTS_AT_ONCE = 32
 WASTE_MIN = 128
 _SEGMENT_WASTE = 32
-_BUCKET_KEYS_MAX = 8
-_RECORD = re.compile(rb"(?s)([^\0]+)\0(.{%d})" % DIGEST_BYTES)
-_SEEN_IN_PLACE = bytearray(SEEN)
-"""Bytes would be copied to a bytearray each time."""
 
 
 def pack(policy_id: bytes, keys: Iterable[bytes], digests: Iterable[bytes]) -> bytes:
@@ -52,7 +48,7 @@ class DigestMap:
         self._unseen: dict[bytes, bytes] = {}
         self._met: set[bytes] = set()
         """From the first `see` on, every key. One that has left `_unseen` has been seen."""
-        self._packed: _Buckets | None = None
+        self._packed: _Packed | None = None
 
     def load(self, segments: Iterable[bytes], policy_id: bytes) -> bool:
         """Take in a scope's segments, oldest first. Returns whether there were any."""
@@ -95,70 +91,78 @@ class DigestMap:
 
     def unseen(self) -> Iterator[dict[bytes, bytes]]:
         """The live keys that were not seen, with their digests, in pages and in no order."""
-        every = self._packed.pairs() if self._packed else self._unseen.items()
+        every = self._packed.unseen() if self._packed else self._unseen.items()
         pairs = (pair for pair in every if pair[1] != SEEN and pair[1] != GONE)
         while page := dict(islice(pairs, PAGE_KEYS)):
             yield page
 
     def _pack_if_large(self) -> None:
-        if (size := max(len(self._met), len(self._unseen))) > self._dict_keys_max:
-            self._packed = _Buckets(size)
-            self._packed.add(list(self._met.difference(self._unseen)), repeat(SEEN))
+        if max(len(self._met), len(self._unseen)) > self._dict_keys_max:
+            self._packed = _Packed()
+            self._packed.add(list(self._met.difference(self._unseen)), repeat(SEEN), seen=True)
             self._packed.add(list(self._unseen), self._unseen.values())
             self._met, self._unseen = set(), {}
 
 
-class _Buckets:
-    """Keys and digests at their own length, in one text for each bucket of hashes.
+class _Packed:
+    """A hash table in arrays, which takes a key's length and about 50 bytes.
 
-    A record is a key, a zero byte and a digest. A key's last record counts.
+    Records are numbered from 1. Each is chained to the last one in its slot, and so hides any
+    earlier record of its key.
     """
 
-    def __init__(self, width: int) -> None:
-        self._buckets = [bytearray() for _ in range(width)]
-        self._records = 0
+    def __init__(self) -> None:
+        self._keys, self._ends = bytearray(), array("Q", [0])
+        self._digests, self._unseen = bytearray(DIGEST_BYTES), bytearray(1)
+        self._hashes, self._chain, self._slots = array("I"), array("I", [0]), array("I", [0])
 
-    def add(self, keys: Sequence[bytes], digests: Iterable[bytes]) -> None:
-        records = map(b"\0".join, zip(keys, digests, strict=False))
-        deque(map(bytearray.extend, self._of(keys), records), maxlen=0)
-        self._records += len(keys)
-        if self._records > len(self._buckets) * _BUCKET_KEYS_MAX:
-            self._widen()
+    def add(self, keys: Sequence[bytes], digests: Iterable[bytes], *, seen: bool = False) -> None:
+        self._ends.extend(accumulate(map(len, keys), initial=self._ends.pop()))
+        self._keys += b"".join(keys)
+        self._digests += b"".join(islice(digests, len(keys)))
+        self._unseen += bytes([not seen]) * len(keys)
+        self._hashes.extend(map(and_, map(hash, keys), repeat(0xFFFFFFFF)))
+        if len(self._hashes) > len(self._slots):
+            self._slots = array("I", [0]) * (2 << len(self._hashes).bit_length())
+            del self._chain[1:]
+        slots, link, mask = self._slots, self._chain.append, len(self._slots) - 1
+        for number, value in enumerate(self._hashes[len(self._chain) - 1 :], len(self._chain)):
+            link(slots[value & mask])
+            slots[value & mask] = number
 
     def see(self, keys: Sequence[bytes]) -> list[bytes]:
-        buckets, leads = list(self._of(keys)), list(map(add, keys, repeat(b"\0")))
-        earlier, new = [ABSENT] * len(keys), []
-        for index, at in enumerate(map(bytearray.rfind, buckets, leads)):
-            if at < 0:
-                new.append(keys[index])
-                continue
-            bucket, start = buckets[index], at + len(leads[index])
-            earlier[index] = bytes(bucket[start : start + DIGEST_BYTES])
-            bucket[start : start + DIGEST_BYTES] = _SEEN_IN_PLACE
+        earlier, new, unseen, digests = [], [], self._unseen, self._digests
+        for key, number in zip(keys, self._numbers(keys), strict=True):
+            if unseen[number]:
+                unseen[number], at = 0, number * DIGEST_BYTES
+                earlier.append(bytes(digests[at : at + DIGEST_BYTES]))
+            elif number:
+                earlier.append(SEEN)
+            else:
+                earlier.append(ABSENT)
+                new.append(key)
         if len(set(new)) < len(new):
             _mark_repeats(keys, earlier)
-        self.add(new, repeat(SEEN))
+        self.add(new, repeat(SEEN), seen=True)
         return earlier
 
-    def pairs(self) -> Iterator[tuple[bytes, bytes]]:
-        for start in range(0, len(self._buckets), PAGE_KEYS):
-            yield from _pairs_in(self._buckets[start : start + PAGE_KEYS]).items()
+    def unseen(self) -> Iterator[tuple[bytes, bytes]]:
+        numbers, ends = compress(count(), self._unseen), self._ends
+        while some := list(islice(numbers, PAGE_KEYS)):
+            keys = [bytes(self._keys[ends[number - 1] : ends[number]]) for number in some]
+            for key, number, last in zip(keys, some, self._numbers(keys), strict=True):
+                if number == last:
+                    at = number * DIGEST_BYTES
+                    yield key, bytes(self._digests[at : at + DIGEST_BYTES])
 
-    def _of(self, keys: Iterable[bytes]) -> Iterator[bytearray]:
-        numbers = map(mod, map(hash, keys), repeat(len(self._buckets)))
-        return map(self._buckets.__getitem__, numbers)
-
-    def _widen(self) -> None:
-        old = self._buckets
-        self._buckets, self._records = [bytearray() for _ in range(self._records // 2)], 0
-        while old:
-            pairs = _pairs_in(old[-PAGE_KEYS:])
-            del old[-PAGE_KEYS:]
-            self.add(list(pairs), pairs.values())
-
-
-def _pairs_in(buckets: list[bytearray]) -> dict[bytes, bytes]:
-    return dict(_RECORD.findall(b"".join(buckets)))
+    def _numbers(self, keys: Sequence[bytes]) -> list[int]:
+        """Give the number of each key's last record, or 0."""
+        text, ends, chain, mask = self._keys, self._ends, self._chain, len(self._slots) - 1
+        numbers = list(map(self._slots.__getitem__, map(and_, map(hash, keys), repeat(mask))))
+        for index, (key, number) in enumerate(zip(keys, numbers, strict=True)):
+            while number and text[ends[number - 1] : ends[number]] != key:
+                numbers[index] = number = chain[number]
+        return numbers
 
 
 def _mark_repeats(keys: Sequence[bytes], earlier: list[bytes]) -> None:
