@@ -197,10 +197,11 @@ def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> 
 
 
 def _missing_entries(database: Database, epoch: Epoch, status: Status) -> int:
-    writers = (group for group in status.groups if group.role == "ledger writer")
-    return sum(
-        max(lag.written - entries.head(database, epoch.partition_id(lag.partition)).seq, 0)
-        for writer in writers
-        for lag in writer.partitions
-        if lag.topic.endswith(".deltas")
-    )
+    written = {
+        lag.partition: lag.written
+        for group in status.groups
+        for lag in group.partitions
+        if group.role == "ledger writer" and lag.topic.endswith(".deltas")
+    }
+    heads = entries.head_seqs(database, epoch) if any(written.values()) else []
+    return sum(max(written.get(partition, 0) - head, 0) for partition, head in enumerate(heads))

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
@@ -32,7 +32,8 @@ _LEASES_ASKED_MAX = 16
 _LISTING_SECONDS = 10
 _Reader = tuple[str, str, int]
 """A group, a topic and a partition."""
-_THREADS_MAX = 16
+_THREADS_AT_FIRST, _THREADS_MAX = 4, 16
+_STALL_SECONDS = 0.1
 _SCAN_SECONDS = 1
 
 
@@ -69,7 +70,9 @@ class Watcher:
             with self._finding(status):
                 if database := mode.open_existing():
                     epoch = epochs.latest(stack.enter_context(database), feed.name)
-                    if removal := life.removal(database, feed.name):
+                    pauses = life.Pauses.read(database, feed.name)
+                    removal = pauses.removed_at_some_time and life.removal(database, feed.name)
+                    if removal:
                         status.removed = Halt(None, removal.at, removal.by, removal.reason)
                         return status
                     if epoch and moves.seal_of(database, epoch):
@@ -78,7 +81,7 @@ class Watcher:
                     stored = findings.standing(database, feed.name)
                     status.findings += [verdicts.with_path(one, feed.path) for one in stored]
                 if database and epoch:
-                    self._read_ledger(status, database, epoch)
+                    self._read_ledger(status, database, epoch, pauses)
                 else:
                     cause = "it has not run, or STREAMS_HOME or STREAMS_KAFKA differs from its run"
                     if mode.connections.kafka:
@@ -106,18 +109,18 @@ class Watcher:
 
     @contextmanager
     def _finding(self, status: Status) -> Iterator[None]:
-        check = verdicts.command("check", self.feed)
         try:
             yield
-        except Unavailable as error:
-            message = "a server does not answer"
-            status.findings.append(Finding("server_down", message, str(error), check))
         except StreamsError as error:
-            message = "the stages cannot run like this"
-            status.findings.append(Finding("wrong_settings", message, str(error), check))
+            step = verdicts.command("check", self.feed)
+            finding = Finding("wrong_settings", "the stages cannot run like this", str(error), step)
+            if isinstance(error, Unavailable):
+                finding = replace(finding, code="server_down", message="a server does not answer")
+            status.findings.append(finding)
 
-    def _read_ledger(self, status: Status, database: Database, epoch: Epoch) -> None:
-        state = life.Pauses.read(database, self.feed.name)
+    def _read_ledger(
+        self, status: Status, database: Database, epoch: Epoch, state: life.Pauses
+    ) -> None:
         status.pauses = [
             Halt(scope or None, said.at, said.by, said.reason, number)
             for number, scope, said in state.standing
@@ -239,7 +242,7 @@ def examine(watchers: list[Watcher], stop: threading.Event | None) -> list[Statu
     with ThreadPoolExecutor(_THREADS_MAX) as pool:
 
         def look(some: list[Watcher]) -> None:
-            statuses.update(zip(some, pool.map(Watcher.look, some), strict=True))
+            statuses.update(zip(some, _look_at_each(some, pool), strict=True))
 
         look(watchers)
         down = [one for one in watchers if _met_outage(statuses[one])]
@@ -258,6 +261,23 @@ def examine(watchers: list[Watcher], stop: threading.Event | None) -> list[Statu
                 if not undecided:
                     break
     return list(statuses.values())
+
+
+def _look_at_each(watchers: list[Watcher], pool: ThreadPoolExecutor) -> list[Status]:
+    """Look at a few feeds at a time, and at more only while the servers keep those waiting.
+
+    Each further thread costs a connection to the ledger, which takes longer than a look.
+    """
+    looks: list[Future[Status]] = []
+    running: set[Future[Status]] = set()
+    for watcher in watchers:
+        while len(running) >= _THREADS_AT_FIRST:
+            done, running = wait(running, _STALL_SECONDS, FIRST_COMPLETED)
+            if not done:
+                break
+        looks.append(pool.submit(watcher.look))
+        running.add(looks[-1])
+    return [look.result() for look in looks]
 
 
 def _met_outage(status: Status) -> bool:

@@ -12,9 +12,9 @@ from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Self, TypeVar
+from typing import Generic, Self, TypeVar
 
-from streams.core.errors import StreamsError
+from streams.core.errors import StreamsError, Unavailable
 from streams.core.rows.instants import time_text
 
 T = TypeVar("T")
@@ -121,6 +121,32 @@ def in_thread(work: Callable[[], T]) -> "futures.Future[T]":
 
     threading.Thread(target=run, name="blocking call", daemon=True).start()
     return future
+
+
+class SharedAnswer(Generic[T]):
+    """A server's answer that all of a process's threads share, and that is asked for again once
+    it is `seconds` old."""
+
+    def __init__(self, ask: Callable[[], T], seconds: float) -> None:
+        self._ask = ask
+        self._seconds = seconds
+        self._lock = threading.Lock()
+        self._answer: tuple[float, T] | None = None
+        self._failure = -math.inf, ""
+
+    def get(self) -> T:
+        asked_at = time.monotonic()
+        with self._lock:
+            if self._failure[0] > asked_at:  # so that the threads do not sit out an outage in turns
+                raise Unavailable(self._failure[1])
+            if self._answer is None or asked_at > self._answer[0] + self._seconds:
+                try:
+                    answer = self._ask()
+                except Unavailable as error:
+                    self._failure = time.monotonic(), str(error)
+                    raise
+                self._answer = time.monotonic(), answer
+            return self._answer[1]
 
 
 class _Watchdog:

@@ -11,7 +11,6 @@ from streams.admin import erase as erasing
 from streams.admin.reconcile import reconcile
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import moment_text
-from streams.core.protocol.chain import Head
 from streams.core.protocol.erasure import Exclusion
 from streams.core.rows.instants import time_text
 from streams.modes.embedded import snapshot_log
@@ -110,7 +109,7 @@ def test_a_misdated_poll_is_placed_by_its_neighbours(embedded, days, as_of):
 def test_status_says_that_the_ledger_is_behind_the_topic(kafka):
     kafka.configure("[topics]\npartitions = 1")
     kafka.poll(rows(5))
-    with patch.object(entries, "head", lambda *_: Head(2)):
+    with patch.object(entries, "head_seqs", lambda *_: [2]):
         assert "ledger_behind" in codes(kafka)
     assert "ledger_behind" not in codes(kafka)
 

@@ -16,7 +16,6 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from streams.cli.commands.stages import open_console
 from streams.cli.context import FeedOrName, FeedsOrNames, for_each_feed, open_folder
 from streams.cli.exits import DONE, LOOK, reload_on_signal, stop_on_signal
 from streams.cli.options import (
@@ -32,7 +31,6 @@ from streams.cli.output import brief, console, line, print_heading, print_json, 
 from streams.cli.views import count_parts
 from streams.core.health import NOTICES, Code, Status, moment, span
 from streams.modes import choose_mode
-from streams.monitor.metrics import MonitorMetrics, serving
 from streams.monitor.watcher import Watchers, require_a_feed, rounds
 from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.polls import Poll, polls
@@ -237,6 +235,8 @@ def monitor_command(
 
     Example: streams monitor feeds/ --metrics-port 9464
     """
+    from streams.monitor.metrics import MonitorMetrics, serving  # which `status` need not load
+
     log.hand_to_structlog()
     mode = choose_mode()
     folder = open_folder(feeds, mode)
@@ -344,6 +344,8 @@ def console_command(
 
     Example: streams console feed.toml --port 8470
     """
+    from streams.cli.commands.stages import open_console  # which `status` need not load
+
     log.hand_to_structlog()
     mode, stop = choose_mode(), stop_on_signal()
     folder = open_folder(feeds, mode)

@@ -1,7 +1,5 @@
 """Consumer groups as the brokers see them: their members, offsets and topics."""
 
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import wait
@@ -15,10 +13,9 @@ from confluent_kafka.admin import AdminClient
 from streams.clients.kafka.cluster import REQUEST_SECONDS, Cluster, NoCoordinator
 from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
 from streams.clients.kafka.topics import Admin
-from streams.core.errors import Unavailable
 from streams.core.protocol.position import stage_groups
 from streams.feed.connections import Connections
-from streams.service.deadline import Deadline
+from streams.service.deadline import Deadline, SharedAnswer
 from streams.service.log import log
 from streams.service.processes import Sandbox
 
@@ -164,10 +161,7 @@ class GroupDirectory:
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
         self._sandbox, self._short_command = Sandbox(), Deadline.after(_COMMAND_SECONDS)
-        self._lock = threading.Lock()
-        self._readers: dict[str, set[str]] = {}
-        self._search_at = 0.0
-        self._failure: tuple[float, str] = (0.0, "")
+        self._readers = SharedAnswer(self._readers_by_topic, _SEARCH_EVERY_SECONDS)
 
     def states(self, wanted: _Wanted) -> dict[str, GroupState]:
         """A process of ours that keeps asking does so from a child, since sooner or later a
@@ -179,18 +173,7 @@ class GroupDirectory:
 
     def readers_of(self, topic: str) -> list[str]:
         """List the groups that have offsets on a topic or are reading it, but for our stages'."""
-        asked_at = time.monotonic()
-        with self._lock:
-            if self._failure[0] > asked_at:  # so that the feeds do not wait out an outage in turns
-                raise Unavailable(self._failure[1])
-            if asked_at >= self._search_at:
-                try:
-                    self._readers = self._readers_by_topic()
-                except Unavailable as error:
-                    self._failure = time.monotonic(), str(error)
-                    raise
-                self._search_at = time.monotonic() + _SEARCH_EVERY_SECONDS
-            return sorted(self._readers.get(topic, ()))
+        return sorted(self._readers.get().get(topic, ()))
 
     def _readers_by_topic(self) -> dict[str, set[str]]:
         listed = set(names(self._admin))

@@ -70,6 +70,13 @@ class KafkaLag:
         # Offsets before ends, or a quick group would seem to be past the end.
         states = self._directory.states({name: followed for name, (_, followed) in wanted.items()})
         logs = _Logs(self._admin, self._feed, topics, window)
+        if any(
+            logs.end[partition]
+            != (state.offsets[partition].offset if partition in state.offsets else 0)
+            for name, state in states.items()
+            for partition in wanted[name][1]
+        ):
+            logs.look_back()
         groups = []
         known: dict[_Span, _Unread] = {}
         for name, (count, assigned, positions) in states.items():
@@ -152,15 +159,18 @@ class _Logs:
     """Each partition's bounds, retention, and rate of arrival."""
 
     def __init__(self, admin: Admin, feed: str, topics: dict[Kind, Topic], window: float) -> None:
-        partitions, since_ms = (
-            partitions_of(feed, topics),
-            max(int((time.time() - window) * 1000), 0),
-        )
-        self.first, self._recent, self.end = (
-            admin.offsets_in(partitions, at) for at in (FIRST, since_ms, END)
-        )
+        self.end = admin.offsets_in(partitions_of(feed, topics), END)
+        self.first, self._recent = dict.fromkeys(self.end, 0), self.end
+        self._admin = admin
         self._window = window
         self._retention = admin.retention([topic_name(feed, kind) for kind in topics])
+
+    def look_back(self) -> None:
+        """Find where the partitions begin, and what came lately. Only a lag makes that matter."""
+        since_ms = max(int((time.time() - self._window) * 1000), 0)
+        self.first, self._recent = (
+            self._admin.offsets_in(list(self.end), at) for at in (FIRST, since_ms)
+        )
 
     def lag(
         self, partition: KafkaPartition, committed: CommittedOffset | None, epoch: int | None
@@ -176,7 +186,7 @@ class _Logs:
             written=int(committed.note) if committed and committed.note.isdecimal() else 0,
             messages=max(end - offset, 0),
             retention=self._retention.get(partition.topic),
-            arriving=(end - self._recent[partition]) / self._window
+            arriving=max(end - self._recent[partition], 0) / self._window
             if self._recent[partition] >= 0
             else 0,
             replay_to=replay_to,

@@ -21,7 +21,7 @@ from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.kafka.wait_for_ledger import poll_to_ledger
 from streams.modes.mode import LagWatch, Mode, Positions, Service
 from streams.modes.reader import Reader, Request
-from streams.service.deadline import Deadline
+from streams.service.deadline import Deadline, SharedAnswer
 from streams.service.log import log
 from streams.stages.differ.stage import DifferStage
 from streams.stages.poller.poll import Polled, PollOptions
@@ -36,6 +36,9 @@ from streams.store.migrations import migrated
 from streams.store.state.redis_state import RedisServer
 from streams.store.topology import Topology
 
+_CHECK_SECONDS = 0.5
+"""For how long the feeds of a process share one check of Redis."""
+
 
 class KafkaMode(Mode):
     name = "kafka"
@@ -45,8 +48,9 @@ class KafkaMode(Mode):
         super().__init__(connections)
         self._lock = threading.Lock()
         self._admin: Admin | None = None
-        self._directory: GroupDirectory | None = None
         self._postgres: PostgresServer | None = None
+        self._directory: GroupDirectory | None = None
+        self._redis_check = SharedAnswer(self._check_redis, _CHECK_SECONDS)
 
     @property
     def admin(self) -> Admin:
@@ -107,12 +111,12 @@ class KafkaMode(Mode):
             there = epoch or self.admin.describe(feed.name)
             return "the topics are there" if there else "the first poll will create the topics"
 
-        def redis() -> str:
-            with closing(self.open_redis()) as server:
-                server.check()
-            return "it evicts nothing"
+        return {"kafka": kafka, "redis": self._redis_check.get}
 
-        return {"kafka": kafka, "redis": redis}
+    def _check_redis(self) -> str:
+        with closing(self.open_redis()) as server:
+            server.check()
+        return "it evicts nothing"
 
     def server_risks(self, feed: Feed) -> list[str]:
         return self.admin.risks(feed)

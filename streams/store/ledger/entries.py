@@ -41,7 +41,11 @@ def head(database: Database, partition: PartitionId) -> Head:
 
 def head_seqs(database: Database, epoch: Epoch) -> list[int]:
     """List the last `seq` of each of an epoch's partitions."""
-    return [head(database, partition).seq for partition in epoch.partition_ids]
+    numbers = ",".join(map("({:d})".format, range(epoch.partitions)))
+    sql = f"""SELECT (SELECT seq FROM stored_entries
+        WHERE feed = ? AND epoch = ? AND partition = column1 ORDER BY seq DESC LIMIT 1
+    ) FROM (VALUES {numbers}) AS numbers ORDER BY column1"""
+    return [seq or 0 for (seq,) in database.query(sql, epoch.feed, epoch.number)]
 
 
 def lag_of(database: Database, partition: PartitionId, seq: int, head_seq: int, now: float) -> Lag:
