@@ -29,6 +29,12 @@ class SourceMemory(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Whether release 0.1 stored the scope's rows, and no poll has read its source since."""
     as_before: set[str] = set()
     """See `reads_as_before`."""
+    was_read: bool = False
+    """Whether a poll has read the source to its end, and so has set what follows."""
+    has_short_rows: bool = False
+    """Whether a table has had a row with too few cells, or a line of words that stood alone."""
+    file_times: dict[str, float] = {}
+    """By a hash of its path, when each of a pattern's latest files was written. Oldest first."""
     sheet: str | None = None
     """The sheet of a workbook that the scope first read."""
     other_sheets: set[str] = set()

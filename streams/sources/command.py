@@ -21,8 +21,8 @@ from streams.feed.source_settings import CommandSource
 from streams.service.deadline import Deadline
 from streams.sources.formats.blocks import in_blocks
 from streams.sources.formats.content import CHUNK_BYTES, Allowance
-from streams.sources.formats.items import Items, PageEnd, ReadRequest, Source
-from streams.sources.formats.registry import RowReader, format_of
+from streams.sources.formats.items import FileVersion, Items, PageEnd, ReadRequest, Source
+from streams.sources.formats.registry import RowReader, format_of, hash_of, is_open_ended
 from streams.sources.singer import NO_STATE, is_singer, read_singer
 
 _LOOK_SECONDS = 0.1
@@ -200,10 +200,13 @@ class CommandReader(Source):
             if kind is None and is_singer(first):
                 raise PollFailed('these are Singer messages: set `stream`, or format = "singer"')
             is_document = first.startswith(b"[") or settings.name_as or settings.single_row
+            kind = kind or ("json" if is_document else "jsonl")
+            if reading.keeps_validators and is_open_ended(kind):
+                yield FileVersion(
+                    "the output", sha256=hash_of(file, kind, reading), may_be_cut=True
+                )
             allowance = Allowance(reading, self._feed.limits.source_bytes)
-            yield from reader.rows(
-                file, kind or ("json" if is_document else "jsonl"), allowance, {}
-            )
+            yield from reader.rows(file, kind, allowance, {})
         yield PageEnd()
 
     def _last_words(self, said: str) -> str:

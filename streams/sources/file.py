@@ -3,18 +3,22 @@
 import glob
 import os
 import time
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from os.path import expanduser
 from typing import IO
 
 from streams.core.errors import PollFailed, SettingsError
+from streams.core.protocol.records import identity
+from streams.core.rows.keys import KeyReader
 from streams.feed.file import Feed
 from streams.feed.places import failing_poll, filesystem, is_remote
 from streams.feed.secrets import Secrets, path_step, shown
 from streams.feed.source_settings import FileSource
 from streams.sources.detached import detached
 from streams.sources.file_versions import Listed, LocalFiles, RemoteFiles, is_part, without_run_id
+from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import (
     CacheValidators,
@@ -29,18 +33,18 @@ from streams.sources.formats.items import (
     Source,
 )
 from streams.sources.formats.registry import (
-    FORMATS,
     UNKNOWN,
     RowReader,
     format_of,
     hash_of,
-    may_be_cut,
+    is_open_ended,
 )
 
 BYTES_MIN = 1 << 20
 """A smaller file is read in less time than the process takes to start."""
 SECONDS_MAX = 86_400
 """A whole snapshot is sent at least this often, so that the topic has one for `reconcile`."""
+_FILES_REMEMBERED = 32
 _Files = LocalFiles | RemoteFiles
 
 
@@ -72,7 +76,10 @@ class FileReader(Source):
             if self._settings.parts:
                 yield from self._parts(files, pattern, allowance)
             elif self._is_pattern and not files.exists(path):
-                yield from self._whole(files, self._newest(files.matching(pattern)), allowance)
+                matches = files.matching(pattern)
+                newest = self._newest(matches)
+                self._refuse_rewritten_parts(files, matches, reading)
+                yield from self._whole(files, newest, allowance)
             else:
                 yield from self._whole(files, files.named(path), allowance)
 
@@ -92,16 +99,44 @@ class FileReader(Source):
     def _newest(self, matches: list[Listed]) -> Listed:
         newest = self._settings.newest
         if newest is None and (part := next(filter(is_part, (m.name for m in matches)), None)):
-            raise SettingsError(
-                f"{self._feed.path}: {self._secrets.scrub(part)!r} looks like one part of an "
-                "export: under [source], set parts = true to read all the files as one snapshot, "
-                'or newest = "modified" to read the latest alone'
-            )
+            raise self._as_parts(part)
         if newest == "name":
             return matches[-1]
         if any(match.modified is None for match in matches):
             raise PollFailed('this file system gives no times: set newest = "name" under [source]')
         return max(reversed(matches), key=lambda match: match.modified or 0)
+
+    def _refuse_rewritten_parts(
+        self, files: _Files, matches: list[Listed], reading: ReadRequest
+    ) -> None:
+        """Tell parts from versions: an older file is written again, and holds other keys."""
+        if self._settings.newest or self._settings.partial or self._feed.cursor:
+            return
+        latest = sorted(matches, key=lambda match: match.modified or 0)[-_FILES_REMEMBERED:]
+        times = {identity(match.path): match.modified or 0 for match in latest}
+        unread = list(reading.memory.file_times.items())[:-1]
+        if len(latest) > 1 and any(times.get(name, time) != time for name, time in unread):
+            other, ours = (self._keys(files, match, reading) for match in latest[-2:])
+            if ours and other and ours.isdisjoint(other):
+                raise self._as_parts(latest[-1].name)
+        reading.memory.file_times = times
+
+    def _keys(self, files: _Files, listed: Listed, reading: ReadRequest) -> set[int]:
+        """Hash the keys of a file's rows, as far as they can be read."""
+        allowance, hashes = Allowance(reading, self._feed.limits.source_bytes), set[int]()
+        kind, key_reader = format_of(self._settings, listed.path), KeyReader("", self._feed.key)
+        with suppress(PollFailed), files.opened(listed.path, allowance) as file:
+            for item in self._reader.rows(file, kind, allowance, {}):
+                if isinstance(item, RowBlock):
+                    hashes.update(map(hash, filter(None, key_reader.keys(item.rows()))))
+        return hashes
+
+    def _as_parts(self, name: str) -> SettingsError:
+        return SettingsError(
+            f"{self._feed.path}: {self._secrets.scrub(name)!r} looks like one part of an "
+            "export: under [source], set parts = true to read all the files as one snapshot, "
+            'or newest = "modified" to read the latest alone'
+        )
 
     def _whole(self, files: _Files, listed: Listed, allowance: Allowance) -> Items:
         reading, kind = allowance.reading, format_of(self._settings, listed.path)
@@ -123,11 +158,10 @@ class FileReader(Source):
         label = self._secrets.scrub(listed.name)
         order = Listed(self._secrets.scrub(listed.path), None, None).name_order if by_name else ()
         version, size = FileVersion(label, listed.modified, order), file.seek(0, os.SEEK_END)
-        is_open_ended = may_be_cut(file, kind)
-        if size > self._feed.limits.source_bytes or not (is_open_ended or size >= BYTES_MIN):
+        if size > self._feed.limits.source_bytes or not (is_open_ended(kind) or size >= BYTES_MIN):
             return [version]
         digest, now, last = hash_of(file, kind, reading), time.time(), reading.validators
-        version = replace(version, sha256=digest, may_be_cut=is_open_ended)
+        version = replace(version, sha256=digest, may_be_cut=is_open_ended(kind))
         if size < BYTES_MIN:
             return [version]
         if last.get("sha256") == digest and 0 <= now - float(last["at"]) < SECONDS_MAX:
@@ -146,7 +180,7 @@ class FileReader(Source):
                 shown(self._settings.path, allowance.reading.scope),
                 max(part.modified or 0 for part in matches) or None,
                 sha256=sha256(repr((names, sizes)).encode()).hexdigest(),
-                may_be_cut=kind is not None and FORMATS[kind].is_open_ended,
+                may_be_cut=is_open_ended(kind),
                 parts=tuple(names),
             )
         for part, name in zip(parts, names, strict=True):

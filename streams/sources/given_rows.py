@@ -92,7 +92,7 @@ def _table_items(feed: Feed, table: Any, allowance: Allowance, paged: bool) -> I
         path = os.path.abspath(table)
         own = feed.source if isinstance(feed.source, FileSource) else FileSource(path=path)
         reader = FileReader(feed, msgspec.structs.replace(own, path=path))
-        items = reader.read(replace(allowance.reading, validators={}, keeps_validators=False))
+        items = reader.read(replace(allowance.reading, validators={}))
         # The caller has chosen this file, so its age does not say that time runs backward.
         return (
             replace(item, modified=None, name_order=()) if isinstance(item, FileVersion) else item

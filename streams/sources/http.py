@@ -33,7 +33,7 @@ from streams.sources.formats.items import (
     ReadRequest,
     Source,
 )
-from streams.sources.formats.registry import RowReader, format_of, hash_of, may_be_cut
+from streams.sources.formats.registry import RowReader, format_of, hash_of, is_open_ended
 from streams.sources.http_paging import Page, PagePointer, Pager, next_link
 from streams.sources.http_requests import (
     Revalidation,
@@ -180,7 +180,7 @@ def _version(
     version = FileVersion(
         "the reply" if modified is None else formatdate(modified, usegmt=True), modified
     )
-    if may_be_cut(body, kind):
+    if is_open_ended(kind):
         return replace(version, sha256=hash_of(body, kind, reading), may_be_cut=True)
     return version
 

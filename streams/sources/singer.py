@@ -1,6 +1,7 @@
 """The messages of a Singer tap: one stream's records, and the STATE to resume from."""
 
 from collections.abc import Iterable, Iterator
+from hashlib import sha256
 
 import msgspec
 
@@ -9,7 +10,7 @@ from streams.core.source_memory import SourceMemory
 from streams.feed.secrets import uncut
 from streams.sources.formats.blocks import Unreadable
 from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
-from streams.sources.formats.items import PageEnd
+from streams.sources.formats.items import FileVersion, PageEnd
 from streams.sources.formats.values import PAGE_ROWS
 
 NO_STATE = "{}"
@@ -41,13 +42,14 @@ def is_singer(line: bytes) -> bool:
 
 def read_singer(
     chunks: Iterable[bytes], stream: str | None, state: str | None, memory: SourceMemory
-) -> Iterator[tuple[int, bytes] | Unreadable | PageEnd]:
+) -> Iterator[tuple[int, bytes] | Unreadable | PageEnd | FileVersion]:
     """Yield one stream's records. With a `state` to start from, each page ends with a newer one.
 
     The poller stores a page's STATE only after the rows before it are acknowledged.
     """
     streams: dict[str, None] = {}
     newer, rows, is_first = None, 0, memory.table_version is None
+    records, kind = sha256(), ""
     if state:
         yield PageEnd(state)  # or the poller would take an `order` value for the cursor
     for number, line in enumerate(_lines(chunks), 1):
@@ -78,10 +80,13 @@ def read_singer(
                     "the tap sends BATCH messages: take `batch_config` out of its config"
                 )
             rows += 1
+            records.update(message.record)
             yield number, bytes(message.record)
     # A tap with nothing new may say nothing at all.
     if stream and stream not in streams and (streams or not state):
         raise PollFailed(f"the tap has no stream {stream!r}; it gave {_listed(streams) or 'none'}")
+    if kind == "RECORD" and not state:  # no STATE or other message shows that this is the end
+        yield FileVersion("the output", sha256=records.hexdigest(), may_be_cut=True)
     yield PageEnd(newer or state)
 
 

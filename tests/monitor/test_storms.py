@@ -11,12 +11,11 @@ def rows(count=30, **fields):
 
 
 def test_a_volatile_field_is_named_in_the_report_and_in_status(project):
-    project.configure('[policy]\nignore = ["seen"]')
     project.poll(rows(400, etag=lambda n: f"a{n}"))
     storm = project.poll(rows(400, etag=lambda n: f"b{n}"))["storm"]
     assert storm["fields"] == ["etag"]
     assert storm["message"].startswith("100% changed, all only in `etag` (in a sample of ")
-    assert storm["message"].endswith('ignore = ["seen", "etag"]')
+    assert "ignore" not in storm["message"], "the field existed, and has values"
     [status] = project.results("status")
     assert [(it["code"], it["cause"]) for it in status["findings"]] == [
         ("change_storm", storm["message"])

@@ -10,15 +10,7 @@ from math import prod
 from typing import Any
 
 from streams.core.errors import BadRow
-from streams.core.protocol.storm import (
-    NEARLY_ALL,
-    Pair,
-    Setting,
-    is_noise,
-    quieting,
-    values_at,
-    words_of,
-)
+from streams.core.protocol.storm import NEARLY_ALL, Pair, Setting, quieting, values_at
 from streams.core.rows.canonical import encode
 from streams.core.rows.instants import read_instant
 from streams.core.rows.keys import part_text
@@ -43,6 +35,13 @@ _MEASURES = {
     *("balance", "cost", "population", "available", "rank", "lat", "lon", "lng", "latitude"),
     *("longitude", "capacity", "status", "description", "notes", "temperature", "views"),
 }
+_NOISE = re.compile(
+    r"\b(e ?tag|nonce|(request|trace|export|run|batch) id|last (seen|checked|synced)|as of"
+    r"|(fetch|retriev|scrap|export|generat|extract|download|load|sync|poll|ingest)ed)\b"
+)
+_POSITIONAL = re.compile(
+    r"(.* )?(object ?id|ogc fid|fid|oid|row ?(id|num|number|no)|index|unnamed 0)|column 1|row|"
+)
 _FRACTION = re.compile(r"[-+$€£]?[\d,]*[.,]\d+")
 
 
@@ -272,3 +271,16 @@ def _is_stamp(path: str, values: Sequence[str | None], proposal: Proposal, rows:
     tokens = all(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])\S{16,}", text) for text in some)
     stamps = bool({"timestamp", "ts", "updated", "modified"} & set(words_of(path).split()))
     return times or tokens or stamps
+
+
+def words_of(path: str) -> str:
+    """Give a field's own name as words in lower case."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.rpartition(".")[2])
+    return " ".join(re.findall(r"[^\W_]+", spaced.lower()))
+
+
+def is_noise(path: str, values: Sequence[str | None]) -> bool:
+    """Say whether a field looks like a stamp of the export, or like the row's position in it."""
+    words = words_of(path)
+    by_name = _NOISE.search(words) or _POSITIONAL.fullmatch(words)
+    return bool(by_name) or any(".fid-" in (text or "") for text in values[:5])

@@ -168,6 +168,10 @@ class Census:
             self._endings += map(crc32, self._last)
         self._last.clear()
 
+    def has_lately(self, key_crc: int) -> bool:
+        """Say whether one of the snapshot's latest keys has this CRC."""
+        return key_crc in map(crc32, self._latest)
+
     def ending(self) -> list[int]:
         """Give the CRCs of each file's last `min_count` + 1 keys, by which a later cut shows."""
         return self._endings

@@ -9,7 +9,6 @@ import msgspec
 
 from streams.core.protocol.records import Counts, DeltaRecord
 from streams.core.rows.canonical import decode_value, encode, parse
-from streams.core.rows.instants import read_instant
 from streams.core.rows.paths import listed, locate, named
 from streams.core.rows.policy import CompiledPolicy, Policy
 
@@ -18,13 +17,6 @@ SAMPLE_DELTAS = 100
 SAMPLE_CHARS = 8 << 20
 """An explanation looks at no more deltas than this, nor goes on past this much of their rows."""
 _ROWS_MIN = 5
-_NOISE = re.compile(
-    r"\b(e ?tag|nonce|(request|trace|export|run|batch) id|last (seen|checked|synced)|as of"
-    r"|(fetch|retriev|scrap|export|generat|extract|download|load|sync|poll|ingest)ed)\b"
-)
-_POSITIONAL = re.compile(
-    r"(.* )?(object ?id|ogc fid|fid|oid|row ?(id|num|number|no)|index|unnamed 0)|column 1|row|"
-)
 _FIELDS_SHOWN = 8
 Setting = Literal["ignore", "unordered", "numbers", "timestamps"]
 _RESPELLINGS: tuple[Setting, ...] = ("unordered", "numbers", "timestamps")
@@ -105,19 +97,6 @@ def _differences(
     return pairs, shapes
 
 
-def words_of(path: str) -> str:
-    """Give a field's own name as words in lower case."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.rpartition(".")[2])
-    return " ".join(re.findall(r"[^\W_]+", spaced.lower()))
-
-
-def is_noise(path: str, values: Sequence[str | None]) -> bool:
-    """Say whether a field looks like a stamp of the export, or like the row's position in it."""
-    words = words_of(path)
-    by_name = _NOISE.search(words) or _POSITIONAL.fullmatch(words)
-    return bool(by_name) or any(".fid-" in (text or "") for text in values[:5])
-
-
 def values_at(row: dict[str, Any], path: str) -> bytes:
     return encode([container[index] for container, index in locate(row, path)])
 
@@ -168,7 +147,7 @@ def rename_advice(new_names: Mapping[str, str], renames: Mapping[str, str]) -> s
 def respelling_advice(fields: list[str], sample: Iterable[DeltaRecord], policy: Policy) -> str:
     """Say under which setting these fields' changes would be none, if there is one."""
     pairs, _ = _differences(sample, fields)
-    advice = _advice([path for path in fields if path in pairs], pairs, policy, ignorable=[])
+    advice = _advice([path for path in fields if path in pairs], pairs, policy)
     return advice[:1].upper() + advice[1:]
 
 
@@ -212,19 +191,11 @@ def _of_fields(
         )
     only = sum(count for shape, count in shapes.items() if shape <= set(fields))
     share = "all" if only == sampled else f"{only / sampled:.0%} of them"
-    stamps = [path for path in fields if renames is None and _is_stamp(path, pairs[path])]
     message = f"{start}, {share} only in {named(fields)}{basis}"
-    advice = _advice(fields, pairs, policy, stamps)
+    advice = _advice(fields, pairs, policy)
     return Storm(
         kind="fields", fields=fields, message=f"{message}: {advice}" if advice else message
     )
-
-
-def _is_stamp(path: str, pairs: list[Pair]) -> bool:
-    """Say whether a field tells of the export and not of the row, by its name or as one time."""
-    values = [new[1:-1].decode().strip('"') for _, new in pairs]
-    is_one_time = len(set(values)) == 1 and ":" in values[0] and read_instant(values[0], "dmy")
-    return bool(is_one_time) or is_noise(path, values)
 
 
 def _find_renames(
@@ -244,14 +215,14 @@ def _find_renames(
 
 
 def _advice(
-    fields: list[str], pairs: dict[str, list[Pair]], policy: Policy, ignorable: list[str]
+    fields: list[str], pairs: dict[str, list[Pair]], policy: Policy, new: Sequence[str] = ()
 ) -> str:
-    """Give the settings that would quiet these fields. Only the `ignorable` may be left out."""
+    """Give the settings that would quiet these fields. Only the `new` ones may be ignored."""
     if len(fields) > _FIELDS_SHOWN:
         return "check that the source and the key are the ones you mean"
     by_setting = defaultdict(list)
     for path in fields:
-        if (setting := quieting(pairs[path], policy)) != "ignore" or path in ignorable:
+        if (setting := quieting(pairs[path], policy)) != "ignore" or path in new:
             by_setting[setting].append(path)
     steps = []
     for setting, paths in by_setting.items():

@@ -176,6 +176,7 @@ class _Body:
         self._lacks_line_end = False
         self._short_row: tuple[int, str] = (0, "")
         """The line of the last row that was short, and what its key looks like."""
+        self._had_whole_rows = file.memory.was_read and not file.memory.has_short_rows
 
     def items(self) -> Items:
         lines, check_lines = self._lines, self._file.content.allowance.reading.check_lines
@@ -216,6 +217,8 @@ class _Body:
             if length == 1 and (joined := self._with_neighbours(record, cells, number)):
                 record, number = joined
                 raise BadRow(_STRAY_WORDS)
+            if len(cells) < self._header.width:
+                self._check_short(cells)
             if self._file.settings.skip_lines != "" and is_prose(cells, self._header.width):
                 # The guard knows a last object without a key by its words: its digits may change.
                 self._notes.append(Unreadable(encode_exact({"(line)": cells[0]}), PROSE, number))
@@ -246,25 +249,38 @@ class _Body:
         are_rows = has_neighbour and "9" in keys[0] and len(set(keys)) == 1
         return len(keys) - 1 if reached == width and not are_rows else 0
 
+    def _check_short(self, cells: list[str]) -> None:
+        is_cut = self._lines.ended_open
+        if self._are_words(cells) or not (is_cut or is_prose(cells, self._header.width)):
+            self._file.memory.has_short_rows = True
+        if is_cut:
+            raise BadRow("the last row is short and has no line end: the file was cut")
+
     def _with_neighbours(
         self, record: bytes, cells: list[str], number: int
     ) -> tuple[bytes, int] | None:
         """Join a line of words to each row beside it whose outer cell it may have broken from.
 
-        Gives them, and their first line. Words above the first row or below the last are notes.
+        Gives them, and their first line. Words that may be a key, or a note above the first row or
+        below the last, are joined only in a table whose rows have always been whole.
         """
-        if not self._are_words(cells) or self._numbers[-1:] != [number - 1]:
+        if not self._are_words(cells):
             return None
-        above, more = _first(self._dialect, [self._records[-1].decode()]), self._words_ahead(0)
-        below = _first(self._dialect, [_text(self._lines.ahead(more) or b"")])
+        more, follows_row = self._words_ahead(0), self._numbers[-1:] == [number - 1]
+        beside = self._records[-1] if follows_row else b"", self._lines.ahead(more) or b""
+        above, below = (
+            row if len(row := _first(self._dialect, [_text(line)])) == self._header.width else []
+            for line in beside
+        )
+        usual = self._key_look(above or below)
         may_be_key = 0 in (self._header.key_places or [0])
-        usual = self._key_look(above)
-        if may_be_key and ("9" not in usual or usual == self._key_look(cells)):
+        is_like_key = may_be_key and ("9" not in usual or usual == self._key_look(cells))
+        if is_like_key and "9" in usual:
             return None
-        if not len(above) == len(below) == self._header.width:
+        if not self._had_whole_rows and (is_like_key or not (above and below)):
             return None
-        is_end = bool(_LETTER.search(above[-1]))
-        is_start = not may_be_key and bool(_LETTER.search(below[0]))
+        is_end = bool(above and _LETTER.search(above[-1]))
+        is_start = bool(below and (is_like_key or not may_be_key) and _LETTER.search(below[0]))
         if not (is_end or is_start):
             return None
         record = b"\n".join([record, *self._lines.take(more + is_start)])
@@ -330,11 +346,8 @@ class _Body:
             raise BadRow(_SWALLOWED)
         if len(cells) >= self._header.width:
             self._after_broken_quote = False
-        elif "".join(cells).strip():
-            if self._lines.ended_open:
-                raise BadRow("the last row is short and has no line end: the file was cut")
-            if self._after_broken_quote:
-                raise BadRow("the row is short, and follows one with a broken quote")
+        elif self._after_broken_quote and "".join(cells).strip():
+            raise BadRow("the row is short, and follows one with a broken quote")
         return cells
 
     def _swallows(self, record: bytes, cells: list[str]) -> bool:
@@ -374,7 +387,7 @@ class _Body:
             return
         if self._lacks_line_end:
             yield from self._block(len(self._records) - 1)
-            yield NoLineEnd()
+            yield NoLineEnd(is_open=not self._records[-1].endswith(b'"'))
         yield from self._block(len(self._records))
 
 

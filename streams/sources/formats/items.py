@@ -128,6 +128,9 @@ class PartEnd:
 class NoLineEnd:
     """The next row is the file's last, and has no line end. So the file may be cut short."""
 
+    is_open: bool = field(default=False, compare=False)
+    """Whether the row may itself be cut, since no quote or brace closes it."""
+
 
 @dataclass(frozen=True)
 class CacheValidators:

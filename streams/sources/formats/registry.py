@@ -19,7 +19,7 @@ from streams.sources.formats.envelope import (
     unless_failed,
 )
 from streams.sources.formats.items import Contradiction, Counted, Items, ReadRequest
-from streams.sources.formats.packing import SUFFIX, packing_of
+from streams.sources.formats.packing import SUFFIX
 
 _XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 _XML = "text/xml application/xml application/rss+xml application/atom+xml application/soap+xml"
@@ -66,9 +66,12 @@ def format_of(settings: Formatted, path: str, media_type: str = "") -> str | Non
     return next(iter(fitting), None)
 
 
-def may_be_cut(file: IO[bytes], kind: str | None) -> bool:
-    """Say whether nothing in a file would show that its last lines are lost."""
-    return kind is not None and FORMATS[kind].is_open_ended and not packing_of(file)
+def is_open_ended(kind: str | None) -> bool:
+    """Say whether nothing in a format shows that its last lines are lost.
+
+    Compression does not: an export that dies in a pipe to gzip leaves a sound archive.
+    """
+    return kind is not None and FORMATS[kind].is_open_ended
 
 
 def hash_of(file: IO[bytes], kind: str | None, reading: ReadRequest) -> str:

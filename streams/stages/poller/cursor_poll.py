@@ -7,7 +7,10 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import date
 from decimal import Decimal
+from hashlib import blake2b
+from itertools import islice
 from math import ceil
+from zlib import crc32
 
 from streams.core.errors import BadRow
 from streams.core.protocol.messages import Rows, Stamp
@@ -22,7 +25,7 @@ from streams.core.rows.instants import (
     value_of,
 )
 from streams.feed.source_settings import Cursor
-from streams.sources.formats.items import PageEnd
+from streams.sources.formats.items import NoLineEnd, PageEnd
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.guard.breaker import Breaker, Event
 from streams.stages.poller.guard.delete_guard import is_elsewhere
@@ -36,6 +39,11 @@ RECHECKED_SECONDS = 2 * 86_400
 _YEAR_FIRST = re.compile(r"(\d{4})([-/.])(\d\d)\2(\d\d)", re.ASCII)
 _UNIX_TIMES = range(10**9, 2**32)
 _STEPS = 1000
+_DELETES_IN_A_POLL, _DELETES_STORED = 100_000, 1000
+_CUT = (
+    "the last row has lost its line end, so its last cell may be cut: end the file with one or, if "
+    "the row is whole, poll once with --allow-deletes"
+)
 
 
 def _is_time(kind: int, value: Decimal, settings: Cursor) -> bool:
@@ -198,7 +206,31 @@ class Parking:
                 del self._ranks[key]
 
 
+def heed_earlier_deletes(rows: Rows, deleted_at: dict[str, str], date_order: str | None) -> None:
+    """Note each delete, and turn a row that is older than its key's delete into that delete.
+
+    The differ keeps nothing of a deleted key that it never delivered, and would take it for new.
+    """
+    for index, stamp in sorted(rows.stamps.items()):
+        is_delete = stamp.kind == "deleted" and stamp.order != AFTER_ALL
+        if not (stamp.order and (is_delete or (deleted_at and stamp.kind == "sound"))):
+            continue
+        name = blake2b(rows.keys[index], digest_size=10).hexdigest()
+        order, dates = deleted_at.pop(name, None), date_order or "dmy"
+        if order and rank(stamp.order, dates) < rank(order, dates):
+            deleted_at[name], rows.stamps[index] = order, Stamp(kind="deleted", order=order)
+        elif is_delete:
+            deleted_at[name] = stamp.order
+
+
+def _latest(entries: dict[str, str], count: int) -> dict[str, str]:
+    surplus = len(entries) - count
+    return dict(islice(entries.items(), surplus, None)) if surplus > 0 else entries
+
+
 class CursorPoll(Poll):
+    _is_cut = False
+
     def _read(self, writer: PollWriter) -> str | None:
         settings, date_order, now = self._feed.cursor, self._feed.policy.date_order, time.time()
         assert settings is not None
@@ -206,7 +238,7 @@ class CursorPoll(Poll):
         stored = rank(start, date_order or "dmy")
         absurd = is_ahead(stored, now, counts_time=settings.counts_time)
         if self._options.rewind or absurd or is_elsewhere(self._memory.origin, self._poller.origin):
-            start, self._memory.rechecked_at = settings.start, None
+            start, self._memory.rechecked_at, self._memory.deleted_at = settings.start, None, {}
         memory = self._memory
         memory.cursor, memory.origin = start, self._poller.origin
         memory.baseline, memory.candidate, memory.validators = Baseline(), None, {}
@@ -221,7 +253,7 @@ class CursorPoll(Poll):
         is_judged = not (self._options.allow_deletes or self._options.at)
         columns = self._column_watch(writer, expects=is_judged)
         breaker = Breaker(self._feed, self._begin, self._reading, writer, columns)
-        for event in self._events(asked, breaker):
+        for event in self._events(writer, asked, breaker):
             if isinstance(event, Batch):
                 set_future_rows_aside(event.rows, settings, date_order, now)
                 self._deliver(writer, parking, event)
@@ -240,16 +272,39 @@ class CursorPoll(Poll):
         self._accept_columns(columns, is_whole=breaker.used_approval)
         return None
 
-    def _events(self, cursor: str | None, breaker: Breaker) -> Iterator[Event]:
+    def _events(self, writer: PollWriter, cursor: str | None, breaker: Breaker) -> Iterator[Event]:
         """Yield the source's batches and notices, unless the poll is held back."""
         items = self._poller.source.read(replace(self._reading, cursor=cursor))
+        memory, is_open, ends_lines = self._memory, False, True
+        deleted_at = memory.deleted_at
         with closing(breaker):
             for event in self._batcher.from_source(items):
+                if isinstance(event, Batch):
+                    if is_open:
+                        self._quarantine_if_cut(writer, event.rows)
+                    heed_earlier_deletes(event.rows, deleted_at, self._feed.policy.date_order)
+                    deleted_at = _latest(deleted_at, _DELETES_IN_A_POLL)
+                    memory.deleted_at = _latest(deleted_at, _DELETES_STORED)
+                is_open = isinstance(event, NoLineEnd) and event.is_open
+                ends_lines = ends_lines and not is_open
                 yield from breaker.pass_on(event)
                 self._reading.check()
+            if breaker.watch.profile.rows and not self._is_cut:
+                memory.ends_lines, memory.cut_row = ends_lines, None
             approved = self._reviews.approved("changes") or Approved()
             if not self._is_held_back(breaker.judge(approved)):
                 yield from breaker.release()
+
+    def _quarantine_if_cut(self, writer: PollWriter, rows: Rows) -> None:
+        """Doubt a last row that has lost its line end, since no later poll could correct it.
+
+        If the next table ends so too, in another row, the source has changed its habit.
+        """
+        memory, mark = self._memory, crc32(b"".join(rows.contents))
+        is_doubted = memory.ends_lines and memory.cut_row in (None, mark)
+        if is_doubted and not self._options.allow_deletes and self._deltas_of(writer, rows) != []:
+            self._is_cut, memory.cut_row = True, mark
+            rows.stamps = dict.fromkeys(rows.stamps, Stamp(kind="invalid", reason=_CUT))
 
     def _deliver(self, writer: PollWriter, parking: Parking, batch: Batch) -> None:
         self._send(writer, batch.rows)
@@ -258,6 +313,6 @@ class CursorPoll(Poll):
         parking.settle(*batch)
 
     def _store(self, cursor: str | None) -> None:
-        if cursor != self._memory.cursor:
+        if cursor != self._memory.cursor and not self._is_cut:
             self._memory.cursor = cursor
             self._record.save(self._memory, settled=False)

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from streams.core.errors import PollFailed, SettingsError
+from streams.core.errors import PollFailed, SettingsError, Unavailable
 from streams.core.guard import rules
 from streams.core.protocol.messages import Begin, Ending, Forecast, Rows
+from streams.core.protocol.records import DeltaRecord
 from streams.core.rows.instants import time_text
 from streams.core.rows.policy import CompiledPolicy
 from streams.core.rows.reshaping import folded
 from streams.sources.formats.items import ReadRequest
 from streams.stages.poller.batcher import RowBatcher
-from streams.stages.poller.guard.breaker import HeldBack, draw_columns
+from streams.stages.poller.guard.breaker import DIFFER_SECONDS, HeldBack, draw_columns
 from streams.stages.poller.guard.column_watch import ColumnWatch
 from streams.stages.poller.kept_out import KeptOut, legal_holds
 from streams.stages.poller.snapshot_log import PollWriter
@@ -151,7 +152,8 @@ class Poll:
                 polled.outcome = "failed"
                 polled.reason = withheld = str(error)[:REASON_CHARS_MAX]
                 wrong_settings = error if isinstance(error, SettingsError) else None
-            self._memory.source.upgraded &= polled.outcome != "finished"
+            if polled.outcome == "finished":
+                self._memory.source.upgraded, self._memory.source.was_read = False, True
             deletes_allowed = polled.outcome == "finished" and not (withheld or self._is_partial)
             if deletes_allowed or self._memory.masked is None:
                 self._memory.masked = self._masked
@@ -184,6 +186,17 @@ class Poll:
         if is_needed and self._memory.source.upgraded and not self._memory.columns:
             draw_columns(self._feed, self._begin, self._memory, writer)
         return ColumnWatch(self._feed, self._begin.scope, self._memory, expects=expects)
+
+    def _deltas_of(self, writer: PollWriter, rows: Rows) -> list[DeltaRecord] | None:
+        """Give the deltas that some rows would make, or None if the differ cannot be asked."""
+        deltas: list[DeltaRecord] = []
+        wait = self._reading.as_deadline.within(DIFFER_SECONDS)
+        try:
+            with writer.dry_run(lambda step: deltas.extend(step.deltas), wait) as dry:
+                dry.send(rows)
+        except Unavailable:
+            return None
+        return deltas
 
     def _is_held_back(self, held: HeldBack | None) -> bool:
         """Carry out the breaker's verdict."""

@@ -15,14 +15,14 @@ from streams.core.guard.deletes import UNFORESEEN, Sample, forecast_of
 from streams.core.guard.rules import Verdict
 from streams.core.guard.window import window_of
 from streams.core.protocol.messages import Rows
-from streams.core.protocol.records import COMPLETE, DeltaRecord, identity
+from streams.core.protocol.records import COMPLETE, identity
 from streams.core.protocol.summary import Summary, is_whole
 from streams.core.rows.policy import CompiledPolicy
 from streams.feed.source_settings import is_partial
 from streams.service.log import log
 from streams.sources.formats.items import CacheValidators, Contradiction, NoLineEnd, NotModified
 from streams.stages.poller.batcher import Batch
-from streams.stages.poller.guard.breaker import DIFFER_SECONDS, Breaker, Event
+from streams.stages.poller.guard.breaker import Breaker, Event
 from streams.stages.poller.guard.delete_guard import CUT_RULE, DeleteGuard, has_changed
 from streams.stages.poller.guard.seen_keys import known_keys
 from streams.stages.poller.poll import Poll
@@ -154,16 +154,10 @@ class SnapshotPoll(Poll):
         guard.end_read()
         return validators if is_sound else {}
 
-    def _is_cut(self, writer: PollWriter, rows: Rows) -> bool:
-        """Say whether a row is only the start of the known one, or may be."""
-        deltas: list[DeltaRecord] = []
-        wait = self._reading.as_deadline.within(DIFFER_SECONDS)
-        try:
-            with writer.dry_run(lambda step: deltas.extend(step.deltas), wait) as dry:
-                dry.send(rows)
-        except Unavailable:
-            return True
-        return any(is_start_of(delta.after, delta.before) for delta in deltas)
+    def _is_cut(self, writer: PollWriter, rows: Rows) -> bool | None:
+        """Say whether a row is only the start of the known one, if the differ can be asked."""
+        deltas = self._deltas_of(writer, rows)
+        return None if deltas is None else any(is_start_of(d.after, d.before) for d in deltas)
 
     def _read_again_if_needed(
         self, writer: PollWriter, guard: DeleteGuard, breaker: Breaker

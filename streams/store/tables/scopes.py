@@ -29,6 +29,8 @@ class Baseline(msgspec.Struct, frozen=True):
     damage: Damage | None = None
     last_key: int | None = None
     """A hash of the last row's key, if that row had its line end."""
+    unended_key: int | None = None
+    """The same, if it had none."""
     ending: list[int] = []
     """Hashes of the last keys of each file that has no closing mark."""
     counts: list[str] = []
@@ -65,6 +67,12 @@ class Memory(msgspec.Struct, kw_only=True):
     missing_times: int = 0
     """How many complete polls in a row lacked the same keys."""
     cursor: str | None = None
+    ends_lines: bool = False
+    """Whether a cursor feed's last table had its last line end."""
+    cut_row: int | None = None
+    """A hash of the row that has lost it since, and was quarantined."""
+    deleted_at: dict[str, str] = {}
+    """By a hash of its key, the `order` of each of a cursor feed's latest deletes."""
     origin: Origin | None = None
     spellings: list[str] = []
     """The names of the source's columns, as they were first seen."""

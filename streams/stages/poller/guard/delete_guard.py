@@ -37,12 +37,14 @@ from streams.stages.poller.snapshot_log import KnownKeys
 from streams.store.tables.scopes import Baseline, Memory, Origin
 
 _SHIFTED = "a key was on two pages, so rows have shifted while the source was read"
-_CUT = "the last row has lost its line end, and known keys are missing: the file was cut"
+_CUT = "the last row has no line end, and known keys are missing: the file was cut"
 _CUT_CELL = "the last row has lost its line end, and part of what it held: the file was cut"
 BY_NUMBER = [rule.__name__ for rule in rules.BY_NUMBER]
 CUT_RULE = rules.missing_ending.__name__
 _ADDRESS = ("type", "path", "url", "function", "command", "stream", "topic")
 _SELECTION = ("query", "params", "body", "rows_at", "sheet", "config")
+_RowTest = Callable[[Rows], bool | None]
+"""It gives None where it cannot tell."""
 
 
 class DeleteGuard:
@@ -74,6 +76,7 @@ class DeleteGuard:
         self._damage = DamageWatch(memory.baseline.damage, policy)
         self._counts: list[str] = []
         self._last_key: int | None = None
+        self._unended_key: int | None = None
         self._parts_read = 0
         for key in held:
             self.census.spare(key)
@@ -111,26 +114,36 @@ class DeleteGuard:
             self._this_page.update(map(hash, filter(None, rows.keys)))
 
     def watch_unended(
-        self, rows: Rows, *, overruled: bool, is_cut_short: Callable[[Rows], bool] | None = None
+        self, rows: Rows, *, overruled: bool, is_cut_short: _RowTest | None = None
     ) -> None:
         """Watch a last row that has no line end, and stamp it as invalid if the file was cut."""
-        known, last_key, reason = self.census.known, self._memory.baseline.last_key, None
-        if last_key is not None and known and not overruled:
-            is_last_file = self._parts_read + 1 >= len(self.version.parts)
-            if is_last_file:  # the source speaks for its other parts
-                self.facts.contradiction = self.facts.contradiction or _CUT
-            for key in filter(None, rows.keys):
-                self.census.spare(key)
-            # A sample of a large scope may hold none of the few keys that a cut takes.
-            unsure = not known.is_exact and last_key not in map(crc32, rows.keys)
-            if is_last_file and (self.census.missing or unsure):
-                reason = _CUT
-            elif is_cut_short and is_cut_short(rows):
-                reason = _CUT_CELL
+        baseline = self._memory.baseline
+        reason = self._cut(rows, is_cut_short or (lambda _: False)) if not overruled else None
         for index in range(len(rows.keys)) if reason else ():
             _stamp_invalid(rows, index, reason)
         self.watch(rows)
-        self._last_key = last_key if reason == _CUT_CELL else None
+        self._unended_key = self._last_key
+        self._last_key = baseline.last_key if reason == _CUT_CELL else None
+
+    def _cut(self, rows: Rows, is_cut_short: _RowTest) -> str | None:
+        """Say how a file is cut, whose last row has no line end."""
+        baseline, census = self._memory.baseline, self.census
+        had_line_end = baseline.last_key is not None
+        last_key = baseline.last_key if had_line_end else baseline.unended_key
+        if last_key is None or census.known is None:
+            return None
+        is_last_file = self._parts_read + 1 >= len(self.version.parts)  # others: see `FileReader`
+        lacks_end = not (last_key in map(crc32, rows.keys) or census.has_lately(last_key))
+        if not had_line_end and not (is_last_file and lacks_end and is_cut_short(rows)):
+            return None
+        for key in filter(None, rows.keys):
+            census.spare(key)
+        if is_last_file:
+            self.facts.contradiction = self.facts.contradiction or _CUT
+        # A sample of a large scope may hold none of the few keys that a cut takes.
+        if is_last_file and (census.missing or (lacks_end and not census.known.is_exact)):
+            return _CUT
+        return None if is_cut_short(rows) is False else _CUT_CELL
 
     def count(self, rows: Rows) -> None:
         """Take it that the snapshot has these rows' keys."""
@@ -198,11 +211,14 @@ class DeleteGuard:
             unreadable=self.facts.unreadable,
             damage=self._damage.damage,
             last_key=self._last_key,
-            ending=census.ending() if self.version.may_be_cut else [],
+            unended_key=self._unended_key,
+            ending=census.ending(),
             counts=self._counts,
             parts=list(self.version.parts),
         )
         memory.key_shapes = sorted(self.shapes.seen) or memory.key_shapes
+        if memory.baseline == Baseline():  # a crash may lose the candidate, and leave nothing
+            memory.baseline = this_one.with_sample(None)
         if doubt or self.is_partial:
             self._widen()
             memory.candidate = None if self.is_partial else this_one

@@ -1,5 +1,7 @@
 """Under default settings an ordinary bad export gives no false delta, and a sound one passes."""
 
+import gzip
+import json
 import os
 import re
 
@@ -7,6 +9,7 @@ import pytest
 from harness import ROOT, counts
 from sources.rig import Reply
 
+from streams.core.errors import SettingsError
 from streams.core.guard import rules
 
 
@@ -22,8 +25,8 @@ def from_server(project, server, more=""):
     project.configure(source=f'[source]\ntype = "http"\nurl = "{server.url}/rows"\n{more}')
 
 
-def csv(project, lines, name="rows.csv", end="\n"):
-    (project.folder / name).write_text("\n".join(["id,rate", *lines]) + end)
+def csv(project, lines, name="rows.csv", end="\n", header="id,rate"):
+    (project.folder / name).write_text("\n".join([header, *lines]) + end)
     return project.poll()
 
 
@@ -127,6 +130,33 @@ def test_the_last_rows_of_a_file_wait_until_another_file_lacks_them(project, siz
     assert counts(project.poll(edited)) == {"changed": 1, "unchanged": kept - 1, "deleted": cut}
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        'type = "command"\ncommand = ["cat", "rows.jsonl"]',
+        'type = "command"\ncommand = ["cat", "tap.jsonl"]\nstream = "s"',
+        'type = "file"\npath = "rows.jsonl.gz"',
+        'type = "python"\nfunction = "export:path"',
+    ],
+    ids=["command", "tap", "gzip", "path"],
+)
+def test_an_export_that_dies_unnoticed_deletes_nothing(project, source):
+    def poll(content, state=()):
+        project.write(content)
+        text = (project.folder / "rows.jsonl").read_bytes()
+        (project.folder / "rows.jsonl.gz").write_bytes(gzip.compress(text, mtime=0))
+        records = [{"type": "RECORD", "stream": "s", "record": row} for row in content]
+        project.write([*records, *state], "tap.jsonl")
+        return counts(project.poll())
+
+    export = "from pathlib import Path\npath = lambda: Path(__file__).with_name('rows.jsonl')"
+    (project.folder / "export.py").write_text(export)
+    project.configure(source=f"[source]\n{source}")
+    poll(rows(100), [{"type": "STATE", "value": {}}])
+    assert poll(rows(85)) == poll(rows(85)) == {"unchanged": 85, "missing": 15}
+    assert poll(rows(85)[::-1]) == {"unchanged": 85, "deleted": 15}
+
+
 def test_a_true_delete_elsewhere_does_not_hide_a_cut(embedded):
     embedded.poll(rows(1000))
     assert counts(embedded.poll(rows(1, 850))) == {"unchanged": 849, "missing": 151}
@@ -159,6 +189,84 @@ def test_a_last_cell_that_is_cut_short_is_quarantined(project):
     assert counts(csv(project, ["1,5", "9,77"], end="")) == {"unchanged": 1, "changed": 1}
 
 
+def test_a_cut_shows_in_a_table_that_never_had_a_last_line_end(project):
+    from_file(project, "rows.csv")
+    csv(project, ["1,5", "2,12345", "3,5"], end="")
+    for _ in range(2):
+        report = csv(project, ["1,5", "2,12"], end="")
+        assert counts(report) == {"unchanged": 1, "quarantined": 1, "missing": 1}
+    assert counts(csv(project, ["1,5", "2,12345"], end="")) == {"unchanged": 2, "deleted": 1}
+
+
+def test_a_cursor_feed_takes_no_last_cell_that_may_be_cut(project):
+    def poll(*lines, end=""):
+        return counts(csv(project, ["1,1,5", *lines], end=end, header="id,at,rate"))
+
+    from_file(project, "rows.csv", '[cursor]\norder = "at"')
+    poll("2,2,5", end="\n")
+    assert poll("2,3,12") == poll("2,3,12") == {"duplicates": 1, "quarantined": 1}
+    assert poll("2,3,12345", end="\n") == {"duplicates": 1, "changed": 1}
+    assert poll("2,3,12345", "3,4,7") == {"duplicates": 2, "quarantined": 1}
+    assert poll("2,3,12345", "3,4,7", "4,5,8") == {"duplicates": 2, "new": 2}
+    assert json.loads(max(project.ledger(), key=lambda d: d.version).after)["rate"] == "12345"
+
+
+def test_a_row_that_comes_after_its_delete_stays_deleted(project):
+    def row(key, at, gone=False):
+        return {"id": key, "at": at, "gone": gone}
+
+    project.configure('[cursor]\norder = "at"\ndeleted = "gone"')
+    project.poll([row(1, 5, gone=True), row(1, 4), row(2, 5, gone=True), row(3, 5, gone=True)])
+    project.poll([row(2, 4), row(3, 6)])
+    assert [delta.key for delta in project.ledger()] == [{"id": "3"}]
+
+
+@pytest.mark.parametrize(
+    ("whole", "end"),
+    [
+        (["6,5,open", "7,sea|view,open", "8,5,open"], "\n"),
+        (["6,5,open", "7,5,sea|view"], "\n"),
+        (["6,5,open", "7,5,sea|view"], ""),
+        (["ash,5,open", "elm,5,sea|view", "oak,5,open"], "\n"),
+        (["red|ash,5,open", "elm,5,open"], "\n"),
+    ],
+    ids=["middle", "last row", "unended", "words for keys", "first cell"],
+)
+def test_a_line_break_without_quotes_gives_no_delta(project, whole, end):
+    def poll(mark):
+        return csv(project, [line.replace("|", mark) for line in whole], end=end, header="id,a,b")
+
+    from_file(project, "rows.csv")
+    poll(" ")
+    assert poll("\n")["quarantined"] == 1
+    assert counts(poll(" ")) == {"unchanged": len(whole)}
+    assert len(project.ledger()) == len(whole)
+
+
+def test_a_table_that_has_short_rows_may_gain_more(embedded):
+    from_file(embedded, "rows.csv")
+    csv(embedded, ["ash,low", "elm", "oak,low"])
+    assert counts(csv(embedded, ["ash,low", "elm", "oak,low", "yew"])) == {"new": 1, "unchanged": 3}
+
+
+@pytest.mark.parametrize("order", ["ab", "ba", "a"])
+def test_plainly_named_parts_are_refused_once_they_are_written_again(project, order):
+    def write(names, at, parts):
+        for time, name in enumerate(names, at):
+            project.write(parts[name], f"{name}.jsonl")
+            os.utime(project.folder / f"{name}.jsonl", (time, time))
+
+    from_file(project, "?.jsonl")
+    write("ab", 10, {"a": rows(2), "b": rows(2, 4)})
+    project.poll()
+    write(order, 20, {"a": rows(2), "b": rows(2, 4)})
+    for _ in range(2):
+        with pytest.raises(SettingsError, match="set parts = true"):
+            project.poll()
+    write("ba", 30, {"a": rows(2, 5), "b": rows(2, 4)})  # versions under names that take turns
+    assert counts(project.poll()) == {"new": 1, "unchanged": 2}
+
+
 @pytest.mark.parametrize("newest", ["modified", "name"])
 def test_an_older_file_is_held_back(project, newest):
     from_file(project, "day-*.jsonl", 'newest = "name"' * (newest == "name"))
@@ -174,13 +282,13 @@ def test_an_older_file_is_held_back(project, newest):
     assert counts(project.poll()) == {"unchanged": 6}
 
 
-def test_an_older_reply_is_held_back_unless_it_changes_nothing(embedded, server):
+def test_an_older_reply_is_held_back_unless_it_changes_nothing(project, server):
     def poll(day, content):
         modified = {"Last-Modified": f"Mon, {day:02} Jun 2020 00:00:00 GMT"}
         server.on("/rows", Reply(content, headers=modified))
-        return embedded.poll()["outcome"]
+        return project.poll()["outcome"]
 
-    from_server(embedded, server)
+    from_server(project, server)
     assert poll(15, rows(5)) == "finished"
     assert poll(1, rows(4)) == "held_back"
     assert poll(8, rows(5)[::-1]) == "finished"
@@ -248,13 +356,13 @@ def test_a_partial_source_neither_deletes_nor_withholds(project):
     assert counts(project.poll([{"id": 101}])) == {"new": 1}
 
 
-def test_a_part_that_has_gone_withholds_deletes(embedded):
-    from_file(embedded, "part-*.jsonl", "parts = true")
-    embedded.write(rows(3), "part-0.jsonl")
-    embedded.write(rows(3, 100), "part-1.jsonl")
-    embedded.poll()
-    (embedded.folder / "part-0.jsonl").unlink()
-    assert counts(embedded.poll()) == {"unchanged": 97, "missing": 3}
+def test_a_part_that_has_gone_withholds_deletes(project):
+    from_file(project, "part-*.jsonl", "parts = true")
+    project.write(rows(3), "part-0.jsonl")
+    project.write(rows(3, 100), "part-1.jsonl")
+    project.poll()
+    (project.folder / "part-0.jsonl").unlink()
+    assert counts(project.poll()) == {"unchanged": 97, "missing": 3}
 
 
 def test_any_part_may_be_cut(embedded):

@@ -104,23 +104,23 @@ def test_an_approval_that_comes_while_a_poll_is_judged_is_left_for_the_next(embe
     assert counts(embedded.poll()) == {"changed": 20}
 
 
-def test_an_approval_can_be_withdrawn(embedded):
-    embedded.configure(BREAKER)
-    embedded.poll(rows())
-    embedded.poll(rows(rate=1))
-    release(embedded)
-    assert "is withdrawn" in embedded.call("breaker withdraw").stdout
-    assert embedded.poll()["outcome"] == "held_back"
+def test_an_approval_can_be_withdrawn(project):
+    project.configure(BREAKER)
+    project.poll(rows())
+    project.poll(rows(rate=1))
+    release(project)
+    assert "is withdrawn" in project.call("breaker withdraw").stdout
+    assert project.poll()["outcome"] == "held_back"
 
 
 @pytest.mark.parametrize(
     ("changed", "advice"),
     [(rows(rate=1, etag="a"), 'ignore = ["etag"]'), (rows(rate=1), "all only in `rate`")],
 )
-def test_no_field_that_had_values_is_advised_to_be_ignored(embedded, changed, advice):
-    embedded.configure(BREAKER)
-    embedded.poll(rows())
-    assert embedded.poll(changed)["reasons"][0].endswith(advice)
+def test_no_field_that_had_values_is_advised_to_be_ignored(project, changed, advice):
+    project.configure(BREAKER)
+    project.poll(rows())
+    assert project.poll(changed)["reasons"][0].endswith(advice)
 
 
 def test_the_share_is_of_the_known_rows_and_the_other_guards_still_work(embedded):
