@@ -41,22 +41,21 @@ def restored(embedded):
     return restore
 
 
-def test_only_an_erased_entrys_copy_may_differ_from_it(embedded):
+def test_a_copy_must_have_its_entrys_id_though_the_entry_is_erased(embedded):
     for value in (1, 2):
         embedded.poll([{"id": n, "value": value} for n in (1, 2)])
-    by_id = {delta.key["id"]: delta for delta in embedded.ledger()}
+    latest = {delta.key["id"]: delta for delta in embedded.ledger()}
     erase(embedded)
-    erased, other = by_id.pop("1"), by_id.popitem()[1]
     with embedded.database() as database:
 
         def append(delta, **changes):
-            copy = msgspec.structs.replace(delta, id="0" * 64, **changes)
+            copy = msgspec.structs.replace(delta, **changes)
             return entries.append(database, embedded.epoch().partition_id(0), batches_of([copy]))
 
-        assert append(erased).seq == 5
-        for delta, changes in ((other, {}), (erased, {"seq": other.seq})):
+        for delta in latest.values():
+            assert append(delta).seq == 5
             with pytest.raises(streams.StreamsError, match="differs from its ledger entry"):
-                append(delta, **changes)
+                append(delta, id="0" * 64)
 
 
 def test_a_restored_file_loses_the_content_as_it_is_opened(embedded, restored):
