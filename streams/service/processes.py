@@ -8,6 +8,8 @@ again for each child. Without one, a child is a new interpreter.
 import atexit
 import gc
 import os
+import pickle
+import selectors
 import signal
 import socket
 import subprocess
@@ -79,6 +81,38 @@ def spare_process() -> Iterator[None]:
         Deadline.after(STOP_SECONDS).until(lambda: os.waitpid(spare, os.WNOHANG)[0], 0.002)
 
 
+class _Line:
+    """Carries pickles over a socket, each read by one system call.
+
+    `multiprocessing` reads in pieces, and needs the GIL for each: a busy child stalls its parent.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self.close = self._socket.close
+
+    def send(self, message: Any) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._socket.sendall(len(data).to_bytes(8) + data)
+
+    def poll(self, seconds: float) -> bool:
+        with selectors.PollSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            return bool(selector.select(seconds))
+
+    def recv(self) -> Any:
+        return pickle.loads(self._read(int.from_bytes(self._read(8))))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:  # a signal can cut the call short
+            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += more
+        return data
+
+
 class Child:
     """Runs `work`, which must be fit to pickle. It shares our log.
 
@@ -97,7 +131,7 @@ class Child:
                 self._interpreter = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
                 )
-        self._line = _line(ours.detach())
+        self._line = _Line(ours.detach())
         self._pid: int | None = None
         with suppress(OSError, EOFError):
             self._line.send((work, hushed))
@@ -186,12 +220,6 @@ def _wait_for_calls(_tell: Callable[[Any], None], stop: threading.Event) -> None
     stop.wait()
 
 
-def _line(descriptor: int) -> Any:
-    from multiprocessing.connection import Connection  # slow to import, and seldom needed
-
-    return Connection(descriptor)
-
-
 def _fork_on_request(requests: socket.socket) -> None:
     """The spare's work: a child for each socket that it is sent, until the parent has gone."""
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
@@ -208,7 +236,7 @@ def _fork_on_request(requests: socket.socket) -> None:
 
 
 def _work(descriptor: int) -> None:
-    line, stop, telling = _line(descriptor), threading.Event(), threading.Lock()
+    line, stop, telling = _Line(descriptor), threading.Event(), threading.Lock()
     work, parents_hushed = line.recv()
     hushed.update(parents_hushed)
 
