@@ -28,6 +28,7 @@ from streams.service.log import explain, hushed, log
 
 STOP_SECONDS = 20
 _START_SECONDS = 60
+_SEND_SECONDS = 10
 _LOOK_SECONDS = 0.02
 _spares: list[socket.socket] = []
 _Result = TypeVar("_Result")
@@ -151,8 +152,12 @@ class Child:
             self._pid = None
 
     def send(self, call: tuple[int, Callable[[], Any]]) -> None:
-        """Have it call a function, and tell us the number with the result or the error."""
-        self._line.send(call)
+        """Have it call a function, and tell us the number with the result or the error.
+
+        One that takes nothing from a full socket is killed, or we would wait here for good.
+        """
+        with Deadline.after(_SEND_SECONDS).interrupting(self.kill):
+            self._line.send(call)
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from streams.core.errors import PollFailed
-from streams.service import shared_work
+from streams.service import processes, shared_work
 from streams.service.shared_work import SHARED_FROM, shared_map
 
 
@@ -50,6 +50,16 @@ def test_what_a_dead_child_had_taken_is_done_here():
         yield from (partial(str, number) for number in range(3, 30))
 
     assert list(until_a_child_helps(then)) == list(map(str, range(30)))
+
+
+def test_a_child_that_takes_nothing_more_holds_no_work_up(monkeypatch):
+    monkeypatch.setattr(processes, "_SEND_SECONDS", 0.2)
+
+    def then(child):
+        os.kill(child, signal.SIGSTOP)
+        yield from (partial(len, bytes(size << 20)) for size in range(1, 4))
+
+    assert list(until_a_child_helps(then)) == [1 << 20, 2 << 20, 3 << 20]
 
 
 def test_what_was_read_before_a_failure_still_comes_out():
