@@ -14,11 +14,11 @@ from typing import IO, NamedTuple
 
 import msgspec
 
+from streams.clients.filesystems import is_remote
 from streams.core.errors import BadRow, SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import read_instant, time_text
 from streams.feed.file import Feed
-from streams.feed.places import is_remote
 from streams.feed.secrets import Secrets, path_step
 from streams.feed.source_settings import FileSource, Formatted
 from streams.modes.mode import Mode

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from streams.feed.places import filesystem, is_remote
+from streams.clients.filesystems import filesystem, is_remote
 from streams.feed.secrets import Secrets
 
 # An object appears whole by itself, and write-once storage would refuse a rename.

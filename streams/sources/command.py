@@ -13,9 +13,9 @@ from typing import Self
 
 import msgspec
 
+from streams.clients.filesystems import failing_poll
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets
 from streams.feed.source_settings import CommandSource
 from streams.service.deadline import Deadline

@@ -9,11 +9,11 @@ from hashlib import sha256
 from os.path import expanduser
 from typing import IO
 
+from streams.clients.filesystems import failing_poll, filesystem, is_remote
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.protocol.records import identity
 from streams.core.rows.keys import KeyReader
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll, filesystem, is_remote
 from streams.feed.secrets import Secrets, path_step, shown
 from streams.feed.source_settings import FileSource
 from streams.sources.detached import detached

@@ -10,12 +10,12 @@ from typing import IO
 import httpx2
 import msgspec
 
+from streams.clients.filesystems import failing_poll
 from streams.clients.http.waits import http_date
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.rows.canonical import parse_only
 from streams.core.rows.keys import key_of
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll
 from streams.feed.secrets import shown
 from streams.feed.source_settings import HttpSource
 from streams.service.deadline import Deadline

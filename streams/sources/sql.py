@@ -9,10 +9,10 @@ from decimal import Decimal
 from operator import methodcaller
 from typing import Any
 
+from streams.clients.filesystems import failing_poll
 from streams.core.errors import PollFailed, SettingsError, needing_extra
 from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import SqlSource
 from streams.service.deadline import Deadline, Expired, cut_socket

@@ -12,8 +12,8 @@ from ops.servers import Program, find_or_install
 from ops.servers.ports import HOST
 from ops.servers.proxy import Proxy
 from ops.servers.server import Server
+from streams.clients import filesystems
 from streams.delivery.sinks import runner
-from streams.feed import places
 from streams.stages.poller.documents import DocumentStore
 
 LOGIN = (
@@ -42,7 +42,7 @@ class Sftp(Server):
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])
 def test_a_dropped_connection_costs_no_poll(embedded, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(places, "_SILENCE_SECONDS", 2)
+    monkeypatch.setattr(filesystems, "_SILENCE_SECONDS", 2)
     server = Sftp(tmp_path / "sftp")
     server.start()
     try:

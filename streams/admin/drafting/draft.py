@@ -15,10 +15,10 @@ from streams.admin.drafting import samples
 from streams.admin.drafting.address import Vault, body_table, header_table, without_secrets
 from streams.admin.drafting.layout import Layout, trailer_pattern
 from streams.admin.drafting.profile import Proposal, propose
+from streams.clients.filesystems import is_remote
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.protocol.storm import setting_line, toml_name, toml_text
 from streams.feed.file import NAME
-from streams.feed.places import is_remote
 from streams.feed.secrets import shown
 from streams.service.log import printable
 from streams.sources.file_versions import parts_pattern

@@ -14,11 +14,11 @@ import msgspec
 
 from streams.admin.drafting.layout import Layout, find_layout
 from streams.admin.drafting.paging import FirstReply, find_paging
+from streams.clients.filesystems import failing_poll, filesystem, is_remote
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.rows.canonical import encode, parse
 from streams.core.rows.paths import lookup
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll, filesystem, is_remote
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import FileSource, Formatted, HttpSource
 from streams.sources.file_versions import Listed, LocalFiles, RemoteFiles, is_part

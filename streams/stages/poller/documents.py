@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from streams.clients.file_store import FileStore
+from streams.clients.filesystems import failing_poll
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.health import Finding
 from streams.core.rows.canonical import parse
 from streams.core.rows.keys import key_of, part_text
 from streams.core.rows.paths import lookup
 from streams.feed.file import Feed
-from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import DocumentSettings
 from streams.service.log import log

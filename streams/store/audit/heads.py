@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from streams.clients.file_store import FileStore
+from streams.clients.filesystems import failing_poll
 from streams.core.errors import SettingsError, StreamsError, needing_extra
 from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId, identity
 from streams.feed.file import AuditSettings, Feed
-from streams.feed.places import failing_poll
 from streams.feed.secrets import Secrets, shown
 from streams.service.deadline import now_text
 from streams.store.audit.trees import Tree

@@ -27,7 +27,7 @@ def filesystem(address: str, options: dict[str, Any], secrets: Secrets) -> tuple
 
     options = secrets.fill_all(options)
     if sftp := re.search(r"(?:^|::)(sftp|ssh)://", address):
-        from streams.feed.host_keys import with_host_key_check
+        from streams.clients.host_keys import with_host_key_check
 
         if sftp.start():  # in a chain of file systems, each has a table of its own
             options[sftp[1]] = with_host_key_check(options.get(sftp[1], {}), secrets.folder)
