@@ -141,6 +141,8 @@ class Cluster:
             given.pop("message.max.bytes", None)
         usual: dict[str, Any] = {"client.id": "snapshot-streams", "socket.nagle.disable": True}
         usual |= {"socket.keepalive.enable": True, "socket.connection.setup.timeout.ms": 10_000}
+        # A new client waits half of this between the bootstrap server and its first broker.
+        usual["reconnect.backoff.ms"] = 20
         if not self._given.keys() & {"debug", "log_level"}:
             usual |= {"log_level": 0, "logger": _SILENT}
         ours = {"bootstrap.servers": self._bootstrap, "error_cb": self._note_trouble}

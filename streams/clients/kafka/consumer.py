@@ -221,8 +221,9 @@ class Member(Receiver):
 
     @property
     def fetch_seconds(self) -> float:
-        """A wait for `fetch`, which grows while nothing goes on: a process may have hundreds."""
+        """A wait for `fetch`. It delays a stop, so it is long only for one of many idle members."""
         longest = WAIT_SECONDS if self._paused else _IDLE_WAIT_SECONDS
+        longest = min(longest, _BUSY_WAIT_SECONDS * max(len(_consumers), 1))
         return min(max((time.monotonic() - self._active_at) / 4, _BUSY_WAIT_SECONDS), longest)
 
     def fetch(self, wait: float = WAIT_SECONDS) -> Fetched:

@@ -46,6 +46,8 @@ _OPS: dict[Op, bytes] = {"new": b"\0", "changed": b"\2", "deleted": b"\4"}
 _OP_NAMES = {code: op for op, code in _OPS.items()}
 _LOW_BITS = 13
 """As many bits of a number as its first two bytes hold."""
+_MESSAGES_AT_ONCE = 500
+"""One pass keeps the GIL throughout, which a thread that feeds the ledger must wait for."""
 _long = lru_cache(maxsize=1 << 14)(length_prefix)
 _encode = msgspec.json.Encoder().encode
 
@@ -143,11 +145,16 @@ def decode_batches(
     partition: PartitionId, messages: Sequence[Any]
 ) -> tuple[list[DeltaBatch], list[Undecodable]]:
     """The deltas in some messages, and the messages that hold no sound delta of `partition`."""
-    values = [message.value() or b"" for message in messages]
-    if batches := _matched(partition, values):
-        return batches, []
-    deltas, strays = _decode_each(_sound_delta, partition, messages)
-    return batches_of(deltas), strays
+    batches, strays = [], []
+    for start in range(0, len(messages), _MESSAGES_AT_ONCE):
+        some = messages[start : start + _MESSAGES_AT_ONCE]
+        if matched := _matched(partition, [message.value() or b"" for message in some]):
+            batches += matched
+        else:
+            deltas, unsound = _decode_each(_sound_delta, partition, some)
+            batches += batches_of(deltas)
+            strays += unsound
+    return batches, strays
 
 
 def _sound_delta(message: bytes) -> DeltaRecord:

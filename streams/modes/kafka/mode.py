@@ -15,7 +15,6 @@ from streams.feed.file import Feed
 from streams.modes.kafka import administration
 from streams.modes.kafka.administration import begin_on_new_topics, move_group, remove_group
 from streams.modes.kafka.consumer_lag import KafkaLag
-from streams.modes.kafka.move_feed import embedded_ledger, move_feed
 from streams.modes.kafka.reader import TopicReader
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.kafka.wait_for_ledger import poll_to_ledger
@@ -128,6 +127,8 @@ class KafkaMode(Mode):
             recall_erasures(self.admin, database, epoch)
 
     def earlier_ledger(self, feed: str) -> Database | None:
+        from streams.modes.kafka.move_feed import embedded_ledger
+
         return embedded_ledger(self.connections.home, feed)
 
     def copies(self, feed: Feed) -> dict[str, float | None]:
@@ -143,6 +144,8 @@ class KafkaMode(Mode):
             return begin_on_new_topics(feed, old, self.admin, redis, database, force=force)
 
     def move_feed(self, feed: Feed, reason: str, stop: threading.Event) -> Epoch | None:
+        from streams.modes.kafka.move_feed import move_feed
+
         with closing(self.open_redis()) as redis:
             return move_feed(feed, self, redis, reason, stop)
 

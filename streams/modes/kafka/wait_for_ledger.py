@@ -25,7 +25,7 @@ from streams.store.tables.scopes import ScopeRecord
 STALL_SECONDS = 60
 _STAGES: tuple[Stage, ...] = ("differ", "ledger writer")
 _QUARANTINE_SECONDS = 5
-_PAUSE_SECONDS = 0.01
+_PAUSE_SECONDS, _PAUSE_SECONDS_MAX = 0.01, 0.25
 
 
 def poll_to_ledger(
@@ -53,8 +53,10 @@ def poll_to_ledger(
         finally:
             size.is_settled.set()
         arrival = _Arrival(poller, redis, [poll.poll_id for poll in polled])
+        began = time.monotonic()
         while not done.is_set() and not arrival.is_complete():
-            if poller.stop.wait(_PAUSE_SECONDS):
+            pause = min(_PAUSE_SECONDS + (time.monotonic() - began) / 100, _PAUSE_SECONDS_MAX)
+            if poller.stop.wait(pause):
                 raise StreamsError("stopped; the poll is on the topic, and will be handled later")
             if arrival.stalled_seconds() > STALL_SECONDS:
                 causes = (stage.backoff.cause for stage in stages.values())

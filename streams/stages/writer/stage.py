@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -40,6 +41,7 @@ from streams.store.tables import quarantine
 from streams.store.topology import Topology
 
 _KINDS: tuple[Kind, ...] = ("deltas", "polls", "quarantine")
+_SHARED_FROM, _WRITES_AT_ONCE = 2000, 4
 _BEHIND = "the ledger lacks what was written to it, as after a restore: the topics are read again"
 
 
@@ -133,7 +135,7 @@ class LedgerWriter:
         while not self._stop.is_set():
             fetched = member.fetch(member.fetch_seconds)
             decoded = [self._decode(partition, messages) for partition, messages in fetched.items()]
-            self._commit(member)
+            written = self._written()
             if self._may_lack_erasures:  # first, or the deltas would bring erased rows back
                 recall_erasures(self._admin, self._database, self._topology.epoch)
                 self._may_lack_erasures = False
@@ -144,12 +146,14 @@ class LedgerWriter:
                 self.backoff.end()
             if decoded:
                 self._writing.submit(partial(self._write_all, decoded))
-        self._commit(member)
+            member.commit(written)
+        member.commit(self._written())
 
-    def _commit(self, member: Member) -> None:
+    def _written(self) -> dict[KafkaPartition, CommittedOffset]:
+        """Wait for the last batch, and give the offsets that may now be committed."""
         self._writing.wait()
         gaps, written, self._positions = self._gaps(), self._positions, {}
-        member.commit({partition: at for partition, at in written.items() if partition not in gaps})
+        return {partition: at for partition, at in written.items() if partition not in gaps}
 
     def _start(self, partition: KafkaPartition, committed: CommittedOffset | None) -> int:
         first, end = self._admin.bounds(*partition)
@@ -205,7 +209,15 @@ class LedgerWriter:
         return _Decoded(partition, *decode_all(Quarantined, partition_id, messages), next_offset)
 
     def _write_all(self, decoded: list[_Decoded]) -> None:
-        self._positions = {one.partition: self._write(one) for one in decoded}
+        """Write many deltas' partitions side by side: PostgreSQL gives a connection one core."""
+        deltas = [one for one in decoded if self._kind(one.partition) == "deltas"]
+        is_large = sum(len(batch) for one in deltas for batch in one.records) > _SHARED_FROM
+        with ThreadPoolExecutor(_WRITES_AT_ONCE) as pool:
+            begun = {one.partition: pool.submit(self._write, one) for one in deltas if is_large}
+        positions = {partition: write.result() for partition, write in begun.items()}
+        self._positions = positions | {
+            one.partition: self._write(one) for one in decoded if one.partition not in begun
+        }
 
     def _write(self, decoded: _Decoded) -> CommittedOffset:
         partition, records, strays, next_offset = decoded
