@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.position import Earlier, SinkPosition
-from streams.core.protocol.records import DeltaRecord
+from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.feed.file import Feed
 from streams.feed.sink_settings import KafkaSettings, SinkSettings
 from streams.modes.mode import Mode, Positions
@@ -55,7 +55,7 @@ def skip(
             seqs = {partition: at.settled(name).seq for partition, at in stored.items()}
             delta = _chosen(next_deltas(database, epoch, seqs), name, delta_id)
             # First, so that no skip goes unnoted.
-            _record_skip(database, name, delta, epoch, reason, by)
+            _record_skip(database, name, delta, SKIPPED, reason, by)
             skipped.append(delta)
             return {delta.partition: stored[delta.partition].advanced(delta.seq)}
 
@@ -72,7 +72,8 @@ def _skip_in_sink(
     partition, seq = state.failure.delta
     epoch = epochs.required(database, feed, state.position.epoch)
     delta = _chosen(next_deltas(database, epoch, {partition: seq - 1}), name, delta_id)
-    _record_skip(database, name, delta, epoch, reason, by)
+    cause = f"{SKIPPED}: {state.failure.reason}"
+    _record_skip(database, name, delta, cause, reason, by)
     sink_states.set_failure(database, feed, name, None)
     return delta
 
@@ -91,11 +92,12 @@ def _chosen(waiting: list[DeltaRecord], name: str, delta_id: str | None) -> Delt
 
 
 def _record_skip(
-    database: Database, name: str, delta: DeltaRecord, epoch: Epoch, reason: str, by: str | None
+    database: Database, name: str, delta: DeltaRecord, cause: str, reason: str, by: str | None
 ) -> None:
     detail = {"epoch": delta.epoch, "partition": delta.partition, "seq": delta.seq, "id": delta.id}
+    partition = PartitionId(delta.feed, delta.epoch, delta.partition)
     with decisions.locked(database, delta.feed):
-        dead_letters.add(database, name, epoch.partition_id(delta.partition), delta.seq, SKIPPED)
+        dead_letters.add(database, name, partition, delta.seq, cause)
         decisions.record(
             database, delta.feed, "subscriber.skipped", detail, reason=reason, by=by, subject=name
         )

@@ -11,6 +11,7 @@ STALEST_SCOPES = 3
 BAD_STATES = {
     "consumer_stopped": "stopped",
     "consumer_stuck": "stuck",
+    "sink_failing": "stuck",
     "lag_growing": "losing ground",
 }
 
