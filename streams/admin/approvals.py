@@ -114,5 +114,5 @@ def _with_id(seen: str, *candidates: list[Review]) -> list[Review]:
         if candidate and reviews.joint_id(candidate) == seen:
             return candidate
     raise StreamsError(
-        "nothing was approved: what is withheld is no longer what that id names. Look at it again"
+        "nothing was approved: what is withheld has changed since it was shown. Look at it again"
     )

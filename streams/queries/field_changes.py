@@ -1,11 +1,14 @@
 """What a change did to each field: old and new, and the part that differs."""
 
 import re
+from collections.abc import Iterator
 from itertools import compress, count, zip_longest
 from operator import ne
 from typing import Any, NamedTuple
 
-from streams.core.rows.canonical import decode_exact, encode_exact
+import msgspec
+
+from streams.core.rows.canonical import decode_exact, encode_exact, fields_of
 from streams.core.rows.paths import EACH, locate, lookup
 
 _CONTEXT_CHARS = 30
@@ -75,6 +78,16 @@ def _paired_by_name(old: list[Any], new: list[Any]) -> dict[str, tuple[Any, Any]
 
 def _paired_by_position(old: list[Any], new: list[Any]) -> dict[str, tuple[Any, Any]]:
     return {f"#{number}": pair for number, pair in enumerate(zip_longest(old, new), 1)}
+
+
+def leaves(row: str | msgspec.Raw, parent: str = "") -> Iterator[tuple[str, str]]:
+    """Give the dotted path and the JSON text of each value that is no object with fields."""
+    for name, raw in fields_of(row).items():
+        value = bytes(raw).decode()
+        if value[0] == "{" and value[1:-1].strip():
+            yield from leaves(raw, f"{parent}{name}.")
+        else:
+            yield parent + name, value
 
 
 def shortened(text: str, chars_max: int = 120) -> str:

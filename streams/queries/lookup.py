@@ -1,9 +1,8 @@
-"""Help with what a person types: the keys near a typed one, and the names of a feed's fields."""
+"""Help with what a person types: the keys near a typed one, and a feed's fields and scopes."""
 
-import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from functools import partial
 
@@ -12,10 +11,10 @@ import msgspec
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter, with_parents
 from streams.core.protocol.records import PartitionId
-from streams.core.rows.canonical import fields_of
 from streams.core.rows.paths import EACH
 from streams.queries.changes import changes
 from streams.queries.columns import columns
+from streams.queries.field_changes import leaves
 from streams.store.db.database import Database
 from streams.store.ledger import blocks, entries, lineage
 from streams.store.ledger.epochs import Epoch
@@ -113,26 +112,31 @@ def field_names(database: Database, epoch: Epoch) -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in epoch.key_fields][:_FIELDS_MAX]
 
 
-def leaves(row: str | msgspec.Raw, parent: str = "") -> Iterator[tuple[str, str]]:
-    """Give the dotted path and the JSON text of each value that is no object with fields."""
-    for name, raw in fields_of(row).items():
-        value = bytes(raw).decode()
-        if re.match(r"\{\s*[^\s}]", value):
-            yield from leaves(raw, f"{parent}{name}.")
-        else:
-            yield parent + name, value
-
-
 def check_fields(database: Database, epoch: Epoch, names: Iterable[str]) -> None:
     """Refuse a field that the feed does not have and that never changed: it would match nothing."""
     known = field_names(database, epoch)
     every = [*known, *epoch.key_fields, *(one.field for one in columns(database, epoch))]
     for name in set(names).difference(with_parents(every)):
-        only = DeltaFilter(ops=("changed",), fields=(name,))
-        page = changes(database, epoch, only, limit=1)
-        if not (page.items or page.next):
-            by_case = {field.rpartition(".")[2].casefold(): field for field in known}
-            by_case |= {field.casefold(): field for field in known}
-            near = get_close_matches(name.casefold(), by_case, n=1)
-            advice = f"did you mean {by_case[near[0]]!r}?" if near else "see its columns"
-            raise SettingsError(f"{epoch.feed} has no field {name!r}: {advice}")
+        if _matches_nothing(database, epoch, DeltaFilter(ops=("changed",), fields=(name,))):
+            advice = _suggestion(name, known) or "see its columns"
+            raise SettingsError(f"the feed has no field {name!r}: {advice}")
+
+
+def check_scope(database: Database, epoch: Epoch, scope: str) -> None:
+    """Refuse a scope that was never polled: it would match nothing."""
+    known = list(scopes.polled(database, epoch))
+    if scope not in known and _matches_nothing(database, epoch, DeltaFilter(scope=scope)):
+        advice = _suggestion(scope, known) or "see its scopes"
+        raise SettingsError(f"the feed has polled no scope {scope!r}: {advice}")
+
+
+def _matches_nothing(database: Database, epoch: Epoch, only: DeltaFilter) -> bool:
+    page = changes(database, epoch, only, limit=1)
+    return not (page.items or page.next)
+
+
+def _suggestion(typed: str, known: list[str]) -> str | None:
+    by_case = {name.rpartition(".")[2].casefold(): name for name in known}
+    by_case |= {name.casefold(): name for name in known}
+    near = get_close_matches(typed.casefold(), by_case, n=1)
+    return f"did you mean {by_case[near[0]]!r}?" if near else None

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import DeltaRecord, Op, PartitionId
-from streams.core.rows.canonical import fields_of
 from streams.core.rows.policy import CompiledPolicy, changed_fields
 from streams.queries.export import cell, text_cell
-from streams.queries.field_changes import FieldChange, field_changes
+from streams.queries.field_changes import FieldChange, field_changes, leaves
 from streams.store.db.database import Database
 from streams.store.ledger import blocks, entries, gates, lineage, pages
 from streams.store.ledger.epochs import Epoch
@@ -63,11 +62,9 @@ class NetChange(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         """Each changed field or, of a row that came or went, each field."""
         if self.before and self.after:
             return field_changes(self.before, self.after, self.changed_fields)
-        row = fields_of(self.before or self.after or "{}")
-        texts = ((name, bytes(value).decode()) for name, value in row.items())
         return [
             FieldChange(name, text, None) if self.before else FieldChange(name, None, text)
-            for name, text in texts
+            for name, text in leaves(self.before or self.after or "{}")
         ]
 
 

@@ -14,7 +14,7 @@ from streams.queries.changes import FieldCount, ranked
 from streams.queries.net_changes import KeySpan, NetChange, key_spans, net_of
 from streams.queries.page import check_limit, read_cursor, typed_time, write_cursor
 from streams.store.db.database import Database
-from streams.store.ledger import poll_times
+from streams.store.ledger import lineage, poll_times
 from streams.store.ledger.epochs import Epoch
 
 VIEWS_MAX = 4
@@ -28,6 +28,8 @@ class NetPage(msgspec.Struct, frozen=True, kw_only=True):
     since: str
     until: str
     """Ask with these two to get the same answer later."""
+    history_begins: str | None
+    """The time of the first rows, if the span begins before it: every row then counts as new."""
     progress: float
     """From 0 to 1. Below 1 the counts are still growing: ask again."""
     new: int
@@ -122,9 +124,12 @@ class NetViews:
             progress, spans = count.progress, count.spans[first : first + limit]
             ops, fields, end = count.ops.copy(), count.fields.copy(), first + len(spans)
         more = progress < 1 or end < ops.total()
+        oldest = lineage.of(database, epoch)[0]
+        has_past = poll_times.has_entry_by(database, oldest, since)
         return NetPage(
             since=since,
             until=until,
+            history_begins=None if has_past else poll_times.first_entry_at(database, oldest),
             progress=progress,
             new=ops["new"],
             changed=ops["changed"],

@@ -143,11 +143,11 @@ def settle(feeds: Feeds, name: str, order: SinkOrder, person: Person, verb: Sink
     with feeds.changing(name) as (database, feed, _):
         if verb == "skip":
             subscribers.skip(feed, sink, feeds.mode, delta_id=order.deltas[0], reason=reason, by=by)
-            return Done(True, f"{sink} skips the change, which is now a dead letter.")
+            return Done(True, f"The sink {sink} skips the change, which is now a dead letter.")
         letters = [one for one, _ in subscribers.chosen_letters(database, name, sink, order.deltas)]
         these = counted(len(letters), "dead letter")
         if verb == "drop":
             subscribers.drop(database, name, sink, letters, reason, by)
             return Done(True, f"Dropped {these} of {sink}. The ledger keeps every change.")
         subscribers.resend(database, feed, sink, letters, reason, by)
-    return Done(bool(letters), f"{sink} is asked to send {these} again, as soon as it runs.")
+    return Done(bool(letters), f"The sink {sink} will send {these} again, as soon as it runs.")

@@ -18,7 +18,7 @@ from streams.core.rows.paths import project
 from streams.core.rows.policy import CompiledPolicy
 from streams.queries.changes import changes
 from streams.queries.history import Version, history, version_at
-from streams.queries.lookup import check_fields
+from streams.queries.lookup import check_fields, check_scope
 from streams.queries.net_changes import NetChange, net_changes, table
 from streams.queries.net_view import NetPage
 from streams.queries.page import ITEMS_MAX, Page, every_item, typed_time
@@ -126,9 +126,11 @@ def to_review(opened: OpenFeed, status: Status | None) -> int:
 
 
 def checked(opened: OpenFeed, only: DeltaFilter) -> DeltaFilter:
-    """Return the filter, unless it names a field that the feed does not have."""
+    """Return the filter, unless it names a field or a scope that the feed does not have."""
     if only.fields:
         check_fields(opened.database, opened.epoch, only.fields)
+    if only.scope:
+        check_scope(opened.database, opened.epoch, only.scope)
     return only
 
 

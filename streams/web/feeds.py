@@ -20,6 +20,7 @@ from streams.service.log import log
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import epochs
 from streams.store.ledger.epochs import Epoch
+from streams.web.wording import health
 
 FRESH_SECONDS = 2
 _IDLE_SECONDS = 20
@@ -122,9 +123,11 @@ class Feeds:
     @contextmanager
     def changing(self, name: str) -> Iterator[OpenFeed]:
         """Open a feed for an action, after which no earlier look at its health is fresh."""
-        with self.open(name) as opened:
-            yield opened
-        self._changed_at = time.monotonic()
+        try:
+            with self.open(name) as opened:
+                yield opened
+        finally:  # one that was refused has found something newer than its page
+            self._changed_at = time.monotonic()
 
 
 def _unknown(name: str) -> HTTPException:
@@ -132,7 +135,7 @@ def _unknown(name: str) -> HTTPException:
 
 
 def _urgency(status: Status) -> tuple[bool, bool, str]:
-    return status.healthy, not status.pauses, status.feed
+    return health(status).tone != "bad", not status.pauses, status.feed
 
 
 def _without_file_text(status: Status) -> Status:

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Self, TypeVar
@@ -38,12 +38,13 @@ class Notice:
     """The form's id."""
     reason: str = ""
     scope: str = ""
+    items: Sequence[str] = ()
     shown_at: float | None = field(default=None, init=False)
 
     @classmethod
     def keeping(cls, form: Form, tone: str, message: str) -> Self:
-        typed = form.fields
-        return cls(tone, message, form.about, typed.get("reason", ""), typed.get("scope", ""))
+        reason, scope = (form.fields.get(name, "") for name in ("reason", "scope"))
+        return cls(tone, message, form.about, reason, scope, form.items)
 
 
 class Notices:

@@ -107,7 +107,11 @@ def all_feeds(request: Request, feeds: Served, cursor: str = "") -> Response:
 
 @router.get("/api")
 def explain_api(request: Request, feeds: Served) -> Response:
-    context = {"document": request.app.openapi(), "name": min(feeds.served, default="FEED")}
+    have_run = []
+    with suppress(Unavailable):
+        have_run = [one.feed for one in feeds.statuses(0) if one.polls]
+    example = min(have_run or feeds.served, default="FEED")
+    context = {"document": request.app.openapi(), "name": example}
     return render(request, "api.html", context)
 
 

@@ -12,8 +12,7 @@ from streams.core.guard.mass_change import Example
 from streams.core.protocol.delta_filter import with_parents
 from streams.core.protocol.records import DeltaRecord
 from streams.feed.file import Feed
-from streams.queries.field_changes import FieldChange, field_changes, shortened
-from streams.queries.lookup import leaves
+from streams.queries.field_changes import FieldChange, field_changes, leaves, shortened
 from streams.queries.net_changes import NetChange
 from streams.service.log import printable
 
@@ -159,7 +158,7 @@ def _fitted(pieces: Pieces, chars_max: int) -> Pieces:
         head = text[:_CONTEXT_CHARS] if index else ""
         tail = text[-_CONTEXT_CHARS:] if index < len(pieces) - 1 else ""
         if not marked and len(text) > len(head + tail) + 1:
-            text = f"{head}…{tail}"
+            text = "…".join([re.sub(r"(?<= )\S+$", "", head), re.sub(r"^\S+(?= )", "", tail)])
         fitted.append((readable(shortened(text, chars_max)), marked))
         room -= len(fitted[-1][0])
     return fitted

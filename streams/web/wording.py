@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from streams.core.guard.columns import is_compared
 from streams.core.health import NOTICES, Scope, Status, moment, moment_text, span
 from streams.core.rows.instants import time_text
 from streams.feed.file import Feed
@@ -131,6 +132,11 @@ def just_before(at: str) -> str:
     return time_text(datetime.fromisoformat(at) - timedelta(microseconds=1))
 
 
+def as_typed(at: str, typed: str | None) -> str:
+    """Return a time for a link: as it was typed, if that means the same on any day."""
+    return typed if typed and at.startswith(typed) else at
+
+
 def ago(at: str | float) -> str:
     seconds = time.time() - (moment(at) if isinstance(at, str) else at)
     return f"{span(seconds)} ago" if seconds >= 1 else "just now"
@@ -153,6 +159,11 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] if first.isalpha() else text
 
 
+def name_parts(name: str) -> list[str]:
+    """Split a field's name where a line may break."""
+    return re.split(r"(?<=[._])", name)
+
+
 def named(value: str, name: str) -> tuple[str, str]:
     return name, value
 
@@ -172,24 +183,14 @@ FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         *(health, source_health, poller_health, failing, last_poll, outcome, source_type),
-        *(
-            named,
-            referred,
-            edit,
-            edits,
-            cells,
-            summary,
-            readable,
-            shortened,
-            runnable,
-            sentence,
-            slug,
-        ),
-        *(totals, chart_top, counted, clock, just_before, ago, due, span),
+        *(edit, edits, cells, summary, readable, shortened),
+        *(named, name_parts, referred, runnable, sentence, slug),
+        *(totals, chart_top, counted, clock, just_before, as_typed, ago, due, span),
     )
 } | {"number": "{:,}".format}
 GLOBALS: dict[str, Any] = {
     "command": command,
+    "is_compared": is_compared,
     "state_of": state_of,
     "is_stale": lambda status: time.time() - status.at > _STALE_SECONDS,
     "BAD_STATES": tuple(BAD_STATES.values()),

@@ -85,6 +85,9 @@ def test_an_approval_from_signing_in_to_the_deletes(embedded, console, page):
     page.keyboard.press("Escape")
     expect(page.get_by_label("Why pause?")).to_be_hidden()
     page.keyboard.press("Enter")
+    page.keyboard.press("Shift+Tab")
+    expect(page.get_by_label("Why pause?")).to_be_hidden()
+    page.get_by_text("Pause…").click()
     page.get_by_role("button", name="Pause polling").click()
     page.get_by_role("button", name="Resume").click()
     page.get_by_role("button", name="Poll now").click()
@@ -112,6 +115,19 @@ def test_changes_arrive_live_under_the_filters_in_the_address(embedded, console,
 
     page.route("**/changes?*", lambda route: route.abort())
     expect(page.get_by_text("The console does not answer")).to_be_visible()
+
+
+def test_an_update_leaves_the_focus_on_the_second_of_two_links_that_are_alike(
+    embedded, console, page
+):
+    embedded.poll(rows(40))
+    embedded.poll([*rows(20), {"no key": 1}])
+    page.goto(console(embedded).printed)
+    second = page.get_by_role("link", name="Review").nth(1)
+    second.focus()
+    embedded.poll([*rows(19), {"no key": 1}])
+    expect(page.get_by_text("21 known keys were missing")).to_be_visible()
+    expect(second).to_be_focused()
 
 
 def test_a_search_goes_on_until_it_has_an_answer(embedded, console, page, monkeypatch):
@@ -195,6 +211,7 @@ def test_dates_are_compared_by_keyboard_alone_while_the_count_goes_on(
     allowed.set()
     expect(page.get_by_text("3 rows differ", exact=True)).to_be_visible()
     expect(page.locator(".changes dd")).to_have_text(["1 → 2"] * 2)
+    expect(page.locator("#live")).to_have_text("Shown as it was loaded")
     assert "field=rate" in page.url
 
 

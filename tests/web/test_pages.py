@@ -76,6 +76,31 @@ def test_the_net_view_counts_pages_and_downloads_what_the_command_gives(
     assert MARCH(1, 0) not in follow(client, steps, "Download CSV").text
 
 
+def test_the_net_view_says_what_its_filters_and_the_first_poll_do_to_its_counts(project, console):
+    project.configure(source=SCOPED)
+    for day, some in ((2, rows(3)), (3, rows(4, rate=2))):
+        for scope in "ab":
+            project.write(some, f"{scope}.jsonl")
+        project.poll(at=MARCH(day, 0))
+    client = console(project)
+
+    def net(query):
+        return client.get(f"{client.pages}/net?since=2026-03-0{query}")
+
+    assert "history begins at 2026-03-02 00:00:00" in words(net("1"))
+    assert "history begins" not in words(net("2"))
+    changed = net("2&op=changed")
+    assert "New left out Changed 6 Deleted left out" in words(changed)
+    assert 'name="since" value="2026-03-02"' in follow(client, changed, "Show every kind").text
+    nothing = net("2&part=01")
+    assert "No row that passes the filters differs" in words(nothing)
+    near = words(follow(client, nothing, "look for near ones"))
+    assert all(key in near for key in ("a 1", "b 1"))
+    assert "4 rows differ" in words(net("2&scope=a"))
+    for wrong in (net("2&scope=A"), client.get(client.api + "/changes?scope=A")):
+        assert (wrong.status_code, "did you mean 'a'?" in words(wrong)) == (400, True)
+
+
 def test_a_long_count_shows_its_progress_and_a_late_poll_is_counted(embedded, console, monkeypatch):
     embedded.poll(rows(4), at=MARCH(1, 1))
     client, go, net_of = console(embedded), threading.Event(), net_view.net_of
@@ -117,6 +142,19 @@ def test_several_fields_filter_and_lead_and_a_mistyped_one_is_named(embedded, co
     wrong = client.get(client.pages + "/changes?since=yesterdy&part=7&field=rate").text
     form = wrong.partition('role="search"')[2].partition("</form>")[0]
     assert all(text in form for text in ('"yesterdy"', '"7"', '"rate" checked', "is not a time"))
+
+
+def test_a_nested_field_has_one_name_in_the_csv_whether_its_row_came_or_changed(embedded, console):
+    embedded.poll(rows(1, place={"city": "Lutz", "zip": 1, "more": {}}))
+    embedded.poll(rows(1, place={"city": "Tampa", "zip": 2, "more": {}}))
+    client = console(embedded)
+
+    def lines(query):
+        text = client.get(f"{client.api}/changes.csv{query}").text
+        return [(line["field"], line["after"]) for line in csv.DictReader(io.StringIO(text))]
+
+    assert lines("?field=place.city") == [("place.city", "Tampa"), ("place.city", "Lutz")]
+    assert ("place.more", "{}") in lines("")
 
 
 def test_scopes_that_were_backfilled_in_turn_are_listed_by_time(project, console, monkeypatch):
@@ -196,6 +234,7 @@ def test_a_paused_feed_whose_source_fails_says_both_and_each_pause_ends_alone(em
     ):
         assert text in words(page)
     assert all(text in words(client.get("/")) for text in ("and failing", "Scope b was paused"))
+    assert "1 of 1 needs attention" in words(client.get("/"))
     after = submit(client, page, "Resume")
     assert "polled when it is due, but for 1 paused scope" in words(after)
     assert "There was no such pause" in words(submit(client, page, "Resume"))
@@ -245,8 +284,9 @@ def test_a_stuck_webhook_is_skipped_resent_and_dropped_from_review(embedded, con
     page = client.get(client.pages + "/review")
     for text in ("is stuck at one change", "422", "state odd"):
         assert text in words(page)
+    assert "hook Stuck" in words(client.get(client.pages))
     page = submit(client, page, "Skip this change", reason="it is a test")
-    assert "skips the change" in words(page)
+    assert all(text in words(page) for text in ("skips the change", "422"))
     page = submit(client, page, "Resend", client.pages + "/sinks/resend")
     assert all(text in words(page) for text in ("send 1 dead letter again", "To be resent"))
     assert "give a reason" in words(submit(client, page, "Drop the chosen"))
@@ -263,7 +303,8 @@ def test_a_cursor_feeds_quarantined_row_is_dismissed(embedded, console):
     client = console(embedded)
     page = client.get(client.pages + "/review")
     [item] = re.findall(r'name="item" value="(\w+)"', page.text)
-    page = submit(client, page, "Dismiss the chosen", item=item, reason="a test record")
+    refused = submit(client, page, "Dismiss the chosen", item=item, reason=" ")
+    page = submit(client, refused, "Dismiss the chosen", reason="a test record")
     assert all(text in words(page) for text in ("Dismissed 1 row", "Nothing waits"))
 
 

@@ -60,6 +60,12 @@ def has_entry_by(database: Database, epoch: Epoch, time: str) -> bool:
     return bool(time and database.query(sql, epoch.feed, epoch.number, time))
 
 
+def first_entry_at(database: Database, epoch: Epoch) -> str | None:
+    """When the earliest poll that left an entry in the epoch began."""
+    sql = "SELECT min(polled_at) FROM entry_runs WHERE feed = ? AND epoch = ?"
+    return next((at for (at,) in database.query(sql, epoch.feed, epoch.number)), None)
+
+
 def ahead_of(database: Database, epoch: Epoch, now: float) -> str | None:
     """The date of a poll that lies in the future, if there is one."""
     where = epoch.feed, epoch.number, polls.horizon(now)

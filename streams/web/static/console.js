@@ -40,15 +40,18 @@ function markOutdated(part, fresh) {
 }
 
 function showState() {
-  const state = stopped ? "Updates stopped" : trouble ?? (parts().some(isInUse) ? "Updates wait while you read" : "Page is current");
+  const idle = document.querySelector("#body:not([data-live])") ? "Shown as it was loaded" : "Page is current";
+  const state = stopped ? "Updates stopped" : trouble ?? (parts().some(isInUse) ? "Updates wait while you read" : idle);
   button.textContent = state;
   button.classList.toggle("on", state === "Page is current");
 }
 
 function replace(part, fresh) {
-  const controls = () => all("a, button, summary", part);
+  const controls = () => all("a, button, summary, #done", part);
   const name = (control) => `${control.form?.id} ${control.getAttribute("href") ?? control.textContent}`;
-  const focused = controls().find((control) => control === document.activeElement);
+  const focused = name(document.activeElement);
+  const alike = () => controls().filter((control) => name(control) === focused);
+  const place = alike().indexOf(document.activeElement);
   const known = new Set(all("li[id]", part).map((item) => item.id));
   shown.set(part.id, fresh.innerHTML);
   part.replaceChildren(...fresh.childNodes);
@@ -57,7 +60,7 @@ function replace(part, fresh) {
     else delete part.dataset[key];
   }
   for (const item of all("li[id]", part)) item.classList.toggle("arrived", !known.has(item.id));
-  if (focused) controls().find((control) => name(control) === name(focused))?.focus({ preventScroll: true });
+  alike()[place]?.focus({ preventScroll: true });
 }
 
 async function load(from) {
@@ -135,6 +138,14 @@ addEventListener("keydown", (event) => {
   menu.querySelector("form").reset();
   menu.querySelector("summary").focus();
 });
+
+// An open menu would cover what has the focus. What was typed into it stays.
+for (const type of ["focusin", "click"]) {
+  addEventListener(type, (event) => {
+    const menu = document.querySelector(".menu[open]");
+    if (menu && !menu.contains(event.target)) menu.open = false;
+  });
+}
 
 if (parts().length) {
   button.hidden = false;
