@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Positions = Mapping[int, ReaderPosition]
 """A subscriber's position on each partition."""
+Plan = Callable[[Epoch, Positions], Positions | None]
+"""Gives a group's new positions from its stored ones, or None to leave them."""
 
 
 class Service(Protocol):
@@ -146,11 +148,5 @@ class Mode(ABC):
         """Forget a stopped group's positions. Returns whether it had any."""
 
     @abstractmethod
-    def move_group(
-        self,
-        database: Database,
-        epoch: Epoch,
-        group: str,
-        plan: Callable[[Epoch, Positions], Positions | None],
-    ) -> None:
+    def move_group(self, database: Database, epoch: Epoch, group: str, plan: Plan) -> None:
         """Store what `plan` makes of a stopped group's positions, unless that is None."""

@@ -18,7 +18,7 @@ from streams.service.deadline import Deadline, in_thread
 WAIT_SECONDS = 0.1
 _BUSY_WAIT_SECONDS, _IDLE_WAIT_SECONDS = 0.02, 0.5
 _BATCH_MESSAGES_MAX = 10_000
-_SCAN_STALL_SECONDS = 30
+STALL_SECONDS = 30
 # On a silent connection, librdkafka waits five minutes for the answer to a JoinGroup. We
 # wait for as long as a dead member can hold the group up, and this much more.
 _JOIN_SECONDS = 35
@@ -51,6 +51,10 @@ class KafkaPartition(NamedTuple):
     topic: str
     number: int
 
+    @classmethod
+    def all_of(cls, topic: str, count: int) -> list[Self]:
+        return [cls(topic, number) for number in range(count)]
+
 
 class CommittedOffset(NamedTuple):
     """A committed offset, and the note that was committed with it."""
@@ -60,6 +64,23 @@ class CommittedOffset(NamedTuple):
 
 
 Fetched = dict[KafkaPartition, list[Message]]
+
+
+def stalled(topic: str, seconds: float = STALL_SECONDS) -> Unavailable:
+    return Unavailable(f"Kafka sent nothing of {topic} for {seconds} s")
+
+
+def committed_offsets(
+    cluster: Cluster, answers: list[TopicPartition], *, strict: bool = True
+) -> dict[KafkaPartition, CommittedOffset]:
+    """Give the offsets in a broker's answer. With `strict`, one partition's error is raised."""
+    for error in (one.error for one in answers if strict and one.error is not None):
+        raise cluster.explained(error)
+    return {
+        KafkaPartition(one.topic, one.partition): CommittedOffset(one.offset, one.metadata or "")
+        for one in answers
+        if one.offset >= 0
+    }
 
 
 class Receiver:
@@ -119,15 +140,13 @@ class Receiver:
         An end short of `end`, which a new leader or an open transaction can show, is waited out.
         """
         self.assign({partition: start})
-        stall = Deadline.after(_SCAN_STALL_SECONDS)
+        stall = Deadline.after(STALL_SECONDS)
         while partition not in self.at_end or self._ends[partition] < end:
             if messages := self.fetch().get(partition):
                 yield messages
-                stall = Deadline.after(_SCAN_STALL_SECONDS)
+                stall = Deadline.after(STALL_SECONDS)
             elif stall.expired:
-                raise Unavailable(
-                    f"Kafka sent nothing of {partition.topic} for {_SCAN_STALL_SECONDS} s"
-                )
+                raise stalled(partition.topic)
         self.unassign(partition)
 
     def committed(
@@ -137,17 +156,7 @@ class Receiver:
         asked = [TopicPartition(*partition) for partition in partitions]
         with self._cluster.errors():
             answers = self._consumer.committed(asked, 2 * REQUEST_SECONDS) if asked else []
-        for answer in answers:
-            if answer.error is not None:
-                raise self._cluster.explained(answer.error)
-        return {
-            KafkaPartition(answer.topic, answer.partition): (
-                CommittedOffset(answer.offset, answer.metadata or "")
-                if answer.offset >= 0
-                else None
-            )
-            for answer in answers
-        }
+        return dict.fromkeys(partitions) | committed_offsets(self._cluster, answers)
 
     def commit_in(
         self, producer: KafkaProducer, partition: KafkaPartition, position: CommittedOffset
@@ -337,9 +346,7 @@ class Member(Receiver):
                 if at is None:
                     self._consumer.pause([TopicPartition(*partition)])
                     self._paused.add(partition)
-                elif (
-                    partition in self._paused
-                ):  # a pause outlasts the assignment that it was made in
+                elif partition in self._paused:  # a pause outlasts its assignment
                     self._resume(partition)
         self.owned |= starts.keys()
         self.joined, self._joining_for, self._heard_at = True, None, time.monotonic()

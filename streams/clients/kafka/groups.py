@@ -11,9 +11,9 @@ from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicParti
 from confluent_kafka.admin import AdminClient
 
 from streams.clients.kafka.cluster import REQUEST_SECONDS, Cluster, NoCoordinator
-from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, committed_offsets
 from streams.clients.kafka.topics import Admin
-from streams.core.protocol.position import stage_groups
+from streams.core.protocol.position import group_running, stage_groups
 from streams.feed.connections import Connections
 from streams.service.deadline import Deadline, SharedAnswer
 from streams.service.log import log
@@ -79,6 +79,11 @@ def any_running(admin: Admin, *groups: str) -> bool:
     return any(group and group.members for group in _ask(admin, request, groups, harmless).values())
 
 
+def refuse_running(admin: Admin, group: str) -> None:
+    if any_running(admin, group):
+        raise group_running(group)
+
+
 def committed(
     admin: Admin, wanted: _Wanted, *, strict: bool = False
 ) -> dict[str, dict[KafkaPartition, CommittedOffset]]:
@@ -93,7 +98,10 @@ def committed(
     )
     harmless = () if strict else NOT_FOR_US
     answers = _ask(admin, AdminClient.list_consumer_group_offsets, subjects, *harmless)
-    return {name: _offsets_in(admin, answer, strict=strict) for name, answer in answers.items()}
+    return {
+        name: committed_offsets(admin.cluster, (one and one.topic_partitions) or [], strict=strict)
+        for name, one in answers.items()
+    }
 
 
 def commit(admin: Admin, group: str, offsets: Mapping[KafkaPartition, CommittedOffset]) -> None:
@@ -101,7 +109,7 @@ def commit(admin: Admin, group: str, offsets: Mapping[KafkaPartition, CommittedO
     wanted = [TopicPartition(*partition, *at) for partition, at in offsets.items()]
     subject = ConsumerGroupTopicPartitions(group, wanted)
     answers = _ask(admin, AdminClient.alter_consumer_group_offsets, [subject])
-    _offsets_in(admin, answers[group], strict=True)
+    committed_offsets(admin.cluster, answers[group].topic_partitions or [])
 
 
 def delete(admin: Admin, groups: list[str]) -> None:
@@ -119,19 +127,6 @@ def forget(admin: Admin, group: str, topic: str) -> bool:
     if others:
         commit(admin, group, others)
     return True
-
-
-def _offsets_in(
-    admin: Admin, answer: Any, *, strict: bool
-) -> dict[KafkaPartition, CommittedOffset]:
-    partitions = (answer.topic_partitions if answer else None) or []
-    for error in (one.error for one in partitions if strict and one.error is not None):
-        raise admin.cluster.explained(error)
-    return {
-        KafkaPartition(one.topic, one.partition): CommittedOffset(one.offset, one.metadata or "")
-        for one in partitions
-        if one.offset >= 0
-    }
 
 
 class GroupState(NamedTuple):

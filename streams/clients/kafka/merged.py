@@ -3,13 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
-from streams.core.errors import Unavailable
+from streams.clients.kafka.consumer import STALL_SECONDS, KafkaPartition, Message, Receiver, stalled
 from streams.service.deadline import Deadline
 
 BUFFERED_BYTES_MAX = 64 << 20
 _MESSAGE_OVERHEAD_BYTES = 200
-_STALL_SECONDS = 30
 
 
 class Stretches:
@@ -33,12 +31,10 @@ class Stretches:
     def messages(self, partition: KafkaPartition) -> Iterator[Message]:
         batches = self._batches[partition]
         while batches or partition in self._ends:
-            stall = Deadline.after(_STALL_SECONDS)
+            stall = Deadline.after(STALL_SECONDS)
             while not batches and partition in self._ends:
                 if stall.expired:
-                    raise Unavailable(
-                        f"Kafka sent nothing of {partition.topic} for {_STALL_SECONDS} s"
-                    )
+                    raise stalled(partition.topic)
                 if partition not in self._assigned:
                     self._receiver.assign({partition: self.reached[partition]})
                     self._assigned.add(partition)
@@ -64,9 +60,8 @@ class Stretches:
                 self.reached[partition] = min(max(met, self.reached[partition]), end)
             if met is not None or self.reached[partition] == end:
                 del self._ends[partition]
-            if partition not in self._ends or self._bytes[partition] > BUFFERED_BYTES_MAX / len(
-                self._bytes
-            ):
+            is_ahead = self._bytes[partition] > BUFFERED_BYTES_MAX / len(self._bytes)
+            if partition not in self._ends or is_ahead:
                 self._receiver.unassign(partition)
                 self._assigned.remove(partition)
 

@@ -287,7 +287,7 @@ class Admin:
     def risks(self, feed: Feed) -> list[str]:
         """What could lose messages on the feed's topics. Raises if one of them is compacted."""
         topics, configs = self.describe(feed.name), self._feed_configs(feed.name)
-        brokers = self.asking(self._count_brokers)
+        brokers = len(self.asking(self._describe_cluster).nodes)
         names: dict[str, list[str]] = {}
         for kind, topic in topics.items():
             name, config = topic_name(feed.name, kind), configs.get(kind, {})
@@ -297,14 +297,10 @@ class Admin:
         return [f"{', '.join(affected)}: {risk}" for risk, affected in names.items()]
 
     def cluster_id(self) -> str | None:
-        def ask(seconds: float) -> str | None:
-            cluster = self.result(self.client.describe_cluster(request_timeout=seconds))
-            return cluster.cluster_id or None
+        return self.asking(self._describe_cluster).cluster_id or None
 
-        return self.asking(ask)
-
-    def _count_brokers(self, seconds: float) -> int:
-        return len(self.result(self.client.describe_cluster(request_timeout=seconds)).nodes)
+    def _describe_cluster(self, seconds: float) -> Any:
+        return self.result(self.client.describe_cluster(request_timeout=seconds))
 
     def _feed_configs(self, feed: str) -> dict[Kind, dict[str, str]]:
         configs = self.asking(partial(self._configs, [topic_name(feed, kind) for kind in KINDS]))

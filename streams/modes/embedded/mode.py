@@ -13,7 +13,7 @@ from streams.core.protocol.checkpoint import StoredState
 from streams.core.protocol.position import group_running, position_in, replay_of, subscriber_lease
 from streams.feed.file import Feed
 from streams.modes.ledger_reader import LedgerReader
-from streams.modes.mode import LagWatch, Mode, Positions, Service
+from streams.modes.mode import LagWatch, Mode, Plan, Service
 from streams.modes.reader import Reader, Request
 from streams.service.deadline import Deadline
 from streams.store import erasing
@@ -134,13 +134,7 @@ class EmbeddedMode(Mode):
                 raise group_running(group)
             return positions.remove(database, epoch.feed, group)
 
-    def move_group(
-        self,
-        database: Database,
-        epoch: Epoch,
-        group: str,
-        plan: Callable[[Epoch, Positions], Positions | None],
-    ) -> None:
+    def move_group(self, database: Database, epoch: Epoch, group: str, plan: Plan) -> None:
         with positions.running(database, epoch.feed, group) as free:
             if not free:
                 raise group_running(group)

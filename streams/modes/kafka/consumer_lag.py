@@ -5,7 +5,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from streams.clients.kafka.cluster import REQUEST_SECONDS
-from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Message, Receiver
+from streams.clients.kafka.consumer import (
+    CommittedOffset,
+    KafkaPartition,
+    Message,
+    Receiver,
+    stalled,
+)
 from streams.clients.kafka.groups import GroupDirectory
 from streams.clients.kafka.snapshot_wire import row_count
 from streams.clients.kafka.topics import (
@@ -18,7 +24,6 @@ from streams.clients.kafka.topics import (
     partitions_of,
     topic_name,
 )
-from streams.core.errors import Unavailable
 from streams.core.health import Group, Lag, Role
 from streams.core.protocol.position import differ_group, ledger_group, position_in, replay_of
 from streams.store.db.database import Database
@@ -51,11 +56,8 @@ class KafkaLag:
         topics = self._admin.describe(self._feed)
         if len(topics) < len(KINDS):
             return []
-        return self._read(topics, epoch.number if epoch else None, window)
-
-    def _read(self, topics: dict[Kind, Topic], epoch: int | None, window: float) -> list[Group]:
         partitions = {
-            kind: [KafkaPartition(topic_name(self._feed, kind), n) for n in range(topic.partitions)]
+            kind: KafkaPartition.all_of(topic_name(self._feed, kind), topic.partitions)
             for kind, topic in topics.items()
         }
         wanted: dict[str, tuple[Role, list[KafkaPartition]]] = {
@@ -77,7 +79,7 @@ class KafkaLag:
             for partition in wanted[name][1]
         ):
             logs.look_back()
-        groups = []
+        groups, number = [], epoch.number if epoch else None
         known: dict[_Span, _Unread] = {}
         for name, (count, assigned, positions) in states.items():
             role, followed = wanted[name]
@@ -87,7 +89,7 @@ class KafkaLag:
             foreign = not any(position_in(at.note) for at in positions.values())
             if role == "subscriber" and foreign and positions:
                 followed = list(positions)
-            lags = [logs.lag(partition, positions.get(partition), epoch) for partition in followed]
+            lags = [logs.lag(partition, positions.get(partition), number) for partition in followed]
             known |= self._measure(lags, logs)
             groups.append(Group(name=name, role=role, members=count, partitions=lags))
         self._known = known
@@ -96,11 +98,7 @@ class KafkaLag:
     def _measure(self, lags: list[Lag], logs: "_Logs") -> dict[_Span, _Unread]:
         """Fill in each lag's age and rows. Unread transaction markers alone are no lag."""
         behind = {
-            (
-                partition,
-                max(lag.offset, logs.first[partition]),
-                self._end_of_blocks(partition, logs),
-            ): lag
+            self._span(partition, lag, logs): lag
             for lag in lags
             if lag.messages and (partition := KafkaPartition(lag.topic, lag.partition))
         }
@@ -119,10 +117,10 @@ class KafkaLag:
                 lag.messages = 0
         return unread
 
-    def _end_of_blocks(self, partition: KafkaPartition, logs: "_Logs") -> int | None:
-        return (
-            logs.end[partition] if partition.topic == topic_name(self._feed, "snapshots") else None
-        )
+    def _span(self, partition: KafkaPartition, lag: Lag, logs: "_Logs") -> _Span:
+        has_blocks = partition.topic == topic_name(self._feed, "snapshots")
+        start = max(lag.offset, logs.first[partition])
+        return partition, start, logs.end[partition] if has_blocks else None
 
     def _peek(self, spans: list[_Span], logs: "_Logs") -> dict[_Span, _Unread]:
         """Read the first unread message of each partition or, of snapshots, the first few."""
@@ -146,7 +144,7 @@ class KafkaLag:
                     receiver.unassign(partition)
                     del waiting[partition]
                 if waiting and time.monotonic() > deadline:
-                    raise Unavailable(f"Kafka sent nothing of {next(iter(waiting)).topic} in time")
+                    raise stalled(next(iter(waiting)).topic, 2 * REQUEST_SECONDS)
         return {span: _Unread(at, sum(rows[span]) / len(rows[span])) for span, at in times.items()}
 
     def _rows_in(self, message: Message) -> int:

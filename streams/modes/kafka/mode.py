@@ -1,24 +1,24 @@
 """Kafka mode's answers to the `Mode` protocol."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
+from streams.clients.kafka import groups
 from streams.clients.kafka.cluster import Cluster
+from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition
 from streams.clients.kafka.groups import GroupDirectory
-from streams.clients.kafka.topics import KINDS, Admin, topic_name
-from streams.core.errors import SettingsError
+from streams.clients.kafka.topics import KINDS, Admin, may_be_same, topic_name
+from streams.core.errors import SettingsError, StreamsError
 from streams.core.health import STAGES, Stage
-from streams.core.protocol.checkpoint import StoredState
+from streams.core.protocol.position import ReaderPosition, safe_offset, stage_groups
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
-from streams.modes.kafka import administration
-from streams.modes.kafka.administration import begin_on_new_topics, move_group, remove_group
 from streams.modes.kafka.consumer_lag import KafkaLag
 from streams.modes.kafka.reader import TopicReader
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.kafka.wait_for_ledger import poll_to_ledger
-from streams.modes.mode import LagWatch, Mode, Positions, Service
+from streams.modes.mode import LagWatch, Mode, Plan, Service
 from streams.modes.reader import Reader, Request
 from streams.service.deadline import Deadline, SharedAnswer
 from streams.service.log import log
@@ -29,12 +29,14 @@ from streams.stages.poller.snapshot_log import SnapshotLog
 from streams.stages.writer.stage import LedgerWriter, recall_erasures
 from streams.store.db.database import Database
 from streams.store.db.postgres import PostgresServer
-from streams.store.ledger import life
+from streams.store.ledger import entries, epochs, life
 from streams.store.ledger.epochs import Epoch
 from streams.store.migrations import migrated
-from streams.store.state.redis_state import RedisServer
-from streams.store.topology import Topology
+from streams.store.state.redis_state import RedisServer, RedisState
+from streams.store.tables import positions
+from streams.store.topology import Topology, epoch_of, refuse_other_cluster
 
+_LOOK_SECONDS = 0.25
 _CHECK_SECONDS = 0.5
 """For how long the feeds of a process share one check of Redis."""
 
@@ -99,7 +101,7 @@ class KafkaMode(Mode):
             return poll_to_ledger(self, redis, poller, scopes, options)
 
     @contextmanager
-    def open_states(self, database: Database, epoch: Epoch) -> Iterator[Sequence[StoredState]]:
+    def open_states(self, database: Database, epoch: Epoch) -> Iterator[list[RedisState]]:
         with closing(self.open_redis()) as redis:
             yield redis.states(epoch)
 
@@ -140,8 +142,31 @@ class KafkaMode(Mode):
         }
 
     def begin_epoch(self, feed: Feed, old: Epoch, database: Database, *, force: bool) -> Epoch:
-        with closing(self.open_redis()) as redis:
-            return begin_on_new_topics(feed, old, self.admin, redis, database, force=force)
+        admin = self.admin
+        refuse_other_cluster(admin, old)
+        for group in stage_groups(feed.name):
+            if groups.any_running(admin, group):
+                raise StreamsError(f"the group {group} is running: stop the feed's stages first")
+        name = topic_name(feed.name, "snapshots")
+        snapshots = admin.topic(name)
+        same = snapshots is not None and may_be_same(snapshots.id, old.topic_id("snapshots"))
+        with self.open_states(database, old) as states:
+            for partition, state in zip(old.partition_ids, states, strict=True):
+                at, end = state.load(), admin.bounds(name, partition.number)[1] if same else 0
+                if not force and (
+                    at.offset < end or entries.head(database, partition).seq < at.seq
+                ):
+                    raise StreamsError(
+                        f"partition {partition.number} of {feed.name} has polls that are not in "
+                        "the ledger yet. Run the differ and the ledger writer with the old "
+                        "settings until they are, or give them up with --force"
+                    )
+            admin.delete(feed.name)
+            topics = admin.create(feed, feed.topics.partitions or old.partitions)
+            new = epochs.begin(database, epoch_of(feed, old.number + 1, topics, admin))
+            for state in states:
+                state.erase()
+        return new
 
     def move_feed(self, feed: Feed, reason: str, stop: threading.Event) -> Epoch | None:
         from streams.modes.kafka.move_feed import move_feed
@@ -150,11 +175,30 @@ class KafkaMode(Mode):
             return move_feed(feed, self, redis, reason, stop)
 
     def holdings(self, epoch: Epoch) -> list[str]:
-        return administration.holdings(epoch.feed)
+        return [
+            *(f"the topic {topic_name(epoch.feed, kind)}" for kind in KINDS),
+            *(f"the consumer group {group}" for group in stage_groups(epoch.feed)),
+            "the differ's state in Redis",
+        ]
 
     def drop(self, database: Database, epoch: Epoch, deadline: Deadline) -> None:
-        with closing(self.open_redis()) as redis:
-            administration.drop(epoch, self.admin, redis, deadline)
+        admin, stages = self.admin, stage_groups(epoch.feed)
+        with self.open_states(database, epoch) as states:  # first, so that wrong settings show
+            if not deadline.until(lambda: not groups.any_running(admin, *stages), _LOOK_SECONDS):
+                raise StreamsError(
+                    f"a differ or ledger writer of {epoch.feed} still runs: stop it, and run this "
+                    "again"
+                )
+            for kind, topic in admin.describe(epoch.feed).items():
+                if not may_be_same(topic.id, epoch.topic_id(kind)):
+                    raise StreamsError(
+                        f"{topic_name(epoch.feed, kind)} is not the topic that this feed made, so "
+                        "nothing was dropped: check STREAMS_KAFKA"
+                    )
+            groups.delete(admin, stages)
+            admin.delete(epoch.feed)
+            for state in states:
+                state.erase()
 
     def reader(self, request: Request) -> Reader:
         return TopicReader(request, self)
@@ -166,13 +210,28 @@ class KafkaMode(Mode):
         return KafkaLag(admin, self._directory, feed.name)
 
     def remove_group(self, database: Database, epoch: Epoch, group: str) -> bool:
-        return remove_group(self.admin, database, epoch, group)
+        groups.refuse_running(self.admin, group)
+        had_offsets = groups.forget(self.admin, group, topic_name(epoch.feed, "deltas"))
+        return positions.remove(database, epoch.feed, group) or had_offsets
 
-    def move_group(
-        self,
-        database: Database,
-        epoch: Epoch,
-        group: str,
-        plan: Callable[[Epoch, Positions], Positions | None],
-    ) -> None:
-        move_group(self.admin, database, epoch, group, plan)
+    def move_group(self, database: Database, epoch: Epoch, group: str, plan: Plan) -> None:
+        admin = self.admin
+        Topology(admin, epoch).check()
+        groups.refuse_running(admin, group)
+        partitions = KafkaPartition.all_of(topic_name(epoch.feed, "deltas"), epoch.partitions)
+        copies = positions.load(database, epoch.feed, group)
+        stored = {number: at for number, at in copies.items() if at.epoch == epoch.number}
+        committed = groups.committed(admin, {group: partitions}, strict=True)[group]
+        for (_, number), at in committed.items():
+            if at.note:
+                stored[number] = ReaderPosition.parse(at.note, group)
+            else:  # Kafka's own tool has reset the group, and dropped our note
+                last = entries.head(database, epoch.partition_id(number)).seq
+                stored[number] = ReaderPosition.first(epoch.number, last)
+        if moved := plan(epoch, stored):
+            offsets = {
+                partitions[n]: CommittedOffset(safe_offset(at.seq), at.text)
+                for n, at in moved.items()
+            }
+            groups.commit(admin, group, offsets)
+            positions.save(database, epoch.feed, group, moved)

@@ -226,7 +226,7 @@ class KafkaBrokers:
         for name, (_, topics) in groups.members(admin, names).items():
             if topic in topics:
                 raise group_running(name)
-        partitions = [KafkaPartition(topic, partition) for partition in range(old.partitions)]
+        partitions = KafkaPartition.all_of(topic, old.partitions)
         by_group = positions.of_feed(self._database, old.feed)
         for name, offsets in groups.committed(admin, dict.fromkeys(names, partitions)).items():
             for topic_partition, committed in offsets.items():
@@ -271,12 +271,8 @@ class KafkaBrokers:
         return not groups.any_running(self._admin, *self._stage_groups)
 
     def commit(self, new: Epoch, group: str, position: ReaderPosition) -> None:
-        if groups.any_running(self._admin, group):
-            raise group_running(group)
-        partitions = [
-            KafkaPartition(topic_name(new.feed, "deltas"), number)
-            for number in range(new.partitions)
-        ]
+        groups.refuse_running(self._admin, group)
+        partitions = KafkaPartition.all_of(topic_name(new.feed, "deltas"), new.partitions)
         groups.commit(
             self._admin, group, dict.fromkeys(partitions, CommittedOffset(0, position.text))
         )

@@ -4,9 +4,15 @@ import time
 from contextlib import closing, suppress
 from itertools import pairwise, takewhile
 
-from streams.clients.kafka.consumer import CommittedOffset, KafkaPartition, Member, Receiver
+from streams.clients.kafka.consumer import (
+    CommittedOffset,
+    KafkaPartition,
+    Member,
+    Receiver,
+    stalled,
+)
 from streams.clients.kafka.topics import NO_ID, Topic, may_be_same, topic_name
-from streams.core.errors import StreamsError, Unavailable
+from streams.core.errors import StreamsError
 from streams.core.protocol.position import Earlier, Gap, ReaderPosition, new_epoch, safe_offset
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.modes.kafka.partition_reader import LedgerBackfill, PartitionReader
@@ -182,10 +188,8 @@ class TopicReader(Reader):
                 cluster, group, [self._name], self._start, self._release, ends=True
             )
             return self._member
-        partitions = [KafkaPartition(self._name, partition) for partition in range(self.partitions)]
-        starts = {
-            topic_partition: self._start(topic_partition, None) for topic_partition in partitions
-        }
+        partitions = KafkaPartition.all_of(self._name, self.partitions)
+        starts = {partition: self._start(partition, None) for partition in partitions}
         receiver = Receiver(cluster, f"{self.request.feed}.tail")
         receiver.assign(starts)
         return receiver
@@ -216,7 +220,7 @@ class TopicReader(Reader):
             if joined and not waiting and receiver.at_end >= self._partitions.keys():
                 return
             if time.monotonic() - heard_at > _STALL_SECONDS:
-                raise Unavailable(f"Kafka sent nothing of {self._name} for {_STALL_SECONDS} s")
+                raise stalled(self._name, _STALL_SECONDS)
 
     def _start(self, topic_partition: KafkaPartition, committed: CommittedOffset | None) -> int:
         feed, group = self.request.feed, self.request.group or ""
