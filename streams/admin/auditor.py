@@ -19,15 +19,8 @@ from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline
 from streams.service.log import log
 from streams.store.audit import heads
-from streams.store.audit.verify import (
-    Break,
-    DecisionChain,
-    Marks,
-    Sweep,
-    check_decisions,
-    current_heads,
-    marks_of,
-)
+from streams.store.audit.heads import current_heads
+from streams.store.audit.verify import Break, DecisionChain, Marks, Sweep, check_decisions, marks_of
 from streams.store.db.database import Database
 from streams.store.ledger import entries, epochs, findings
 from streams.store.ledger.findings import Audit

@@ -15,7 +15,7 @@ from streams.modes.mode import Mode
 from streams.monitor.watcher import Watcher
 from streams.runtime.pipeline import run_once
 from streams.service.deadline import Deadline
-from streams.sources.formats.items import Source
+from streams.sources.formats.items import NoSource
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import is_polled, lease_name
 from streams.stages.poller.scope_list import ScopeList
@@ -129,7 +129,7 @@ def remove_scope(feed: Feed, scope: str, mode: Mode, stop: threading.Event) -> S
             raise SettingsError(f"{feed.name} has no scope {scope!r}: see `streams scope list`")
         bare = replace(feed, documents=None, schema=None)
         options = PollOptions(remove=True)
-        summary = run_once(bare, mode, options, stop, source=Source(), scopes=[scope])
+        summary = run_once(bare, mode, options, stop, source=NoSource(), scopes=[scope])
         if summary.complete and not summary.counts.deletes_held:
             scopes.ScopeRecord(database, epoch, scope).forget()
     return summary

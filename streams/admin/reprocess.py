@@ -132,10 +132,9 @@ def rows_of(receiver: Receiver, topology: Topology, poll: RetainedPoll) -> Itera
     key_reader = KeyReader(poll.begin.scope, poll.begin.key_fields)
     joined, size = Rows(poll.begin.poll_id, [], []), 0
     for block in _blocks_of(receiver, topology, poll):
-        joined.stamps |= {len(joined.keys) + at: stamp for at, stamp in block.stamps.items()}
         pairs = zip(block.keys, key_reader.keys(block.contents), strict=True)
-        joined.keys += [stamped or read for stamped, read in pairs]
-        joined.contents += block.contents
+        block.keys = [stamped or read for stamped, read in pairs]
+        joined.extend(block)
         if (size := size + sum(map(len, block.contents))) > BLOCK_BYTES:
             yield joined
             joined, size = Rows(poll.begin.poll_id, [], []), 0

@@ -125,7 +125,7 @@ def move_sink_back(database: Database, feed: str, name: str, seqs: list[int], ep
         with database.transaction(f"sink {feed} {name}"):
             if sink_states.move(database, feed, name, state.position, moved):
                 letters = dead_letters.listed(database, feed, name)
-                dead_letters.remove(database, (x for x in letters if _is_beyond(x, moved)))
+                dead_letters.remove(database, (one for one in letters if _is_beyond(one, moved)))
                 return
 
 
@@ -221,10 +221,6 @@ class Move(msgspec.Struct, frozen=True):
 
 def replay(feed: Feed, group: str, since: str | None, mode: Mode, *, dry_run: bool) -> list[Move]:
     """Move a sink or a stopped group back to the first poll since a time, or to the start."""
-    with mode.open_database() as database:
-        if sink_named(feed, group) or sink_states.load(database, feed.name, group):
-            return _replay_sink(database, feed.name, group, since, dry_run)
-    positions.check_group(group)
     moves: list[Move] = []
 
     def plan(epoch: Epoch, stored: Positions) -> Positions | None:
@@ -246,6 +242,9 @@ def replay(feed: Feed, group: str, since: str | None, mode: Mode, *, dry_run: bo
         return None if dry_run else moved
 
     with mode.open_database() as database:
+        if sink_named(feed, group) or sink_states.load(database, feed.name, group):
+            return _replay_sink(database, feed.name, group, since, dry_run)
+        positions.check_group(group)
         mode.move_group(database, epochs.required(database, feed.name), group, plan)
     return moves
 

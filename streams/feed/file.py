@@ -117,7 +117,7 @@ class Settings(Table, frozen=True, kw_only=True):
     every: Duration | None = None
     cron: str | None = None
     timezone: str | None = None
-    """Of `cron`."""
+    """The zone in which `cron` is read."""
     delivery: Literal["at-least-once", "exactly-once"] = "at-least-once"
     schema: str | None = None
     source: SourceSettings | None = None

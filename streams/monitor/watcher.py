@@ -184,7 +184,7 @@ class Watcher:
             for group in groups
         }
         for group in groups:
-            looks, done = self._progress[group.name], sum(x.done for x in group.partitions)
+            looks, done = self._progress[group.name], sum(lag.done for lag in group.partitions)
             if looks and done < looks[-1][1]:  # it was rewound
                 looks.clear()
             looks.append((now, done))

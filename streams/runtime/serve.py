@@ -18,13 +18,19 @@ from streams.feed.secrets import Secrets
 from streams.modes.mode import Mode
 from streams.runtime.services import Kinds, Launch, StormWatch
 from streams.runtime.supervisor import FindingWriter, Supervisor
-from streams.service.deadline import Deadline, Expired, ThreadGroup, in_thread
+from streams.service.deadline import (
+    STOP_SECONDS,
+    Deadline,
+    Expired,
+    ThreadGroup,
+    in_thread,
+    join_all,
+)
 from streams.service.log import log
 from streams.service.poll_log import listening
 from streams.stages.poller.poll import PollOptions
 from streams.store.ledger import life
 
-STOP_SECONDS = 25
 _SECRET = re.compile(r"\$\{[^{}\\]+\}")
 SCAN_SECONDS = 1.0
 _TICK_SECONDS = 0.2
@@ -52,10 +58,6 @@ class Fleet:
         self._polls = polls
         self._leaving: dict[str, tuple[Supervisor, float]] = {}
         self._edits: dict[str, _Edit] = {}
-
-    @property
-    def everyone(self) -> list[Supervisor]:
-        return [*self.supervisors.values(), *(one for one, _ in self._leaving.values())]
 
     @property
     def refused(self) -> list[BrokenFile]:
@@ -93,6 +95,12 @@ class Fleet:
         for name in [name for name, one in self.supervisors.items() if one.has_failed_service]:
             self._stop(name)
 
+    def stop_all(self) -> StreamsError | None:
+        """Stop every feed, and wait as `join_all` does."""
+        for name in list(self.supervisors):
+            self._stop(name)
+        return join_all([thread for one, _ in self._leaving.values() for thread in one.running])
+
     def _edit(self, old: Feed, new: Feed) -> _Edit:
         """A secret that an edit brings in is read now, since the next poll may be hours away."""
         added = set(_SECRET.findall(repr(new.source))) - set(_SECRET.findall(repr(old.source)))
@@ -122,17 +130,6 @@ class Fleet:
         supervisor = self.supervisors.pop(name)
         supervisor.stop()
         self._leaving[name] = supervisor, time.monotonic() + STOP_SECONDS
-
-
-def stop_all(supervisors: Collection[Supervisor]) -> list[str]:
-    """Stop some feeds, and wait. Returns the names of the services that did not end in time."""
-    for supervisor in supervisors:
-        supervisor.stop()
-    deadline = time.monotonic() + STOP_SECONDS
-    threads = [thread for supervisor in supervisors for thread in supervisor.running]
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
-    return [thread.name for thread in threads if thread.is_alive()]
 
 
 def serve(
@@ -200,9 +197,9 @@ def serve(
                 if failure := fleet.failure:
                     raise failure
         finally:
-            late = stop_all(fleet.everyone)
+            late = fleet.stop_all()
     if late:
-        raise StreamsError(f"{', '.join(late)} did not stop within {STOP_SECONDS} s")
+        raise late
 
 
 def _delay(feed: Feed, feeds: int) -> float:

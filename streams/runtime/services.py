@@ -1,7 +1,6 @@
 """The services that a feed can have. A new one is a function and a line in `SERVICES`."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +19,7 @@ from streams.modes.stage_process import FeedSize, MovingStage
 from streams.runtime.pipeline import open_poller
 from streams.runtime.sinks import runner_for
 from streams.service.backoff import Backoff
-from streams.service.deadline import now_text
+from streams.service.deadline import Deadline, now_text
 from streams.service.poll_log import log_storm
 from streams.stages.poller.poll import PollOptions
 from streams.stages.poller.schedule import Schedule
@@ -49,11 +48,10 @@ class StormWatch:
                     self._explain(self._waiting.popleft())
 
     def _explain(self, reports: Sequence[Report]) -> None:
-        first, deadline = reports[0], time.monotonic() + _LEDGER_SECONDS
+        first, deadline = reports[0], Deadline.after(_LEDGER_SECONDS, self._stop)
         with self._mode.open_database() as database:
-            while not timeline.have_arrived(database, reports):
-                if self._stop.wait(0.5) or time.monotonic() > deadline:
-                    return
+            if not deadline.until(lambda: timeline.have_arrived(database, reports), 0.5):
+                return
             key = epochs.required(database, first.feed, first.epoch).key_fields
             if storm := timeline.storm_of(database, key, reports):
                 log_storm(first.feed, storm, scope=first.scope, poll_id=first.poll_id)

@@ -19,7 +19,7 @@ from streams.core.rows.instants import time_text
 
 T = TypeVar("T")
 _LOOK_SECONDS = 0.1
-_STOP_SECONDS = 25
+STOP_SECONDS = 25
 
 
 def now_text() -> str:
@@ -212,12 +212,18 @@ class ThreadGroup:
 
     def __exit__(self, *_: object) -> None:
         self.stop.set()
-        for thread in self._threads:
-            thread.join(_STOP_SECONDS)
-        if self._errors:
-            raise self._errors[0]
-        if late := [thread.name for thread in self._threads if thread.is_alive()]:
-            raise StreamsError(f"{', '.join(late)} did not stop within {_STOP_SECONDS} s")
+        late = join_all(self._threads)
+        if error := next(iter(self._errors), late):
+            raise error
+
+
+def join_all(threads: list[threading.Thread]) -> StreamsError | None:
+    """Wait for threads that were told to stop. Gives the error to raise if some are too late."""
+    deadline = Deadline.after(STOP_SECONDS)
+    for thread in threads:
+        thread.join(deadline.seconds_left)
+    late = ", ".join(thread.name for thread in threads if thread.is_alive())
+    return StreamsError(f"{late} did not stop within {STOP_SECONDS} s") if late else None
 
 
 class Background:

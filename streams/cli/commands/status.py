@@ -163,7 +163,8 @@ def _table(status: Status) -> Table:
                 for seconds in (group.seconds, group.catch_up_seconds, group.retention_left)
             ),
         )
-        behind = sorted((x for x in group.partitions if x.messages), key=lambda x: -x.seconds)
+        behind = [lag for lag in group.partitions if lag.messages]
+        behind.sort(key=lambda lag: -lag.seconds)
         for lag in behind[:_PARTITIONS_SHOWN] if len(group.partitions) > 1 else []:
             name = f"  {lag.topic.rpartition('.')[2]} {lag.partition}"
             cells = f"{lag.rows:,}", span(lag.seconds), "", _span(lag.retention_left)

@@ -124,9 +124,9 @@ def dead_letters_list_command(
     letters = chosen_letters(context.database, name, group, ())
     if json:
         return print_json(
-            {"group": x.subscriber, "at": x.added_at, "reason": x.reason}
+            {"group": letter.subscriber, "at": letter.added_at, "reason": letter.reason}
             | {"delta": delta and delta_object(delta)}
-            for x, delta in letters
+            for letter, delta in letters
         )
     if not letters:
         return say((name, "bold"), ": no dead letters")
@@ -146,7 +146,7 @@ def dead_letters_resend_command(
     """
     feed, mode = context.feed, context.mode
     database = context.database
-    letters = [x for x, _ in chosen_letters(database, feed.name, sink, delta or ())]
+    letters = [letter for letter, _ in chosen_letters(database, feed.name, sink, delta or ())]
     resend(database, feed, sink, letters, reason)
     alone = replace(feed, sink=tuple(each for each in feed.sink if each.name == sink))
     outcomes = catch_up_sinks([alone], mode, stop_on_signal(), now_text())

@@ -15,7 +15,7 @@ LedgerAfter = Callable[[int], Iterable[list[DeltaRecord]]]
 
 
 class Follower:
-    """One reader's place on one partition.
+    """One reader's position on one partition.
 
     A delta at or below `seq` is a copy, and is dropped. One beyond the next waits in a backlog,
     since a differ that recovers does not send again what it finds on the topic.

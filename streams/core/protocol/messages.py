@@ -96,7 +96,7 @@ class Rows:
     """A message carries only the keys of stamped rows. In its block, the others are empty."""
     contents: list[bytes]
     stamps: dict[int, Stamp] = field(default_factory=dict)
-    """By index."""
+    """The stamps of the rows that have one, by index."""
     fingerprints: list[bytes] | None = None
     """Where the differ is in the poller's process, one pass over the rows serves them both."""
     offset: int = 0

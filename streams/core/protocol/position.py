@@ -130,7 +130,7 @@ class FeedPosition(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     feed: str
     epoch: Annotated[int, msgspec.Meta(ge=1)]
     seqs: list[Annotated[int, msgspec.Meta(ge=0)]]
-    """By partition."""
+    """The last delta that was finished on each partition."""
     history: str | None = None
     """The epoch's `history`. An older release's positions have none."""
     last_id: str | None = None

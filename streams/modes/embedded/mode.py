@@ -32,30 +32,27 @@ if TYPE_CHECKING:  # so that a reader does not import the stages
 
 
 class LedgerLag:
+    """Measures the lag of embedded mode's groups. Only one with lag is asked whether it runs."""
+
     def read(self, database: Database | None, epoch: Epoch | None, window: float) -> list[Group]:
-        return _subscribers(database, epoch, time.time(), window) if database and epoch else []
-
-
-def _subscribers(database: Database, epoch: Epoch, now: float, window: float) -> list[Group]:
-    """Embedded mode's groups. Whether one is running is asked only if it has lag."""
-    sql = "SELECT subscriber, record FROM group_positions WHERE feed = ? ORDER BY subscriber"
-    positions, partition, groups = database.query(sql, epoch.feed), epoch.partition_id(0), []
-    if not positions:
-        return []
-    head = entries.head(database, partition).seq
-    sql = f"""SELECT seq FROM polls WHERE {AT_PARTITION} AND finished_at <= ?
-        ORDER BY next_offset DESC LIMIT 1"""
-    earlier = database.query(sql, *partition.columns, moment_text(now - window))
-    for name, note in positions:
-        position = position_in(note)
-        seq = position.seq if position and position.epoch == epoch.number else 0
-        lag = entries.lag_of(database, partition, seq, head, now)
-        lag.arriving = (head - (earlier[0][0] if earlier else 0)) / window
-        lag.replay_to = replay_of(note, epoch.number)
-        lease = subscriber_lease(epoch.feed, name)
-        members = int(database.is_leased(lease)) if lag.messages else None
-        groups.append(Group(name=name, role="subscriber", members=members, partitions=[lag]))
-    return groups
+        sql = "SELECT subscriber, record FROM group_positions WHERE feed = ? ORDER BY subscriber"
+        if not (database and epoch and (notes := database.query(sql, epoch.feed))):
+            return []
+        now, partition, groups = time.time(), epoch.partition_id(0), []
+        head = entries.head(database, partition).seq
+        sql = f"""SELECT seq FROM polls WHERE {AT_PARTITION} AND finished_at <= ?
+            ORDER BY next_offset DESC LIMIT 1"""
+        earlier = database.query(sql, *partition.columns, moment_text(now - window))
+        for name, note in notes:
+            position = position_in(note)
+            seq = position.seq if position and position.epoch == epoch.number else 0
+            lag = entries.lag_of(database, partition, seq, head, now)
+            lag.arriving = (head - (earlier[0][0] if earlier else 0)) / window
+            lag.replay_to = replay_of(note, epoch.number)
+            lease = subscriber_lease(epoch.feed, name)
+            members = int(database.is_leased(lease)) if lag.messages else None
+            groups.append(Group(name=name, role="subscriber", members=members, partitions=[lag]))
+        return groups
 
 
 class EmbeddedMode(Mode):

@@ -153,9 +153,8 @@ class KafkaMode(Mode):
         with self.open_states(database, old) as states:
             for partition, state in zip(old.partition_ids, states, strict=True):
                 at, end = state.load(), admin.bounds(name, partition.number)[1] if same else 0
-                if not force and (
-                    at.offset < end or entries.head(database, partition).seq < at.seq
-                ):
+                behind = at.offset < end or entries.head(database, partition).seq < at.seq
+                if behind and not force:
                     raise StreamsError(
                         f"partition {partition.number} of {feed.name} has polls that are not in "
                         "the ledger yet. Run the differ and the ledger writer with the old "

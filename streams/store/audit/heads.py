@@ -59,20 +59,17 @@ class Heads(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise ValueError("format 1 has no `decisions`")
 
 
+def current_heads(database: Database, feed: str) -> dict[PartitionId, Head]:
+    every = (at for epoch in epochs.listed(database, feed) for at in epoch.partition_ids)
+    return {partition: entries.head(database, partition) for partition in every}
+
+
 def take(database: Database, feed: str, private_key: Path | None = None) -> Heads:
     """Take the end and the Merkle root of each chain, and sign them if there is a key."""
     epochs.required(database, feed)
     ends = [
-        ChainEnd(
-            partition.epoch,
-            partition.number,
-            head.seq,
-            head.hash,
-            Tree(database, partition, head.seq).root.hex(),
-        )
-        for epoch in epochs.listed(database, feed)
-        for partition in epoch.partition_ids
-        for head in [entries.head(database, partition)]
+        ChainEnd(at.epoch, at.number, head.seq, head.hash, Tree(database, at, head.seq).root.hex())
+        for at, head in current_heads(database, feed).items()
     ]
     heads = Heads(
         format=2,

@@ -280,14 +280,9 @@ def marks_of(heads: Mapping[PartitionId, Head]) -> Marks:
     return [(partition.epoch, partition.number, at.seq, at.hash) for partition, at in heads.items()]
 
 
-def current_heads(database: Database, feed: str) -> dict[PartitionId, Head]:
-    partition_ids = (
-        partition for epoch in epochs.listed(database, feed) for partition in epoch.partition_ids
-    )
-    return {partition: entries.head(database, partition) for partition in partition_ids}
-
-
 class Sweep:
+    """Checks a feed's entries from `start` on, a few at a time."""
+
     def __init__(self, feed: str, start: Marks) -> None:
         self._feed = feed
         self._chains = Chains(feed)

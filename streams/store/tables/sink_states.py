@@ -98,7 +98,8 @@ def has_work(database: Database, epoch: Epoch, position: SinkPosition) -> bool:
         f"SELECT 1 FROM entries WHERE {AT_PARTITION} AND seq = ?" for _ in position.seqs
     )
     wanted = zip(epoch.partition_ids, position.seqs, strict=True)
-    return bool(database.query(lookups, *(x for at, seq in wanted for x in (*at.columns, seq + 1))))
+    parameters = (value for at, seq in wanted for value in (*at.columns, seq + 1))
+    return bool(database.query(lookups, *parameters))
 
 
 def first_of_lineage(database: Database, epoch: Epoch, moves: int = 0) -> SinkPosition:
