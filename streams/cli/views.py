@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 STYLES = {"new": "green", "changed": "yellow", "deleted": "red"}
 _REASONS_MAX = 10
+_HELD_ADVICE = (
+    "under a legal hold until `streams hold release`, or erased until `streams ledger erase --lift`"
+)
 
 
 def print_delta(delta: DeltaRecord) -> None:
@@ -73,5 +76,7 @@ def print_summary(summary: Summary) -> None:
     if summary.deletes_withheld:
         moving_key = summary.storm is not None and summary.storm.kind == "key"
         say(("  deletes withheld", "bold yellow"), "" if moving_key else f": {WITHHELD_ADVICE}")
+    if summary.counts.held or summary.counts.deletes_held:
+        say(("  held", "bold"), f": {_HELD_ADVICE}")
     if summary.storm:
         say(("  change storm", "bold yellow"), f": {summary.storm.message}")

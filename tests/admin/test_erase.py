@@ -128,6 +128,15 @@ def test_a_ledger_from_before_the_erasure_learns_of_it_from_the_report(embedded)
         ]
 
 
+def test_a_run_says_what_ends_the_wait_of_a_held_row(embedded):
+    embedded.poll(people())
+    assert "hold release" not in embedded.call("run", "--once").stdout
+    assert "legal hold" in embedded.call("hold add", "1", "--reason", "case 9").stdout
+    said = embedded.call("run", "--once").stdout
+    assert "1 held" in said
+    assert "until `streams hold release`" in said
+
+
 def test_a_hold_refuses_it(embedded):
     embedded.poll(people())
     event = holds.HoldEvent(action="add", scope="", key={"id": "1"}, reason="case 9", by="a")

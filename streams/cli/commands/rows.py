@@ -54,7 +54,8 @@ def record_hold(
     known = entries.knows(database, feed.name, scope, key)
     if json:
         return print_json([{"feed": feed.name, **msgspec.structs.asdict(event), "known": known}])
-    say(f"{feed.name}: {key_label(scope, key)} is {'held' if action == 'add' else 'released'}")
+    outcome = "held: a legal hold, until `streams hold release`" if action == "add" else "released"
+    say(f"{feed.name}: {key_label(scope, key)} is {outcome}")
     if epoch is None:
         warning = "  this ledger does not know the feed: see that its poller has these STREAMS_*"
         say((f"{warning} settings", "yellow"))
