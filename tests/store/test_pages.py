@@ -1,12 +1,14 @@
 """Pages of entries: bounded by their bytes, and the same deltas as the view gives."""
 
 import random
+import tracemalloc
 from collections import Counter
 
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import Counts
 from streams.core.protocol.storm import explain
 from streams.core.rows.policy import Policy
+from streams.monitor.watcher import Watcher
 from streams.queries.net_changes import key_spans
 from streams.store.ledger import entries, pages, timeline
 
@@ -58,3 +60,20 @@ def test_a_storm_of_long_rows_is_explained_from_a_few(embedded):
     sample = iter([embedded.ledger()[1]] * 100)
     storm = explain(Counts(changed=100), ["id"], Policy(), sample)
     assert (storm.fields, len(list(sample))) == (["text"], 97)
+
+
+def test_explaining_a_storm_of_long_rows_takes_less_memory_than_their_first_load(embedded):
+    def peak_of(work):
+        tracemalloc.start()
+        result, peak = work(), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return result, peak
+
+    embedded.configure("[limits]\nrow_bytes = 5_000_000")
+    embedded.poll([{"id": 0}])  # so that imports do not count
+    embedded.write({"id": n, "text": "a" * 4_500_000} for n in range(5))
+    _, first_load = peak_of(embedded.poll)
+    embedded.poll({"id": n, "text": "b" * 4_500_000} for n in range(5))
+    status, explaining = peak_of(Watcher(embedded.feed, embedded.mode).look)
+    assert "all only in `text`" in status.findings[0].cause
+    assert explaining < first_load

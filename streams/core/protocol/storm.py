@@ -3,12 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from hashlib import sha256
 from typing import Any, Literal
 
 import msgspec
 
 from streams.core.protocol.records import Counts, DeltaRecord
-from streams.core.rows.canonical import decode_value, encode, parse
+from streams.core.rows.canonical import decode_value, encode
 from streams.core.rows.paths import listed, locate, named
 from streams.core.rows.policy import CompiledPolicy, Policy
 
@@ -18,6 +20,7 @@ SAMPLE_CHARS = 8 << 20
 """An explanation looks at no more deltas than this, nor goes on past this much of their rows."""
 _ROWS_MIN = 5
 _FIELDS_SHOWN = 8
+_VALUE_BYTES_MAX = 1 << 20
 Setting = Literal["ignore", "unordered", "numbers", "timestamps"]
 _RESPELLINGS: tuple[Setting, ...] = ("unordered", "numbers", "timestamps")
 Pair = tuple[bytes, bytes]
@@ -88,13 +91,23 @@ def _differences(
     room = SAMPLE_CHARS
     for delta in sample:
         if delta.before and delta.after:
-            before, after = parse(delta.before.encode()), parse(delta.after.encode())
             shapes[frozenset(delta.changed_fields)] += 1
-            for path in paths or delta.changed_fields:
-                pairs[path].append((values_at(before, path), values_at(after, path)))
+            wanted = paths or delta.changed_fields
+            olds, news = (_brief_values(row, wanted) for row in (delta.before, delta.after))
+            for path, old, new in zip(wanted, olds, news, strict=True):
+                pairs[path].append((old, new))
             if (room := room - len(delta.before) - len(delta.after)) < 0:
                 break
     return pairs, shapes
+
+
+def _brief_values(row: str, paths: Sequence[str]) -> list[bytes]:
+    """Give a row's values at each path. A hash stands for a long one, which is not kept."""
+    values = map(partial(values_at, decode_value(row)), paths)
+    return [
+        text if len(text) <= _VALUE_BYTES_MAX else encode([sha256(text).hexdigest()])
+        for text in values
+    ]
 
 
 def values_at(row: dict[str, Any], path: str) -> bytes:

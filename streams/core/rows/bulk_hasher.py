@@ -264,6 +264,8 @@ def _in_parts(work: Callable[[list[bytes]], Hashed], rows: list[bytes], size: in
 
 def _differing(olds: list[Any], news: list[Any]) -> Iterable[int]:
     """The indexes at which two columns differ as JSON. `==` would take `true` for 1."""
+    if news and type(news[0]) is str and set(map(type, news)) == {str}:  # no copy of a long text
+        return compress(count(), map(ne, olds, news)) if olds != news else ()
     try:
         if _encode(olds) == _encode(news):
             return ()
