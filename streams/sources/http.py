@@ -75,6 +75,7 @@ class HttpReader(Source):
         ends_in_body = paging is None or not next_at.startswith("header:")
         self.conditional = ends_in_body and cursor is None and settings.method == "GET"
         self.paged = paging is not None
+        self._counts_pages = paging is not None and paging.type in ("page", "offset")
         self.client = open_client(feed, settings)
         self._cache = Revalidation(settings, self.client.secrets)
 
@@ -112,7 +113,7 @@ class HttpReader(Source):
                         raise PollFailed("the server answered 304 to a request without a condition")
                     yield NotModified()
                     return
-                if number == 2 and not is_cursor_feed:
+                if number == 2 and (self._counts_pages or not is_cursor_feed):
                     yield Inconsistent()
                 if page.response.status_code in also:
                     break

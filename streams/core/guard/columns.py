@@ -116,6 +116,10 @@ class Profile:
         ranked = self.types[path].most_common() if path in self.types else []
         return next((name for name, _ in ranked if name != EMPTY), EMPTY)
 
+    def is_cleared(self, path: str) -> bool:
+        """Say whether rows have this field, and none has a value there."""
+        return path in self.types and self.types[path].keys() <= {EMPTY, NULL_TEXT}
+
     def has(self, path: str, type_name: str | None) -> bool:
         """Say whether some row has a value of this type. Any value will do for no real type."""
         if type_name in (None, EMPTY, NULL_TEXT):

@@ -25,10 +25,11 @@ from streams.core.rows.instants import (
     value_of,
 )
 from streams.feed.source_settings import Cursor
-from streams.sources.formats.items import NoLineEnd, PageEnd
+from streams.sources.formats.items import Inconsistent, NoLineEnd, PageEnd
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.guard.breaker import Breaker, Event
 from streams.stages.poller.guard.delete_guard import is_elsewhere
+from streams.stages.poller.guard.seen_keys import PageKeys
 from streams.stages.poller.poll import Poll
 from streams.stages.poller.snapshot_log import PollWriter
 from streams.store.tables.reviews import Approved
@@ -274,11 +275,10 @@ class CursorPoll(Poll):
 
     def _events(self, writer: PollWriter, cursor: str | None, breaker: Breaker) -> Iterator[Event]:
         """Yield the source's batches and notices, unless the poll is held back."""
-        items = self._poller.source.read(replace(self._reading, cursor=cursor))
         memory, is_open, ends_lines = self._memory, False, True
         deleted_at = memory.deleted_at
         with closing(breaker):
-            for event in self._batcher.from_source(items):
+            for event in self._read_from(cursor):
                 if isinstance(event, Batch):
                     if is_open:
                         self._quarantine_if_cut(writer, event.rows)
@@ -294,6 +294,20 @@ class CursorPoll(Poll):
             approved = self._reviews.approved("changes") or Approved()
             if not self._is_held_back(breaker.judge(approved)):
                 yield from breaker.release()
+
+    def _read_from(self, cursor: str | None) -> Iterator[Event]:
+        """Read the source, and once more if an edit may have pushed a row to an earlier page."""
+        source, reading = self._poller.source, replace(self._reading, cursor=cursor)
+        pages, may_shift = PageKeys(paged=source.paged), False
+        for event in self._batcher.from_source(source.read(reading)):
+            if isinstance(event, Batch):
+                pages.add(event.rows.keys)
+            elif isinstance(event, PageEnd):
+                pages.turn()
+            may_shift = may_shift or isinstance(event, Inconsistent)
+            yield event
+        if may_shift and pages.has_repeat:
+            yield from self._batcher.from_source(source.read(reading))
 
     def _quarantine_if_cut(self, writer: PollWriter, rows: Rows) -> None:
         """Doubt a last row that has lost its line end, since no later poll could correct it.

@@ -150,7 +150,7 @@ class SnapshotPoll(Poll):
                 breaker.watch.note(event)
             unended = isinstance(event, NoLineEnd)
             self._reading.check()
-        is_sound = not (retry or guard.facts.contradiction)
+        is_sound = not (retry or guard.facts.contradiction or guard.pages.has_repeat)
         guard.end_read()
         return validators if is_sound else {}
 

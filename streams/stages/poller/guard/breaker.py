@@ -238,6 +238,8 @@ class Breaker:
     ) -> ColumnChanges:
         """Count in the known rows themselves the columns that some rows have not shown."""
         suspects = [path for path in stretch.awaited if not columns.is_under(path, facts.renames)]
+        if self._guard is None:
+            suspects = self._unless_edited(suspects, stretch, dry)
         guard, begin, before, known = self._guard, self._begin, Profile(facts.policy), 0
         keys = guard.judged_keys(dry) if guard and not stretch.part else set(stretch.keys)
         for rows in dry.known_rows(keys) if suspects else ():
@@ -246,6 +248,13 @@ class Breaker:
             known += len(rows)
             self._reading.check()
         return columns.exact_changes(suspects, before, known, stretch.profile)
+
+    def _unless_edited(self, suspects: list[str], stretch: Stretch, dry: Rehearser) -> list[str]:
+        """Leave out the columns that a cursor poll still has, and clears in up to half a scope."""
+        cleared = list(filter(stretch.profile.is_cleared, suspects))
+        if cleared and 2 * len(set(stretch.keys)) <= sum(map(len, dry.live_keys())):
+            return [path for path in suspects if not columns.is_under(path, cleared)]
+        return suspects
 
     def _decide(
         self,

@@ -32,7 +32,7 @@ from streams.sources.formats.items import (
     PartEnd,
     Partial,
 )
-from streams.stages.poller.guard.seen_keys import KeyDifference, SeenKeys, known_keys
+from streams.stages.poller.guard.seen_keys import KeyDifference, PageKeys, SeenKeys, known_keys
 from streams.stages.poller.snapshot_log import KnownKeys
 from streams.store.tables.scopes import Baseline, Memory, Origin
 
@@ -71,8 +71,7 @@ class DeleteGuard:
         self.is_partial = self.is_inconsistent = False
         self._memory = memory
         self._window = window
-        self._earlier_pages: set[int] | None = set() if paged else None
-        self._this_page: set[int] = set()
+        self.pages = PageKeys(paged=paged)
         self._damage = DamageWatch(memory.baseline.damage, policy)
         self._counts: list[str] = []
         self._last_key: int | None = None
@@ -85,7 +84,7 @@ class DeleteGuard:
         """Take in what the source says about its rows."""
         baseline = self._memory.baseline
         if isinstance(notice, PageEnd):
-            self._turn_page()
+            self.pages.turn()
         elif isinstance(notice, PartEnd):
             self._parts_read += 1
             self.census.end_file()
@@ -110,8 +109,7 @@ class DeleteGuard:
         if rows.keys:
             self._last_key = crc32(rows.keys[-1])
         self.count(rows)
-        if self._earlier_pages is not None:
-            self._this_page.update(map(hash, filter(None, rows.keys)))
+        self.pages.add(rows.keys)
 
     def watch_unended(
         self, rows: Rows, *, overruled: bool, is_cut_short: _RowTest | None = None
@@ -133,8 +131,11 @@ class DeleteGuard:
         if last_key is None or census.known is None:
             return None
         is_last_file = self._parts_read + 1 >= len(self.version.parts)  # others: see `FileReader`
-        lacks_end = not (last_key in map(crc32, rows.keys) or census.has_lately(last_key))
+        ends_as_before = last_key in map(crc32, rows.keys)
+        lacks_end = not (ends_as_before or census.has_lately(last_key))
         if not had_line_end and not (is_last_file and lacks_end and is_cut_short(rows)):
+            return None
+        if ends_as_before and is_cut_short(rows) is False:  # as an editor may save it
             return None
         for key in filter(None, rows.keys):
             census.spare(key)
@@ -161,10 +162,10 @@ class DeleteGuard:
         self.census.admit(admitted)
 
     def end_read(self) -> None:
-        self._turn_page()
+        self.pages.turn()
         self.census.end_file()
-        damaged = self._damage.finish()
-        self.facts.contradiction = self.facts.contradiction or damaged
+        shifted, damaged = _SHIFTED if self.pages.has_repeat else None, self._damage.finish()
+        self.facts.contradiction = self.facts.contradiction or shifted or damaged
 
     @property
     def may_have_respelled_keys(self) -> bool:
@@ -239,13 +240,6 @@ class DeleteGuard:
 
     def close(self) -> None:
         self.seen.close()
-
-    def _turn_page(self) -> None:
-        if self._earlier_pages is not None:
-            if not self._earlier_pages.isdisjoint(self._this_page):
-                self.facts.contradiction = self.facts.contradiction or _SHIFTED
-            self._earlier_pages |= self._this_page
-            self._this_page = set()
 
     def _widen(self) -> None:
         known = self.census.known

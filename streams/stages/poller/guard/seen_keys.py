@@ -22,6 +22,25 @@ def known_keys(state: KnownKeys, window: KeyWindow | None) -> Iterator[bytes]:
     return filter(window.covers, keys) if window else keys
 
 
+class PageKeys:
+    """Notices a key that is on two pages, as when rows shift while a source is read."""
+
+    def __init__(self, *, paged: bool) -> None:
+        self.has_repeat = False
+        self._paged = paged
+        self._earlier: set[int] = set()
+        self._latest: set[int] = set()
+
+    def add(self, keys: list[bytes]) -> None:
+        if self._paged:
+            self._latest.update(map(hash, filter(None, keys)))
+
+    def turn(self) -> None:
+        self.has_repeat = self.has_repeat or not self._earlier.isdisjoint(self._latest)
+        self._earlier |= self._latest
+        self._latest = set()
+
+
 class SeenKeys:
     """Keeps the keys as text that spills to disk. Most polls never read them again."""
 

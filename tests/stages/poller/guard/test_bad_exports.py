@@ -64,12 +64,28 @@ def test_a_row_that_shifts_between_pages_is_not_deleted(project, server, size):
     assert [delta.key for delta in project.ledger() if delta.op == "deleted"] == [{"id": "3"}]
 
 
-def test_deletes_are_withheld_if_the_second_read_fails(embedded, server):
-    table = Paged(embedded, server, 30)
-    embedded.poll()
+def test_a_cursor_feed_reads_again_if_an_edit_shifts_rows_between_pages(project, server):
+    table = rows(30)
+
+    def page(offset):
+        reply = Reply(table[offset : offset + 10])
+        if table[0]["id"] == 0:
+            table.append(table.pop(0) | {"rate": 30})
+        return reply
+
+    for offset in range(0, 40, 10):
+        server.on(f"/rows?offset={offset}", lambda _, at=offset: page(at))
+    from_server(project, server, 'paging = { type = "offset" }\n[cursor]\norder = "rate"')
+    assert counts(project.poll()) == {"new": 30, "changed": 1, "duplicates": 29}
+    assert counts(project.poll()) == {"duplicates": 30}, "a poll without a shift reads once"
+
+
+def test_deletes_are_withheld_if_the_second_read_fails(project, server):
+    table = Paged(project, server, 30)
+    project.poll()
     del table.rows[15]
     server.on("/rows?offset=0", table.rows[:10], Reply(status=403))
-    report = embedded.poll()
+    report = project.poll()
     assert counts(report) == {"unchanged": 29, "missing": 1}
     assert "a second read" in report["reasons"][0]
 
@@ -189,6 +205,14 @@ def test_a_last_cell_that_is_cut_short_is_quarantined(project):
     assert counts(csv(project, ["1,5", "9,77"], end="")) == {"unchanged": 1, "changed": 1}
 
 
+def test_a_table_that_ends_as_before_may_lose_its_line_end_and_another_row(project):
+    from_file(project, "rows.csv")
+    csv(project, ["1,5", "2,5", "3,75"])
+    report = csv(project, ["1,5", "3,7"], end="")
+    assert counts(report) == {"unchanged": 1, "quarantined": 1, "missing": 1}
+    assert counts(csv(project, ["1,5", "3,75"], end="")) == {"unchanged": 2, "deleted": 1}
+
+
 def test_a_cut_shows_in_a_table_that_never_had_a_last_line_end(project):
     from_file(project, "rows.csv")
     csv(project, ["1,5", "2,12345", "3,5"], end="")
@@ -232,15 +256,15 @@ def test_a_row_that_comes_after_its_delete_stays_deleted(project):
     ],
     ids=["middle", "last row", "unended", "words for keys", "first cell"],
 )
-def test_a_line_break_without_quotes_gives_no_delta(project, whole, end):
+def test_a_line_break_without_quotes_gives_no_delta(embedded, whole, end):
     def poll(mark):
-        return csv(project, [line.replace("|", mark) for line in whole], end=end, header="id,a,b")
+        return csv(embedded, [line.replace("|", mark) for line in whole], end=end, header="id,a,b")
 
-    from_file(project, "rows.csv")
+    from_file(embedded, "rows.csv")
     poll(" ")
     assert poll("\n")["quarantined"] == 1
     assert counts(poll(" ")) == {"unchanged": len(whole)}
-    assert len(project.ledger()) == len(whole)
+    assert len(embedded.ledger()) == len(whole)
 
 
 def test_a_table_that_has_short_rows_may_gain_more(embedded):
@@ -250,21 +274,21 @@ def test_a_table_that_has_short_rows_may_gain_more(embedded):
 
 
 @pytest.mark.parametrize("order", ["ab", "ba", "a"])
-def test_plainly_named_parts_are_refused_once_they_are_written_again(project, order):
+def test_plainly_named_parts_are_refused_once_they_are_written_again(embedded, order):
     def write(names, at, parts):
         for time, name in enumerate(names, at):
-            project.write(parts[name], f"{name}.jsonl")
-            os.utime(project.folder / f"{name}.jsonl", (time, time))
+            embedded.write(parts[name], f"{name}.jsonl")
+            os.utime(embedded.folder / f"{name}.jsonl", (time, time))
 
-    from_file(project, "?.jsonl")
+    from_file(embedded, "?.jsonl")
     write("ab", 10, {"a": rows(2), "b": rows(2, 4)})
-    project.poll()
+    embedded.poll()
     write(order, 20, {"a": rows(2), "b": rows(2, 4)})
     for _ in range(2):
         with pytest.raises(SettingsError, match="set parts = true"):
-            project.poll()
+            embedded.poll()
     write("ba", 30, {"a": rows(2, 5), "b": rows(2, 4)})  # versions under names that take turns
-    assert counts(project.poll()) == {"new": 1, "unchanged": 2}
+    assert counts(embedded.poll()) == {"new": 1, "unchanged": 2}
 
 
 @pytest.mark.parametrize("newest", ["modified", "name"])
@@ -334,13 +358,13 @@ def test_respelled_keys_late_in_a_large_snapshot_are_not_published(
     assert counts(report) == {"new": 20, "unchanged": 4180, "deleted": 20}
 
 
-def test_respelled_keys_of_a_known_shape_on_a_late_page_publish_nothing(embedded, server):
-    table = Paged(embedded, server, 100)
+def test_respelled_keys_of_a_known_shape_on_a_late_page_publish_nothing(project, server):
+    table = Paged(project, server, 100)
     table.rows = [{"id": f"{'kK'[n % 2]}{n:02}"} for n in range(100)]
-    embedded.poll()
+    project.poll()
     table.rows[70:] = [{"id": row["id"].upper()} for row in table.rows[70:]]
-    assert embedded.poll()["outcome"] == "held_back"
-    assert len(embedded.ledger()) == 100
+    assert project.poll()["outcome"] == "held_back"
+    assert len(project.ledger()) == 100
 
 
 def test_keys_that_merely_turn_over_pass(embedded):
@@ -365,16 +389,16 @@ def test_a_part_that_has_gone_withholds_deletes(project):
     assert counts(project.poll()) == {"unchanged": 97, "missing": 3}
 
 
-def test_any_part_may_be_cut(embedded):
-    from_file(embedded, "part-*.csv", "parts = true")
+def test_any_part_may_be_cut(project):
+    from_file(project, "part-*.csv", "parts = true")
     first = [f"{n},12345" for n in range(50)]
-    csv(embedded, [f"{n},1" for n in range(50, 100)], "part-1.csv")
-    csv(embedded, first, "part-0.csv")
-    assert counts(csv(embedded, first[:35], "part-0.csv")) == {"unchanged": 85, "missing": 15}
-    assert counts(csv(embedded, first, "part-0.csv")) == {"unchanged": 100}
-    cut = csv(embedded, [*first[:-1], "49,12"], "part-0.csv", end="")
+    csv(project, [f"{n},1" for n in range(50, 100)], "part-1.csv")
+    csv(project, first, "part-0.csv")
+    assert counts(csv(project, first[:35], "part-0.csv")) == {"unchanged": 85, "missing": 15}
+    assert counts(csv(project, first, "part-0.csv")) == {"unchanged": 100}
+    cut = csv(project, [*first[:-1], "49,12"], "part-0.csv", end="")
     assert counts(cut) == {"unchanged": 99, "quarantined": 1}
-    assert counts(csv(embedded, first[15:], "part-0.csv")) == {"unchanged": 85, "deleted": 15}
+    assert counts(csv(project, first[15:], "part-0.csv")) == {"unchanged": 85, "deleted": 15}
 
 
 @pytest.mark.slow

@@ -72,21 +72,21 @@ def test_a_review_shows_all_that_its_approval_releases(project):
     assert counts(report) == {"changed": 90, "new": 500, "deleted": 8, "missing": 2}
 
 
-def test_an_approval_releases_no_delete_that_the_guard_doubts(embedded):
-    embedded.configure(BREAKER)
-    embedded.poll(rows(100))
-    embedded.poll(rows(60, rate=1))
-    assert embedded.results("breaker show")[0]["withheld"] == 40
-    release(embedded)
-    assert counts(embedded.poll()) == {"changed": 60, "missing": 40}
+def test_an_approval_releases_no_delete_that_the_guard_doubts(project):
+    project.configure(BREAKER)
+    project.poll(rows(100))
+    project.poll(rows(60, rate=1))
+    assert project.results("breaker show")[0]["withheld"] == 40
+    release(project)
+    assert counts(project.poll()) == {"changed": 60, "missing": 40}
 
 
-def test_an_approved_loss_of_a_column_or_of_a_spelling_goes_through(embedded):
-    embedded.poll([{"id": f"a{n}", "rate": 1} for n in range(20)])
+def test_an_approved_loss_of_a_column_or_of_a_spelling_goes_through(project):
+    project.poll([{"id": f"a{n}", "rate": 1} for n in range(20)])
     for key, expected in (("a", {"changed": 20}), ("A", {"new": 20, "deleted": 20})):
-        assert embedded.poll([{"id": f"{key}{n}"} for n in range(20)])["outcome"] == "held_back"
-        release(embedded)
-        assert counts(embedded.poll()) == expected
+        assert project.poll([{"id": f"{key}{n}"} for n in range(20)])["outcome"] == "held_back"
+        release(project)
+        assert counts(project.poll()) == expected
 
 
 def test_an_approval_that_comes_while_a_poll_is_judged_is_left_for_the_next(embedded, monkeypatch):

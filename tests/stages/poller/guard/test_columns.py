@@ -92,12 +92,23 @@ def test_a_cursor_feed_is_held_back_if_the_rows_that_it_gives_have_lost_a_column
     assert counts(poll(4, 100, gone=True)) == {"deleted": 100}
 
 
-def test_the_line_to_paste_lets_a_renamed_column_through(embedded):
-    embedded.configure('[transform]\nrename = { x = "y" }')
-    embedded.poll(rows(x=str, rate=lambda n: n + 0.5))
-    line = held_back(embedded.poll(rows(x=str, price=lambda n: n + 0.5))).rpartition(": ")[2]
-    embedded.configure(f"[transform]\n{line}")
-    assert counts(embedded.poll()) == {"unchanged": 30}
+@pytest.mark.parametrize(("value", "nothing"), [({"name": "ana"}, None), ("ana", "None")])
+def test_a_cursor_feed_may_clear_a_field_in_up_to_half_of_its_rows(project, value, nothing):
+    def poll(at, *bounds, owner):
+        return project.poll([{"id": n, "at": at, "owner": owner} for n in range(*bounds)])
+
+    project.configure('[cursor]\norder = "at"')
+    poll(1, 100, owner=value)
+    held_back(poll(2, 51, owner=nothing))
+    assert counts(poll(2, 50, owner=nothing)) == {"changed": 50}
+
+
+def test_the_line_to_paste_lets_a_renamed_column_through(project):
+    project.configure('[transform]\nrename = { x = "y" }')
+    project.poll(rows(x=str, rate=lambda n: n + 0.5))
+    line = held_back(project.poll(rows(x=str, price=lambda n: n + 0.5))).rpartition(": ")[2]
+    project.configure(f"[transform]\n{line}")
+    assert counts(project.poll()) == {"unchanged": 30}
 
 
 @pytest.mark.parametrize(
