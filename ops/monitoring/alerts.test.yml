@@ -99,7 +99,7 @@ tests:
         exp_alerts:
           - exp_labels: { feed: a, severity: critical }
             exp_annotations:
-              summary: "a: a mass change is held back, and nothing is published"
+              summary: "a: a poll is held back, and nothing is published"
               runbook: docs/runbook.md#streamschangesheldback
 
   - name: ServerDown

@@ -171,7 +171,7 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.feed }}: a mass change is held back, and nothing is published"
+          summary: "{{ $labels.feed }}: a poll is held back, and nothing is published"
           runbook: docs/runbook.md#streamschangesheldback
 
       - alert: StreamsLedgerBroken
