@@ -16,7 +16,8 @@ from sources.rig import Reply, Server
 from ops.servers import Program, find_or_install
 from ops.servers.proxy import Proxy
 from streams.queries import net_view
-from streams.store.ledger import decisions
+from streams.store.ledger import decisions, epochs
+from streams.store.tables import dead_letters
 from streams.web.access import Person
 
 CHROMIUM = Program("chromium", debian="chromium")
@@ -128,6 +129,26 @@ def test_an_update_leaves_the_focus_on_the_second_of_two_links_that_are_alike(
     embedded.poll([*rows(19), {"no key": 1}])
     expect(page.get_by_text("21 known keys were missing")).to_be_visible()
     expect(second).to_be_focused()
+
+
+def test_enter_resends_no_dead_letter_and_a_refused_drop_keeps_the_choice(embedded, console, page):
+    embedded.configure('[[sink]]\nname = "out"\ntype = "sql"\nurl = "sqlite:///m.db"\ntable = "t"')
+    embedded.poll(rows(2))
+    with embedded.database() as database:
+        partition = epochs.required(database, embedded.name).partition_id(0)
+        for seq in (1, 2):
+            dead_letters.add(database, "out", partition, seq, "refused")
+    client = console(embedded)
+    page.goto(client.printed)
+    page.goto(client.address + client.pages + "/review")
+    page.get_by_label("Choose this one").last.check()
+    page.get_by_role("button", name="Drop the chosen").click()
+    expect(page.locator("#done", has_text="and give a reason")).to_be_focused()
+    page.get_by_label("Why?").fill("entered by hand")
+    page.get_by_label("Why?").press("Enter")
+    page.get_by_role("button", name="Drop the chosen").click()
+    expect(page.get_by_text("Dropped 1 dead letter")).to_be_visible()
+    expect(page.get_by_text("To be resent")).to_have_count(0)
 
 
 def test_a_search_goes_on_until_it_has_an_answer(embedded, console, page, monkeypatch):
