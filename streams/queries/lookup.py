@@ -23,6 +23,7 @@ from streams.store.tables import scopes
 BLOCKS_SEARCHED = 128
 """For a near key: the oldest blocks that hold a new row of its scope."""
 _NEAR_KEYS_MAX = 20
+_CHARACTERS_MAX = 100
 _FIELDS_MAX = 500
 _ROWS_SAMPLED = 20
 _SPELLINGS: tuple[Callable[[str], str], ...] = (
@@ -45,7 +46,7 @@ class NearKeys(msgspec.Struct, frozen=True):
 def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str]) -> NearKeys:
     """Find the keys that have these parts, but for blanks, punctuation, case, accents and zeros."""
     wanted = {name: _folded(text) for name, text in parts.items() if text}
-    spans, runs = _with_new_rows(database, epoch, scope), _stable_runs(parts.values())
+    spans, stable = _with_new_rows(database, epoch, scope), _stable_characters(parts.values())
     by_partition = defaultdict(list)
     for partition, span in spans[:BLOCKS_SEARCHED]:
         by_partition[partition].append(span)
@@ -53,7 +54,7 @@ def near_keys(database: Database, epoch: Epoch, scope: str, parts: dict[str, str
         key
         for partition, oldest_first in by_partition.items()
         for span in blocks.joined(oldest_first)
-        for key in blocks.keys_with(database, partition, span, runs)
+        for key in blocks.keys_with(database, partition, span, stable)
     )
     respelled = (
         (scope, key)
@@ -91,15 +92,14 @@ def _folded(text: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold())).lstrip("0")
 
 
-def _stable_runs(parts: Iterable[str]) -> list[str]:
-    """Return the runs of characters that every spelling has, as a database lowers them."""
+def _stable_characters(parts: Iterable[str]) -> str:
+    """Return the characters that every spelling has, as a database lowers them."""
 
     def is_stable(c: str) -> bool:
         return c.isalnum() and (c.isascii() or c.upper() == _folded(c) == c)
 
-    text = unicodedata.normalize("NFKC", " ".join(parts))
-    runs = "".join(c.lower() if is_stable(c) else " " for c in text).split()[:10]
-    return [run.lstrip("0") or "0" for run in runs]
+    stable = ("".join(filter(is_stable, unicodedata.normalize("NFKC", part))) for part in parts)
+    return "".join(part.lstrip("0") for part in stable).lower()[:_CHARACTERS_MAX]
 
 
 def field_names(database: Database, epoch: Epoch) -> list[str]:

@@ -194,7 +194,7 @@ def test_a_key_as_shown_or_typed_finds_its_row_or_near_ones(project, console):
     for link in links:
         assert "Timeline of" in client.get(listed.url.join(html.unescape(link))).text
     typed = ["東京 本店", "JOSÉ", " a b ", "two lines", "REF=5", "5 ", "привет"]
-    for text, ref in zip(typed, stored, strict=False):
+    for text, ref in [*zip(typed, stored, strict=False), ("ref5", "ref=5"), ("005", "5")]:
         near = client.get(client.api + "/keys", params={"part": [text, 1]}).json()
         assert [one["key"]["ref"] for one in near["items"]] == [ref]
     assert "These are near it" in client.get(client.pages + "/row?part=jos%C3%A9&part=").text

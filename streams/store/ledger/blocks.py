@@ -145,11 +145,11 @@ def keys_in_time(
 
 
 def keys_with(
-    database: Database, partition: PartitionId, span: Span, runs: list[str]
+    database: Database, partition: PartitionId, span: Span, characters: str
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Give the scope and key of the rows first seen in a span that hold these lower-case runs."""
+    """Give each new scope and key of a span that has these lower-case characters, in order."""
     sql = f"SELECT seq FROM stored_entries WHERE {_IN_SPAN} AND version = 1 AND lower(key) LIKE ?"
-    pattern = "%".join(["", *runs, ""])
+    pattern = "%".join(["", *characters, ""])
     if rows := database.query(sql, *partition.columns, span.after, span.last, pattern):
         seqs = pages.listed(seq for (seq,) in rows)
         sql = f"SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN ({seqs})"
