@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -20,7 +20,6 @@ from streams.core.guard.window import KeyWindow
 from streams.core.protocol.digests import ABSENT, DIGEST_BYTES, GONE, SEEN, DigestMap
 from streams.core.protocol.messages import Rows, Stamp
 from streams.core.protocol.records import PartitionId
-from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.instants import Rank, rank
 from streams.core.rows.keys import KEYLESS, decode_key, encode_key
 from streams.core.rows.policy import CompiledPolicy
@@ -32,14 +31,15 @@ from streams.modes.mode import Mode
 from streams.service.deadline import Deadline
 from streams.service.disk_map import DiskMap
 from streams.service.disk_queue import DiskQueue
+from streams.service.shared_work import shared_map
+from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.items import Contradiction, Partial, ReadRequest, Source
 from streams.sources.registry import open_source
-from streams.stages.differ.dry_run import (
-    ReadOnlyDatabase,
-)
+from streams.stages.differ.dry_run import ReadOnlyDatabase
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.documents import DocumentStore, open_documents
 from streams.stages.poller.kept_out import KeptOut, legal_holds
+from streams.stages.poller.keyer import Keyer
 from streams.stages.poller.scope_list import ScopeList
 from streams.stages.poller.validator import open_validator
 from streams.store.db.database import Database
@@ -181,7 +181,7 @@ class _Reconciliation:
         """The scopes whose source lists only some of its rows."""
         self._quarantined: dict[bytes, tuple[bytes, str]] = {}
         self._findings = Findings(feed)
-        self._hasher = BulkHasher(self._comparer, "", feed.key)
+        self._keyer = Keyer(_NO_POLL, "", feed.key, feed.limits.row_bytes, self._comparer.text)
         self._ledger = DigestMap()
         """The digest of each key's last row, under today's policy."""
         self._stamped = DiskMap()
@@ -227,9 +227,15 @@ class _Reconciliation:
         self, last: Iterator[KeyPage], digests: DiskQueue[tuple[list[bytes], list[bytes]]]
     ) -> Iterator[KeyPage]:
         """Pass the pages on, and keep what the source is to be compared with."""
-        for page in last:
-            rows = [delta.after.encode() for delta in page.deltas if delta.after]
-            hashed = zip(rows, self._hasher.hash(rows).fingerprints if rows else [], strict=True)
+        waiting: deque[KeyPage] = deque()
+
+        def blocks() -> Iterator[RowBlock]:
+            for page in last:
+                waiting.append(page)
+                yield RowBlock([delta.after.encode() for delta in page.deltas if delta.after])
+
+        for block, keyed in shared_map(self._keyer, blocks(), self._keyer.weight):
+            page, hashed = waiting.popleft(), zip(block.records, keyed.fingerprints, strict=True)
             live = (digest[:DIGEST_BYTES] or self._digest(row) for row, digest in hashed)
             of_keys = [next(live) if delta.after else GONE for delta in page.deltas]
             digests.add((page.keys, of_keys), sum(map(len, page.keys)) + 100 * len(of_keys))

@@ -20,6 +20,7 @@ from streams.feed.file import load_feed
 from streams.service.deadline import now_text
 from streams.service.log import hushed
 from streams.service.poll_log import POLL_EVENTS
+from streams.service.processes import spare_process
 from streams.service.progress import progress
 from streams.sources.scopes import declared_scopes, is_scope_name
 from streams.stages.poller.poll import PollOptions
@@ -138,7 +139,8 @@ def reconcile_command(
     Example: streams reconcile feed.toml
     """
     mode = context.mode
-    findings = reconcile(context.feed, mode, stop_on_signal(), documents=documents)
+    with spare_process():
+        findings = reconcile(context.feed, mode, stop_on_signal(), documents=documents)
     summary = findings.summary()
     status = DONE if summary["ok"] else LOOK
     if json:

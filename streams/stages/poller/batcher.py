@@ -129,11 +129,8 @@ class RowBatcher:
         yield self._take()
 
     def _weight(self, item: Item) -> int:
-        """Only fingerprints are worth another process. A cursor feed's rows are not read ahead."""
-        if not (isinstance(item, RowBlock) and self._keyer.policy and not self._feed.cursor):
-            return 0
-        size = sum(map(len, item.records))
-        return size if size <= _BATCH_BYTES else 0  # or many large rows would be in memory at once
+        """A cursor feed's rows are not read ahead."""
+        return 0 if self._feed.cursor else self._keyer.weight(item)
 
     def _take_if_due(self) -> Iterator[Batch]:
         is_full = self._bytes > _BATCH_BYTES or len(self._rows.keys) >= BATCH_ROWS

@@ -11,6 +11,9 @@ from streams.core.rows.policy import compiled_policy
 from streams.service.shared_work import Packed
 from streams.sources.formats.blocks import RowBlock
 
+_LENT_BYTES_MAX = 2 << 20
+"""Or many large rows would be in memory at once."""
+
 
 class Keyed(NamedTuple):
     """A block's rows, by column. A row that has no key or fingerprint has empty bytes for it."""
@@ -45,6 +48,11 @@ class Keyer:
         hasher, in_use = _hasher_of(self)
         with in_use:
             return Keyed(made, *hasher.hash(readable))
+
+    def weight(self, block: object) -> int:
+        """Give a block's bytes, if it is worth another process. Only fingerprints are."""
+        size = sum(map(len, block.records)) if self.policy and isinstance(block, RowBlock) else 0
+        return size if size <= _LENT_BYTES_MAX else 0
 
     def readable(self, rows: list[bytes]) -> list[bytes]:
         """Give the rows with a blank for each that is too large to parse."""
