@@ -93,8 +93,11 @@ class Timed(NamedTuple):
 def race(_settings: dict[str, str], count: int, repeats: int) -> Result:
     runs: defaultdict[str, list[Timed]] = defaultdict(list)
     for _ in range(repeats):
-        for name, timed in measured({}, count // 2):
-            runs[name].append(timed)
+        units: dict[Path, float] = {}
+        for name, seconds, rows in measured({}, count // 2):
+            if rows not in units or name.endswith(", first load"):
+                units[rows] = _plain_loop(rows)
+            runs[name].append(Timed(seconds, seconds / units[rows]))
     medians = {name: Timed(*map(median, zip(*each, strict=True))) for name, each in runs.items()}
     lines = [f"| Embedded, {count // 2:,} rows | Seconds | Units | Target |", "|---|--:|--:|--:|"]
     for name, (seconds, units) in medians.items():
@@ -107,11 +110,10 @@ def race(_settings: dict[str, str], count: int, repeats: int) -> Result:
     return Result("\n".join(lines), targets)
 
 
-def measured(settings: dict[str, str], count: int) -> Iterator[tuple[str, Timed]]:
-    """Run each case once, in the mode that `settings` choose."""
+def measured(settings: dict[str, str], count: int) -> Iterator[tuple[str, float, Path]]:
+    """Run each case in the mode that `settings` choose. Gives its seconds, and its rows' file."""
     for name, source in SOURCES.items():
         rows = max(count // source.share, 10)
-        unit = _plain_loop(catalog.written(rows, 1, "jsonl", source.shape))
         with _server() as server:
             feed = _Catalog(settings, source, rows, server)
             cases = [(f"{name}, first load", feed.load(1))]
@@ -120,9 +122,11 @@ def measured(settings: dict[str, str], count: int) -> Iterator[tuple[str, Timed]
             cases.append((f"{name}, second snapshot", feed.load(2)))
         feed.discard()
         for case, usage in cases:
-            print(f"{case}: {usage.wall:.2f} s, {usage.wall / unit:.2f} units", file=sys.stderr)
-            yield case, Timed(usage.wall, usage.wall / unit)
-    yield "The webhook sink's first load", _webhook(settings, max(count // _WEBHOOK_SHARE, 10))
+            print(f"{case}: {usage.wall:.2f} s, {usage.mebibytes:.0f} MiB", file=sys.stderr)
+            yield case, usage.wall, catalog.written(rows, 1, "jsonl", source.shape)
+    rows = max(count // _WEBHOOK_SHARE, 10)
+    seconds = _webhook(settings, rows).wall
+    yield "The webhook sink's first load", seconds, catalog.written(rows, 1, "jsonl")
 
 
 def _plain_loop(file: Path) -> float:
@@ -250,11 +254,11 @@ def _from_python(feed: _Catalog, function: str, count: int, *arguments: Any) -> 
     return usage
 
 
-def _webhook(settings: dict[str, str], count: int) -> Timed:
+def _webhook(settings: dict[str, str], count: int) -> Usage:
     with _server() as server:
         feed = _Catalog(settings, Source("jsonl"), count, server)
         feed.load(1)
         usage = feed.sink(f'type = "webhook"\nurl = "{server.url}"')
         check("the webhook", {"posts": server.posts}, {"posts": count})
     feed.discard()
-    return Timed(usage.wall, usage.wall / _plain_loop(catalog.written(count, 1, "jsonl")))
+    return usage
