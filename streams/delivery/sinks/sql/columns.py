@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 from streams.core.errors import SettingsError
@@ -21,6 +21,7 @@ from streams.store.ledger.epochs import Epoch
 from streams.store.tables.scopes import ScopeRecord
 
 COLUMNS_MAX = 1000
+_CACHED_ROWS = 250
 _WIDER: dict[ColumnType, tuple[ColumnType, ...]] = {
     "integer": ("decimal", "float"),
     "decimal": ("float",),
@@ -67,26 +68,17 @@ class RowMaker:
         """Return a row for each delta, and by field each column that the layout must get."""
         if not deltas:
             return [], {}
-        parsed = [decode_exact(delta.after or "{}") for delta in deltas]
-        fields = dict.fromkeys([*layout.columns, *layout.key, *parsed[0]])
-        if not set().union(*parsed) <= fields.keys():
-            fields |= {name: None for row in parsed for name in row}
-        if len(fields) > COLUMNS_MAX:
-            raise Refused(
-                f"the table would have {len(fields):,} columns, and takes {COLUMNS_MAX:,}"
-            )
-        hints = self._hints
+        fields, hints = _by_field(deltas, [*layout.columns, *layout.key]), self._hints
         if any(field not in layout.columns or not layout.columns[field].type for field in fields):
             hints = self._source_types(deltas[0], layout.key) | hints
         values = []
         changes: dict[str, Column] = {}
-        for field in fields:
+        for field, given in fields.items():
             column = layout.columns.get(field)
             kind = self._declared.get(field) or (column.type if column else None)
             if field in layout.key:
-                kind, cells = self._key_cells(layout, field, kind, hints.get(field), deltas, parsed)
+                kind, cells = self._key_cells(layout, field, kind, hints.get(field), deltas, given)
             else:
-                given = list(map(dict.get, parsed, repeat(field)))
                 kind, cells = self._cells(field, kind, hints.get(field), given)
             values.append(cells)
             if column is None or column.type != kind:
@@ -142,12 +134,14 @@ class RowMaker:
         kind: ColumnType | None,
         hint: ColumnType | None,
         deltas: list[DeltaRecord],
-        parsed: list[dict[str, Any]],
+        given: list[Any],
     ) -> tuple[ColumnType, Sequence[Any]]:
         parts = [delta.key.get(field, delta.scope) for delta in deltas]
         if kind is None:
+            if "." in field:
+                given = [lookup(decode_exact(delta.after or "{}"), field) for delta in deltas]
             with suppress(Misfit):
-                guess, _ = self._converter.guess([lookup(row, field) for row in parsed], hint)
+                guess, _ = self._converter.guess(given, hint)
                 if guess and guess in KEY_TYPES:
                     return guess, self._key_column(layout, guess, parts)
         try:
@@ -160,6 +154,23 @@ class RowMaker:
         if limit and max(map(len, parts)) > limit:
             raise Misfit
         return self._converter.key_column(kind, parts)
+
+
+def _by_field(deltas: list[DeltaRecord], known: list[str]) -> dict[str, list[Any]]:
+    """Give each field's values. Few rows are parsed at a time, so that they stay in the cache."""
+    fields: dict[str, list[Any]] = {name: [] for name in known}
+    for start in range(0, len(deltas), _CACHED_ROWS):
+        rows = [decode_exact(delta.after or "{}") for delta in deltas[start : start + _CACHED_ROWS]]
+        if not set().union(*rows) <= fields.keys():
+            names = dict.fromkeys(chain(fields, *rows))
+            if len(names) > COLUMNS_MAX:
+                raise Refused(
+                    f"the table would have {len(names):,} columns, and takes {COLUMNS_MAX:,}"
+                )
+            fields = {name: fields.get(name) or [None] * start for name in names}
+        for name, values in fields.items():
+            values += map(dict.get, rows, repeat(name))
+    return fields
 
 
 def _misfit(field: str, kind: ColumnType, values: list[Any]) -> Refused:
