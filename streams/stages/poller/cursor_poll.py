@@ -254,9 +254,8 @@ class CursorPoll(Poll):
         is_judged = not (self._options.allow_deletes or self._options.at)
         columns = self._column_watch(writer, expects=is_judged)
         breaker = Breaker(self._feed, self._begin, self._reading, writer, columns)
-        for event in self._events(writer, asked, breaker):
+        for event in self._events(writer, asked, breaker, now):
             if isinstance(event, Batch):
-                set_future_rows_aside(event.rows, settings, date_order, now)
                 self._deliver(writer, parking, event)
                 bookmark.watch(event.rows)
             # Past its time, the differ may have closed the poll: the cursor must then stay.
@@ -273,8 +272,12 @@ class CursorPoll(Poll):
         self._accept_columns(columns, is_whole=breaker.used_approval)
         return None
 
-    def _events(self, writer: PollWriter, cursor: str | None, breaker: Breaker) -> Iterator[Event]:
+    def _events(
+        self, writer: PollWriter, cursor: str | None, breaker: Breaker, now: float
+    ) -> Iterator[Event]:
         """Yield the source's batches and notices, unless the poll is held back."""
+        settings, date_order = self._feed.cursor, self._feed.policy.date_order
+        assert settings is not None
         memory, is_open, ends_lines = self._memory, False, True
         deleted_at = memory.deleted_at
         with closing(breaker):
@@ -282,7 +285,9 @@ class CursorPoll(Poll):
                 if isinstance(event, Batch):
                     if is_open:
                         self._quarantine_if_cut(writer, event.rows)
-                    heed_earlier_deletes(event.rows, deleted_at, self._feed.policy.date_order)
+                    # First, or a delete that is dated far ahead would hide its key for good.
+                    set_future_rows_aside(event.rows, settings, date_order, now)
+                    heed_earlier_deletes(event.rows, deleted_at, date_order)
                     deleted_at = _latest(deleted_at, _DELETES_IN_A_POLL)
                     memory.deleted_at = _latest(deleted_at, _DELETES_STORED)
                 is_open = isinstance(event, NoLineEnd) and event.is_open

@@ -245,6 +245,12 @@ def test_a_row_that_comes_after_its_delete_stays_deleted(project):
     assert [delta.key for delta in project.ledger()] == [{"id": "3"}]
 
 
+def test_a_delete_that_is_dated_far_ahead_hides_no_later_row(project):
+    project.configure('[cursor]\norder = "at"\ndeleted = "gone"')
+    assert project.poll([{"id": 1, "at": "2999-01-01", "gone": True}])["quarantined"] == 1
+    assert project.poll([{"id": 1, "at": "2026-01-01", "gone": False}])["new"] == 1
+
+
 @pytest.mark.parametrize(
     ("whole", "end"),
     [
