@@ -32,7 +32,10 @@ from streams.store.migrations import migrated
 _TURNS_MAX = 8000
 _DIRECTED_EVERY = 20
 """One seed in so many begins with `rebuild_amid_erasure`."""
-_REWIND_AFTER = ("snapshots lost", "row damaged", "block damaged", "policy changed", "key erased")
+_REWIND_AFTER = (
+    *("snapshots lost", "row damaged", "block damaged", "policy changed"),
+    *("key erased", "state lost amid an erasure"),
+)
 _CLOCKS = (
     "streams.sources.formats.items.time",
     "streams.service.deadline.datetime",

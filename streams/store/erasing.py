@@ -16,7 +16,7 @@ from streams.core.protocol.erasure import EXCLUDED, RECALLED, Cover, Exclusion, 
 from streams.core.protocol.records import ERASURE_POLL, Report
 from streams.core.rows.keys import decode_key
 from streams.store.db.database import AT_PARTITION, Database
-from streams.store.ledger import decisions, entries, epochs, erasures, findings, timeline
+from streams.store.ledger import decisions, entries, epochs, erasures, findings, lineage, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.gates import chain_covers, erasures_of
 from streams.store.tables import quarantine, reviews, scopes
@@ -101,14 +101,20 @@ def redo(database: Database, feed: str, exclusion: Exclusion, more: Iterable[Cov
 
 
 def recall_reported(database: Database, reports: Iterable[Report]) -> None:
-    """Redo each erasure that these reports tell of, and that the ledger has lost."""
+    """Redo each erasure that these reports tell of, and that the ledger has lost.
+
+    Only the key's own partition counts: until it reports, its differ may need the key's last row.
+    """
     for report in reports:
         for key in map(str.encode, report.erased):
             known = erasures_of(database, report.feed)
             lifted = known.lifted.get(key)
             if key in known.excluded or (lifted and lifted.at > report.polled_at):
                 continue
-            exclusion = _exclusion(epochs.required(database, report.feed, report.epoch), key)
+            epoch = epochs.required(database, report.feed, report.epoch)
+            exclusion = _exclusion(epoch, key)
+            if report.partitions > 1 and lineage.partition_in(epoch, exclusion) != report.partition:
+                continue
             # The deltas that the ledger has yet to get again are on the topic, for any reader.
             ahead = Cover(report.epoch, report.partition, report.scope, exclusion.key, report.seq)
             redo(database, report.feed, exclusion, [ahead] if report.seq else [])

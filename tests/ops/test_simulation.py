@@ -59,6 +59,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
     [
         pytest.param(4613, id="a rebuild without snapshots meets deltas ahead of their turn"),
         pytest.param(425, id="a moved feed's state is rebuilt amid an erasure"),
+        pytest.param(12450, id="a restored ledger hears of an erasure from another partition"),
         pytest.param(15838, id="a row is quarantined again after its begin marker was lost"),
         pytest.param(18223, id="one erasure brings to light another that a restore cut off"),
     ],

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 
 from msgspec.structs import replace
 
+from streams.core.protocol.erasure import Exclusion
 from streams.core.protocol.position import Earlier, EntryId
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.core.rows.keys import encode_key
@@ -88,11 +89,11 @@ def current_rows(
             )
 
 
-def partition_in(epoch: Epoch, delta: DeltaRecord) -> int:
-    """The partition that a delta's key has in an epoch on Kafka, as the poller spreads them."""
+def partition_in(epoch: Epoch, about: DeltaRecord | Exclusion) -> int:
+    """The partition that a key has in an epoch on Kafka, as the poller spreads them."""
     from streams.clients.kafka.snapshot_wire import partition_of
 
-    key = encode_key(delta.scope, []) if delta.scope else delta.key_bytes
+    key = encode_key(about.scope, []) if about.scope else about.key_bytes
     return partition_of(key, epoch.partitions)
 
 
