@@ -122,7 +122,7 @@ def measured(settings: dict[str, str], count: int) -> Iterator[tuple[str, float,
             cases.append((f"{name}, second snapshot", feed.load(2)))
         feed.discard()
         for case, usage in cases:
-            print(f"{case}: {usage.wall:.2f} s, {usage.mebibytes:.0f} MiB", file=sys.stderr)
+            print(f"{case}: {usage.wall:.2f} s", file=sys.stderr)
             yield case, usage.wall, catalog.written(rows, 1, "jsonl", source.shape)
     rows = max(count // _WEBHOOK_SHARE, 10)
     seconds = _webhook(settings, rows).wall

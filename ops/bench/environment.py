@@ -41,11 +41,14 @@ def last_release(settings: dict[str, str]) -> dict[str, str]:
     if not folder.exists():
         pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder)
         subprocess.run([*pip, f"git+{FOLDER.parent.as_uri()}@{LAST_RELEASE}"], check=True)
-    url, name = settings["STREAMS_DATABASE_URL"], f"earlier_{uuid.uuid4().hex[:8]}"
+    return with_new_database(settings) | {"PYTHONPATH": str(folder)}
+
+
+def with_new_database(settings: dict[str, str]) -> dict[str, str]:
+    url, name = settings["STREAMS_DATABASE_URL"], f"bench_{uuid.uuid4().hex[:8]}"
     with psycopg.connect(url, autocommit=True) as server:
         server.execute(f"CREATE DATABASE {name}")
-    own = f"{url.rpartition('/')[0]}/{name}"
-    return settings | {"PYTHONPATH": str(folder), "STREAMS_DATABASE_URL": own}
+    return settings | {"STREAMS_DATABASE_URL": f"{url.rpartition('/')[0]}/{name}"}
 
 
 def scratch() -> Path:
