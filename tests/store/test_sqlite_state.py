@@ -24,7 +24,7 @@ def test_keys_with_the_same_crc_keep_their_own_last_rows(embedded):
 @pytest.mark.parametrize("segments_at_once", [1, 32])
 def test_the_digests_are_compacted(embedded, monkeypatch, segments_at_once):
     monkeypatch.setattr(digests, "WASTE_MIN", 100)
-    monkeypatch.setattr(digests, "SEGMENTS_AT_ONCE", segments_at_once)
+    monkeypatch.setattr("streams.store.state.sqlite_state._SEGMENTS_AT_ONCE", segments_at_once)
     for poll in range(1, 13):
         rows = [{"id": n, "v": poll * (n == 0)} for n in (0, 1, 2, 100 + poll)]
         later = {"new": 1, "changed": 1, "unchanged": 2, "deleted": 1}

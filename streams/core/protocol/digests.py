@@ -99,7 +99,7 @@ class DigestMap:
     def _pack_if_large(self) -> None:
         if max(len(self._met), len(self._unseen)) > self._dict_keys_max:
             self._packed = _Packed()
-            self._packed.add(list(self._met.difference(self._unseen)), repeat(SEEN), seen=True)
+            self._packed.add(list(self._met.difference(self._unseen)), None)
             self._packed.add(list(self._unseen), self._unseen.values())
             self._met, self._unseen = set(), {}
 
@@ -112,15 +112,20 @@ class _Packed:
     """
 
     def __init__(self) -> None:
-        self._keys, self._ends = bytearray(), array("Q", [0])
+        self._keys, self._ends = bytearray(), array("I", [0])
         self._digests, self._unseen = bytearray(DIGEST_BYTES), bytearray(1)
         self._hashes, self._chain, self._slots = array("I"), array("I", [0]), array("I", [0])
 
-    def add(self, keys: Sequence[bytes], digests: Iterable[bytes], *, seen: bool = False) -> None:
-        self._ends.extend(accumulate(map(len, keys), initial=self._ends.pop()))
+    def add(self, keys: Sequence[bytes], digests: Iterable[bytes] | None) -> None:
+        """Without `digests` the keys are seen. So a first load keeps no room for any."""
+        if digests is not None:
+            self._digests += bytes(len(self._unseen) * DIGEST_BYTES - len(self._digests))
+            self._digests += b"".join(islice(digests, len(keys)))
         self._keys += b"".join(keys)
-        self._digests += b"".join(islice(digests, len(keys)))
-        self._unseen += bytes([not seen]) * len(keys)
+        if len(self._keys) >> 32 and self._ends.typecode == "I":
+            self._ends = array("Q", self._ends)
+        self._ends.extend(accumulate(map(len, keys), initial=self._ends.pop()))
+        self._unseen += bytes([digests is not None]) * len(keys)
         self._hashes.extend(map(and_, map(hash, keys), repeat(0xFFFFFFFF)))
         if len(self._hashes) > len(self._slots):
             self._slots = array("I", [0]) * (2 << len(self._hashes).bit_length())
@@ -143,7 +148,7 @@ class _Packed:
                 new.append(key)
         if len(set(new)) < len(new):
             _mark_repeats(keys, earlier)
-        self.add(new, repeat(SEEN), seen=True)
+        self.add(new, None)
         return earlier
 
     def unseen(self) -> Iterator[tuple[bytes, bytes]]:

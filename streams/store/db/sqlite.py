@@ -17,8 +17,9 @@ from streams.store.db.database import Column, Database, NoLedger, Row
 
 FILE_NAME = "streams.db"
 _BUSY_SECONDS = 30
-_CACHE_KIB, _WRITER_CACHE_KIB = 4 << 10, 64 << 10
+_CACHE_KIB, _WRITER_CACHE_KIB = 4 << 10, 56 << 10
 """A reader seldom comes back to a page, and fresh memory costs more than reading it again."""
+_MANY_ROWS = 2000
 _STATEMENT_ROWS = 1024, 256, 64, 16, 4, 1
 """Few sizes, since each statement is compiled, and then kept."""
 
@@ -95,14 +96,15 @@ class Sqlite(Database):
 
         Binding a value costs more than storing it, so one that all rows share is bound once.
         """
-        self.execute(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")  # for the index of keys
+        start, count = 0, len(next(iter(columns.values())).values)
+        if count >= _MANY_ROWS:
+            self.execute(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")  # for the index of keys
         shared = {name: column for name, column in columns.items() if is_uniform(column.values)}
         varying = {name: column for name, column in columns.items() if name not in shared}
         bound = [_bound(column, f"?{n}") for n, column in enumerate(shared.values(), 1)]
         row = f"({','.join([*bound, *(_bound(column, '?') for column in varying.values())])})"
         lead = f"INSERT INTO {table} ({', '.join([*shared, *varying])}) VALUES"
         once = [column.values[0] for column in shared.values()]
-        start, count = 0, len(next(iter(columns.values())).values)
         for size in _STATEMENT_ROWS:
             while start + size <= count:
                 values = once + [None] * (size * len(varying))

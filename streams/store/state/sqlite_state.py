@@ -13,6 +13,8 @@ from streams.store.db.database import Database, Row, json_text
 from streams.store.ledger.stored_entries import keys_of
 
 _ERASED_AT_ONCE = 100
+_SEGMENTS_AT_ONCE = 6
+"""Few, since one holds all the keys of a long step."""
 _OF_SCOPE = "digest_segments WHERE checkpoint = ? AND scope = ?"
 _WITH_CRC = """stored_entries INDEXED BY entries_by_key
     WHERE key_crc = crc.value AND feed = ?2 AND epoch = ?3 AND scope = ?4"""
@@ -56,7 +58,7 @@ class SqliteState:
     def segments(self, scope: str) -> Iterator[bytes]:
         """Each page begins with the last one's end, so that a compaction between them shows."""
         sql = f"SELECT number, packed FROM {_OF_SCOPE} AND number >= ? ORDER BY number LIMIT ?"
-        last, size = 0, digests.SEGMENTS_AT_ONCE + 1
+        last, size = 0, _SEGMENTS_AT_ONCE + 1
         while True:
             page = self._database.query(sql, self._number, scope, last, size)
             if last and not (page and page[0][0] == last):
