@@ -68,6 +68,11 @@ def test_rare_orders_of_events(seed):
     assert run_seeds(range(seed, seed + 1)).failures == {}
 
 
+@pytest.mark.parametrize("safeguard", SAFEGUARDS)
+def test_the_way_to_take_a_safeguard_out_fits_the_code(safeguard):
+    assert "Traceback" not in run_seeds(range(1), safeguard).failures.get(0, "")
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_taking_out_a_safeguard_is_caught(safeguard):
