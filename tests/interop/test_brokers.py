@@ -28,7 +28,7 @@ def test_topics_made_while_one_of_three_brokers_is_down_get_three_replicas(kafka
         cluster.brokers[2].stop()
         kafka.settings["STREAMS_KAFKA"] = cluster.bootstrap
         client = admin(kafka)
-        eventually(lambda: client.asking(client._count_brokers) == 2)
+        eventually(lambda: len(client.asking(client._describe_cluster).nodes) == 2)
         topics = client.create(kafka.feed, 2)
         configs = client._feed_configs(kafka.name)
         assert {(topics[k].replicas, configs[k]["min.insync.replicas"]) for k in topics} == {
