@@ -1,4 +1,4 @@
-"""Prints pip constraints that pin each dependency to the lowest version that we allow."""
+"""Prints pip constraints that pin each dependency to the lowest version that all extras allow."""
 
 import re
 import tomllib
@@ -7,6 +7,9 @@ from pathlib import Path
 if __name__ == "__main__":
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"].values()
+    floors: dict[str, list[int]] = {}
     for requirement in [*project["dependencies"], *(name for extra in extras for name in extra)]:
-        if floor := re.match(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)", requirement):
-            print(f"{floor[1]}=={floor[2]}")
+        if floor := re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", requirement):
+            floors[floor[1]] = max(floors.get(floor[1], []), list(map(int, floor[2].split("."))))
+    for name, version in floors.items():
+        print(f"{name}=={'.'.join(map(str, version))}")

@@ -10,6 +10,7 @@ from sources.rig import make_feed, read, read_file
 
 from streams.core.errors import PollFailed
 from streams.core.source_memory import SourceMemory
+from streams.sources.formats.arrow import values_of
 from streams.sources.formats.items import Unreadable
 
 NANOSECONDS = 1_772_366_400_000_000_001
@@ -82,13 +83,15 @@ def test_views_and_slices_of_nested_columns(tmp_path):
     count, time = 2500, "1970-01-01T00:00:00.000000001"
     data = parquet(
         id=range(count),
-        view=pa.array([[1, None], None] * (count // 2), pa.list_view(pa.timestamp("ns"))),
+        list=pa.array(lists := [[1, None], None] * (count // 2), pa.list_(pa.timestamp("ns"))),
         map=pa.array([[(n, 0)] for n in range(count)], pa.map_(pa.int32(), pa.timestamp("s"))),
     )
     assert read_file(tmp_path, "a.parquet", data).rows[-2:] == [
-        {"id": 2498, "view": [time, None], "map": {"2498": "1970-01-01T00:00:00"}},
-        {"id": 2499, "view": None, "map": {"2499": "1970-01-01T00:00:00"}},
+        {"id": 2498, "list": [time, None], "map": {"2498": "1970-01-01T00:00:00"}},
+        {"id": 2499, "list": None, "map": {"2499": "1970-01-01T00:00:00"}},
     ]
+    view = pa.array(lists, pa.list_view(pa.timestamp("ns")))  # which older pyarrow cannot write
+    assert values_of(view[-2:]) == [[time, None], None]
 
 
 def test_declared_types_are_remembered(tmp_path):
