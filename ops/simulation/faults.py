@@ -13,7 +13,7 @@ from streams.clients.kafka.snapshot_wire import BLOCK
 from streams.core.protocol.erasure import Exclusion
 from streams.core.rows.keys import encode_key
 from streams.stages.poller.poll import PollOptions
-from streams.store.ledger import erasures, findings, holds
+from streams.store.ledger import erasures, holds
 
 Fault = Callable[[World], object]
 """It gives something false if it found nothing to act on."""
@@ -245,9 +245,7 @@ def rebuild_amid_erasure(world: World, move: Callable[[], None]) -> None:
         world.table.remove(scope, name)
     poll()
     world.erasing.add((scope, name))
-    exclusion = Exclusion(scope, {"id": name})  # the first step of `ledger erase`
-    erasures.exclude(world.database, "feed", exclusion)
-    findings.store(world.database, "feed", erasures.unfinished(exclusion, "it is running"))
+    erasures.begin(world.database, "feed", Exclusion(scope, {"id": name}), "it is running")
     run_only("writer")
     world.redis.empty()
     scheduler.fault("state lost amid an erasure")

@@ -140,9 +140,8 @@ def _exclude(feed: Feed, database: Database, exclusion: Exclusion, stop: threadi
         raise SettingsError("erasing needs the role streams_eraser: see docs/security.md")
     with decisions.locked(database, feed.name):
         _refuse_if_held(feed, database, exclusion, stop)
-        erasures.exclude(database, feed.name, exclusion)
         cause = "`ledger erase` is running, or was stopped before its end"
-        findings.store(database, feed.name, erasures.unfinished(exclusion, cause))
+        erasures.begin(database, feed.name, exclusion, cause)
 
 
 def _refuse_if_held(

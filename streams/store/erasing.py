@@ -16,7 +16,7 @@ from streams.core.protocol.erasure import EXCLUDED, RECALLED, Cover, Exclusion, 
 from streams.core.protocol.records import ERASURE_POLL, Report
 from streams.core.rows.keys import decode_key
 from streams.store.db.database import AT_PARTITION, Database
-from streams.store.ledger import decisions, entries, epochs, erasures, findings, lineage, timeline
+from streams.store.ledger import decisions, entries, epochs, erasures, lineage, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.gates import chain_covers, erasures_of
 from streams.store.tables import quarantine, reviews, scopes
@@ -91,8 +91,7 @@ def redo(database: Database, feed: str, exclusion: Exclusion, more: Iterable[Cov
     The gates hide what is left, and the finding stands until `ledger erase` has run again.
     """
     with decisions.locked(database, feed):
-        erasures.exclude(database, feed, exclusion)
-        findings.store(database, feed, erasures.unfinished(exclusion, RESTORED))
+        erasures.begin(database, feed, exclusion, RESTORED)
         covered = [*covers(database, feed, exclusion), *more]
         chain_covers(database, feed, exclusion, covered)
         if database.may_erase():

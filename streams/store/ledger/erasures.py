@@ -9,7 +9,7 @@ from streams.core.health import Finding
 from streams.core.protocol.erasure import EXCLUDED, LIFTED, MADE, Cover, Exclusion
 from streams.core.protocol.records import PartitionId
 from streams.store.db.database import AT_PARTITION, Database
-from streams.store.ledger import decisions, entries, epochs, life, lineage
+from streams.store.ledger import decisions, entries, epochs, findings, life, lineage
 from streams.store.ledger.gates import chain_covers, decide, erasures_of
 
 RETURNED = "a poll that began before the erasure has delivered the row since"
@@ -26,6 +26,13 @@ def exclude(database: Database, feed: str, exclusion: Exclusion) -> None:
     with decisions.locked(database, feed):
         if exclusion.key_bytes not in erasures_of(database, feed).excluded:
             decide(database, feed, EXCLUDED, exclusion)
+
+
+def begin(database: Database, feed: str, exclusion: Exclusion, cause: str) -> None:
+    """Keep a key out, and raise the finding that stands until its erasure is finished."""
+    with decisions.locked(database, feed):
+        exclude(database, feed, exclusion)
+        findings.store(database, feed, unfinished(exclusion, cause))
 
 
 def lift(database: Database, feed: str, exclusion: Exclusion) -> bool:
