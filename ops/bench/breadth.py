@@ -195,9 +195,7 @@ class _Catalog(BenchFeed):
 
     def load(self, snapshot: int) -> Usage:
         served = catalog.written(self.count, snapshot, self._source.extension, self._source.shape)
-        self._rows.unlink(missing_ok=True)
-        self._rows.symlink_to(served)
-        served.touch()  # or the guard may take it for an older export
+        self.point_at(served, self._rows.name)
         if self._source.extension == "replies":
             self._server.pages = tuple(served.read_bytes().splitlines())
         usage, (report,) = self.call("run", "--once")

@@ -94,6 +94,14 @@ class BenchFeed:
     def call(self, words: str, *flags: str) -> tuple[Usage, list[Any]]:
         return run(self.command(words, *flags, "--json"), self.environment)
 
+    def point_at(self, served: Path, name: str) -> Path:
+        """Make a file in the feed's folder stand for `served`."""
+        link = self.folder / name
+        link.unlink(missing_ok=True)
+        link.symlink_to(served)
+        link.touch()  # or the guard may take it for an older export
+        return link
+
     def discard(self) -> None:
         shutil.rmtree(self.folder)
 
@@ -129,10 +137,8 @@ class Inventory(BenchFeed):
             other.run_once(2)
 
     def serve(self, snapshot: int) -> None:
-        link = self.folder / f"rows.{self._extension}"
-        link.unlink(missing_ok=True)
-        link.symlink_to(workload.written(FOLDER, self.count, snapshot, self._extension))
-        link.touch()  # or the guard may take it for an older export
+        served = workload.written(FOLDER, self.count, snapshot, self._extension)
+        self.point_at(served, f"rows.{self._extension}")
 
     def run_once(self, snapshot: int, expected: dict[str, int] | None = None) -> Usage:
         self.serve(snapshot)

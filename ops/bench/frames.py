@@ -35,10 +35,7 @@ def race(_settings: dict[str, str], count: int, repeats: int) -> Result:
 
 def _seconds(who: str, feed: BenchFeed, rows: int, snapshot: int) -> float:
     served = catalog.written(rows, snapshot, _EXTENSIONS[who])
-    served.touch()  # or the guard may take it for an older export
-    link = feed.folder / f"rows{served.suffix}"
-    link.unlink(missing_ok=True)
-    link.symlink_to(served)
+    link = feed.point_at(served, f"rows{served.suffix}")
     source = f'[source]\ntype = "file"\npath = "{link.name}"\n'
     feed.file.write_text(f'name = "{feed.name}"\nkey = ["id"]\n{source}')
     command = [sys.executable, CONTESTANTS / "timed_poll.py", feed.file]
