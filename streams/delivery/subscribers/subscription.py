@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, closing
 from datetime import datetime
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
@@ -53,7 +54,9 @@ async def off_thread(items: Generator[Item, None, None]) -> AsyncGenerator[Item,
 
     loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "streams subscriber")
     try:
-        while (item := await loop.run_in_executor(thread, next, items, None)) is not None:
+        # Asking finishes the last item, so a cancellation must not withdraw the request.
+        ask = partial(loop.run_in_executor, thread, next, items, None)
+        while (item := await asyncio.shield(ask())) is not None:
             yield item
     finally:
         closed = loop.run_in_executor(thread, items.close)

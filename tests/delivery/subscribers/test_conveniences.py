@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -73,6 +75,24 @@ def test_several_feeds_in_one_loop(project):
         other.poll(rows(3))
         later = streams.subscribe(names, follow=False, **options)
         assert [(delta.feed, delta.key["id"]) for delta in later] == [(other.name, "2")]
+
+
+def test_a_delta_is_finished_though_the_request_for_the_next_is_cancelled(embedded, monkeypatch):
+    class Late(ThreadPoolExecutor):
+        def submit(self, *job):
+            super().submit(time.sleep, 0.1)
+            return super().submit(*job)
+
+    async def main():
+        async with subscribe(embedded, group="g", follow=True) as subscription:
+            await anext(deltas := aiter(subscription))
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(deltas), 0.01)
+
+    embedded.poll(rows(3))
+    monkeypatch.setattr("streams.delivery.subscribers.subscription.ThreadPoolExecutor", Late)
+    asyncio.run(main())
+    assert keys(subscribe(embedded, group="g")) == [1, 2]
 
 
 def test_async_for_leaves_the_event_loop_free_and_can_be_cancelled(embedded):
