@@ -1,6 +1,7 @@
 """Rows that a program hands over: a frame, a file's path, or an iterable of dicts or of those."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -14,6 +15,8 @@ from streams.feed.source_settings import FileSource
 from streams.sources.formats.content import Allowance
 from streams.sources.formats.items import FileVersion, Items, ReadRequest, Source
 from streams.sources.formats.values import as_items
+
+_SLICE_ROWS = 20_000
 
 
 class ArrowStream(Protocol):
@@ -102,7 +105,18 @@ def _table_items(feed: Feed, table: Any, allowance: Allowance, paged: bool) -> I
         import pyarrow as pa
     from streams.sources.formats.arrow import arrow_items
 
-    return arrow_items(_batches(pa, table), allowance, paged=paged)
+    return _giving_way(arrow_items(_batches(pa, table), allowance, paged=paged))
+
+
+def _giving_way(items: Items) -> Items:
+    """Let go of the GIL around each block, as a file's reader does whenever it reads.
+
+    Or the thread that writes the ledger would wait 5 ms for it after each statement.
+    """
+    for item in items:
+        time.sleep(0)
+        yield item
+        time.sleep(0)
 
 
 def _batches(pa: Any, frame: Any) -> Iterator[Any]:
@@ -110,7 +124,10 @@ def _batches(pa: Any, frame: Any) -> Iterator[Any]:
     if hasattr(frame, "reset_index"):
         names = [name for name in frame.index.names if name not in (None, *frame.columns)]
         frame = (frame.reset_index(names) if names else frame).reset_index(drop=True)
-    with pa.RecordBatchReader.from_stream(frame) as reader:
-        no_rows = [pa.nulls(0, field.type) for field in reader.schema]
-        yield pa.record_batch(no_rows, schema=reader.schema)  # an empty frame has types too
-        yield from reader
+    # Polars would first copy all of a frame's chunks into one.
+    is_chunked = hasattr(frame, "iter_slices") and len(frame) > _SLICE_ROWS
+    for part in frame.iter_slices(_SLICE_ROWS) if is_chunked else [frame]:
+        with pa.RecordBatchReader.from_stream(part) as reader:
+            no_rows = [pa.nulls(0, field.type) for field in reader.schema]
+            yield pa.record_batch(no_rows, schema=reader.schema)  # an empty frame has types too
+            yield from reader

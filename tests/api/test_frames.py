@@ -52,6 +52,15 @@ def test_the_same_table_gives_the_same_rows_from_every_library(project):
         assert (report.unchanged, report.rows, report.needs_attention) == (2, 2, False)
 
 
+def test_a_long_frame_of_many_chunks_is_taken_whole(embedded):
+    parts = (pl.DataFrame({"id": range(at, at + 7001)}) for at in range(0, 21003, 7001))
+    frame = pl.concat(parts, rechunk=False).with_columns(
+        kind=(pl.col("id") // 5000).cast(pl.String).cast(pl.Categorical)
+    )
+    assert push(embedded, frame).new == 21003
+    assert push(embedded, frame.to_dicts()).unchanged == 21003
+
+
 def test_a_frame_comes_back_in_its_own_types(embedded):
     table = TABLE.append_column("took", pa.array([timedelta(seconds=-1.5), None]))
     table = table.append_column("by", pa.array([[(1, 2.5)], None], pa.map_("int8", "float64")))

@@ -31,6 +31,7 @@ class Sqlite(Database):
         self.path = home / FILE_NAME
         self._locks = home / "locks"
         self._mutex = threading.RLock()
+        self._has_large_cache = False
         if not create and not self.path.exists():
             raise NoLedger(
                 f"there is no ledger in {home}: run the feed first, or set STREAMS_HOME "
@@ -97,7 +98,8 @@ class Sqlite(Database):
         Binding a value costs more than storing it, so one that all rows share is bound once.
         """
         start, count = 0, len(next(iter(columns.values())).values)
-        if count >= _MANY_ROWS:
+        if count >= _MANY_ROWS and not self._has_large_cache:
+            self._has_large_cache = True
             self.execute(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")  # for the index of keys
         shared = {name: column for name, column in columns.items() if is_uniform(column.values)}
         varying = {name: column for name, column in columns.items() if name not in shared}
