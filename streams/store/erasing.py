@@ -132,9 +132,9 @@ def _exclusion(epoch: Epoch, key: bytes) -> Exclusion:
 
 def recall_every_filed(database: Database, home: Path) -> None:
     """Do `recall_filed` for each feed that has an erasure, in its file or in the ledger."""
-    chained = database.query("SELECT DISTINCT feed FROM decisions WHERE kind = ?", EXCLUDED)
+    chained = database.values("SELECT DISTINCT feed FROM decisions WHERE kind = ?", EXCLUDED)
     filed = {path.name for path in (home / FOLDER).glob("[!.]*")}
-    for feed in sorted(filed.union(feed for (feed,) in chained)):
+    for feed in sorted(filed.union(chained)):
         recall_filed(database, home, feed)
 
 
@@ -190,9 +190,7 @@ def known_keys(database: Database, epoch: Epoch) -> Iterator[tuple[str, dict[str
     sql = f"""SELECT seq, scope, key FROM entries
         WHERE {AT_PARTITION} AND seq > ? AND op <> 'changed' ORDER BY seq LIMIT 10000"""
     for partition in epoch.partition_ids:
-        after = 0
-        while rows := database.query(sql, *partition.columns, after):
-            after = rows[-1][0]
+        for rows in database.pages(sql, *partition.columns, after=0):
             yield from ((scope, msgspec.json.decode(key)) for _, scope, key in rows)
     for subject in quarantine.subjects(database, epoch):
         if subject.latest.key:

@@ -1,12 +1,10 @@
 """Copies one feed from an embedded ledger into another, hash for hash. It can be run again."""
 
-from collections.abc import Iterator
-
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.chain import LedgerEntry
 from streams.core.protocol.delta_batch import DeltaBatch, batches_of, from_hex
 from streams.core.protocol.records import PartitionId
-from streams.store.db.database import Database, Row, marks
+from streams.store.db.database import Database, marks
 from streams.store.ledger import blocks, decisions, entries, epochs, stored_entries
 
 _CHAINED = ("epochs", "holds", "decisions")
@@ -83,14 +81,8 @@ def _copy_table(source: Database, target: Database, table: str, feed: str) -> No
     columns = [row[1] for row in source.query(f"PRAGMA table_info({table})")]
     sql = f"""INSERT INTO {table} ({", ".join(columns)}) VALUES ({marks(len(columns))})
         ON CONFLICT DO NOTHING"""
-    for rows in _pages(source, table, feed):
+    page = f"""SELECT rowid, * FROM {table} WHERE +feed = ? AND rowid > ?
+        ORDER BY rowid LIMIT {_PAGE_ROWS}"""
+    for rows in source.pages(page, feed, after=0):
         with decisions.locked(target, feed):
-            target.execute_many(sql, rows)
-
-
-def _pages(source: Database, table: str, feed: str) -> Iterator[list[Row]]:
-    sql = f"SELECT rowid, * FROM {table} WHERE +feed = ? AND rowid > ? ORDER BY rowid LIMIT ?"
-    after = 0
-    while rows := source.query(sql, feed, after, _PAGE_ROWS):
-        after = rows[-1][0]
-        yield [row[1:] for row in rows]
+            target.execute_many(sql, [row[1:] for row in rows])

@@ -55,3 +55,18 @@ def test_only_an_edit_comes_out(unmigrated, last_release, name, write, more):
     assert counts(project.poll()) == counts(project.poll()) == {"unchanged": 3}
     write(project.folder / name, edited=True)
     assert counts(project.poll()) == {"unchanged": 2, "changed": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unmigrated", ["kafka"], indirect=True)
+def test_a_move_before_the_first_poll_changes_no_row(unmigrated, last_release):
+    project, today = unmigrated, unmigrated.settings
+    source = '[source]\ntype = "file"\npath = "a.xlsx"\n'
+    project.configure("[topics]\npartitions = 1", source=source)
+    write_workbook(project.folder / "a.xlsx", edited=False)
+    project.settings = today | last_release
+    assert project.results("run", "--once")[-1]["new"] == 3
+    project.settings = today
+    project.configure("[topics]\npartitions = 2", source=source)
+    project.results("feed move")
+    assert counts(project.poll()) == {"unchanged": 3}

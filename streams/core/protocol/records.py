@@ -203,6 +203,16 @@ class PartitionId(msgspec.Struct, frozen=True):
     def columns(self) -> tuple[str, int, int]:
         return self.feed, self.epoch, self.number
 
+    def report(self, poll_id: str, **fields: Any) -> Report:
+        return Report(
+            id=identity("report/1", *self.columns, poll_id),
+            feed=self.feed,
+            epoch=self.epoch,
+            partition=self.number,
+            poll_id=poll_id,
+            **fields,
+        )
+
     def quarantined(
         self, topic: str, offset: int, reason: str, raw: bytes, row_index: int = 0, **known: Any
     ) -> Quarantined:

@@ -63,7 +63,6 @@ class CompiledPolicy:
             *((path, self._as_number) for path in policy.numbers),
             *((path, _as_multiset) for path in inner_first),
         ]
-        self._only = policy.only
 
     def rewritten(self, texts: Collection[str], rewrite: Callable[[Any], Any]) -> dict[str, Any]:
         """Give what one of `rewrites` makes of each text. Those in canonical form cost little."""
@@ -81,8 +80,8 @@ class CompiledPolicy:
 
         An ambiguous number or date raises `BadRow`; without `strict` it stays text.
         """
-        if self._only:
-            fields = project(fields, self._only)
+        if self.policy.only:
+            fields = project(fields, self.policy.only)
         for name in self._ignored_names:
             fields.pop(name, None)
         for path in self._ignored_paths:

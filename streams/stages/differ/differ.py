@@ -13,7 +13,7 @@ from streams.core.guard.window import window_of
 from streams.core.protocol.checkpoint import Checkpoint, State, Step, Tally
 from streams.core.protocol.digests import DICT_KEYS_MAX
 from streams.core.protocol.messages import Approved, End, Input, Marker, Rows
-from streams.core.protocol.records import Counts, PartitionId, Report, identity
+from streams.core.protocol.records import Counts, PartitionId, Report
 from streams.core.rows.instants import time_text
 from streams.stages.differ.open_poll import SUPERSEDED, Closing, OpenPoll, closed_by, opened_by
 from streams.stages.differ.step_builder import Rereader, StepBuilder
@@ -87,14 +87,9 @@ class Differ:
         self.continue_from(replace(self.checkpoint, offset=offset, resume=first_offset))
         step = Step(checkpoint=self.checkpoint)
         partition = self._partition
-        poll_id = f"lost-{partition.number}-{lost}-{first_offset}"
-        step.report = Report(
-            id=identity("report/1", partition.feed, partition.epoch, partition.number, poll_id),
-            feed=partition.feed,
-            epoch=partition.epoch,
-            partition=partition.number,
+        step.report = partition.report(
+            f"lost-{partition.number}-{lost}-{first_offset}",
             partitions=1,
-            poll_id=poll_id,
             scope="",
             outcome="lost",
             reason=(

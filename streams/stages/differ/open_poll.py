@@ -17,7 +17,6 @@ from streams.core.protocol.records import (
     Outcome,
     PartitionId,
     Report,
-    identity,
     key_row,
 )
 from streams.core.rows.bulk_hasher import BulkHasher
@@ -131,16 +130,10 @@ class OpenPoll(BegunPoll):
 
     def report(self, outcome: Outcome, reason: str | None, at: str, to: Checkpoint) -> Report:
         """The poll's report, if it is closed `at` that time and the differ has come `to` there."""
-        begin, partition = self.begin, self.origin.partition
-        return Report(
-            id=identity(
-                "report/1", partition.feed, partition.epoch, partition.number, begin.poll_id
-            ),
-            feed=partition.feed,
-            epoch=partition.epoch,
-            partition=partition.number,
+        begin = self.begin
+        return self.origin.partition.report(
+            begin.poll_id,
             partitions=begin.partitions,
-            poll_id=begin.poll_id,
             scope=begin.scope,
             outcome=outcome,
             reason=reason,

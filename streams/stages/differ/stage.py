@@ -127,12 +127,9 @@ class DifferStage:
                 else:
                     for partition, messages in batch.items():
                         self._handle(partition, messages)
-                for partition in [
-                    partition
-                    for partition, recovery in self._recovering.items()
-                    if recovery.done.done()
-                ]:
-                    member.start_at(partition, self._take_up(partition))
+                for partition, recovery in list(self._recovering.items()):
+                    if recovery.done.done():
+                        member.start_at(partition, self._take_up(partition))
                 self._commit(member, at_once=self._commit_due.expired)
                 if self._topology.check_is_due:
                     self._check_servers()

@@ -87,7 +87,7 @@ class StepBuilder:
         return poll.digests
 
     def delete(self, poll: OpenPoll, keys: list[bytes], offset: int) -> None:
-        self._emit_deletes(poll, keys, self._entries(poll, keys), offset)
+        self._emit(poll, self._batch(poll, keys, self._entries(poll, keys), offset))
 
     def erase(self, poll: OpenPoll, offset: int) -> None:
         """Delete those of the poll's keys that are live here, with their key for a last row."""
@@ -98,7 +98,7 @@ class StepBuilder:
             if entry.fingerprint is not None
         }
         if bare:
-            self._emit_deletes(poll, list(bare), list(bare.values()), offset)
+            self._emit(poll, self._batch(poll, list(bare), list(bare.values()), offset))
 
     def _snapshot_rows(self, block: Block) -> None:
         """Count the rows that their digests prove unchanged, and look at the others."""
@@ -220,11 +220,6 @@ class StepBuilder:
             batch.afters = [None if block.is_delete(at) else rows.contents[at] for at in indexes]
             batch.fingerprints = [fingerprint or None for fingerprint in batch.fingerprints]
         self._emit(block.poll, batch)
-
-    def _emit_deletes(
-        self, poll: OpenPoll, keys: list[bytes], entries: list[Entry], offset: int
-    ) -> None:
-        self._emit(poll, self._batch(poll, keys, entries, offset))
 
     def _batch(
         self, poll: OpenPoll, keys: list[bytes], entries: list[Entry], offset: int

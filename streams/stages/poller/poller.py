@@ -31,7 +31,7 @@ _REPORTS_MAX = 1000
 
 def history_end(database: Database, epoch: Epoch, scope: str) -> str:
     """When the scope's last poll began, or "". One that failed and changed nothing is left out."""
-    claimed = ScopeRecord(database, epoch, scope).polled_at() or ""
+    claimed = ScopeRecord(database, epoch, scope).polled_at()
     reports = polls.newest(database, epoch, scope, _REPORTS_MAX)
     times = [
         report.polled_at

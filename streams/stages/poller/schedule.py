@@ -348,8 +348,8 @@ class Schedule:
 
     def _polled_by_another(self, poller: Poller, scope: str) -> float | None:
         """When another poller began a poll that is news to us, if it saw it through."""
-        polled_at = ScopeRecord(poller.database, poller.epoch, scope).settled_at()
-        if polled_at in (None, poller.began_at.get(scope), self._known_polls.get(scope)):
+        polled_at = ScopeRecord(poller.database, poller.epoch, scope).polled_at(if_settled=True)
+        if polled_at in ("", poller.began_at.get(scope), self._known_polls.get(scope)):
             return None
-        self._known_polls[scope] = polled_at or ""
-        return moment(self._known_polls[scope])
+        self._known_polls[scope] = polled_at
+        return moment(polled_at)

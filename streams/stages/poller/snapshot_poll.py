@@ -97,7 +97,7 @@ class SnapshotPoll(Poll):
             self._record.save(memory, settled=False)
         outdated = _is_outdated(poller.database, memory)
         if outdated:
-            memory.validators, memory.last_finished, memory.candidate = {}, None, None
+            memory.forget_last_poll()
         if has_changed(memory.origin, poller.origin) or options.at:
             memory.validators, memory.version = {}, None
         settled = _is_settled(poller.database, memory) and memory.validators_under == circumstances

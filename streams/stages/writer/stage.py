@@ -47,7 +47,7 @@ _BEHIND = "the ledger lacks what was written to it, as after a restore: the topi
 
 def stored_offset(database: Database, partition: PartitionId, topic: str) -> int:
     sql = f"SELECT next_offset FROM writer_offsets WHERE {AT_PARTITION} AND topic = ?"
-    return next((offset for (offset,) in database.query(sql, *partition.columns, topic)), 0)
+    return database.value(sql, *partition.columns, topic) or 0
 
 
 def store_offset(database: Database, partition: PartitionId, topic: str, next_offset: int) -> None:
@@ -179,8 +179,7 @@ class LedgerWriter:
             raise Unavailable(_BEHIND)
 
     def _has(self, partition: KafkaPartition, note: str) -> bool:
-        kind = self._kind(partition)
-        partition_id = self._topology.epoch.partition_id(partition.number)
+        partition_id, kind = self._id(partition), self._kind(partition)
         if note.startswith("@"):
             return int(note[1:]) <= stored_offset(self._database, partition_id, kind)
         if kind == "deltas":
@@ -193,20 +192,19 @@ class LedgerWriter:
         self._followers.pop(partition, None)
         self._positions.pop(partition, None)
 
+    def _id(self, partition: KafkaPartition) -> PartitionId:
+        return self._topology.epoch.partition_id(partition.number)
+
     def _kind(self, partition: KafkaPartition) -> Kind:
         return next(kind for kind in _KINDS if self._topology.topic(kind) == partition.topic)
 
     def _decode(self, partition: KafkaPartition, messages: list[Message]) -> _Decoded:
-        partition_id, kind = (
-            self._topology.epoch.partition_id(partition.number),
-            self._kind(partition),
-        )
+        partition_id, kind = self._id(partition), self._kind(partition)
         next_offset = (messages[-1].offset() or 0) + 1
         if kind == "deltas":
             return _Decoded(partition, *decode_batches(partition_id, messages), next_offset)
-        if kind == "polls":
-            return _Decoded(partition, *decode_all(Report, partition_id, messages), next_offset)
-        return _Decoded(partition, *decode_all(Quarantined, partition_id, messages), next_offset)
+        record_type: Any = Report if kind == "polls" else Quarantined
+        return _Decoded(partition, *decode_all(record_type, partition_id, messages), next_offset)
 
     def _write_all(self, decoded: list[_Decoded]) -> None:
         """Write many deltas' partitions side by side: PostgreSQL gives a connection one core."""
@@ -221,12 +219,9 @@ class LedgerWriter:
 
     def _write(self, decoded: _Decoded) -> CommittedOffset:
         partition, records, strays, next_offset = decoded
-        partition_id, kind = (
-            self._topology.epoch.partition_id(partition.number),
-            self._kind(partition),
-        )
+        partition_id, kind = self._id(partition), self._kind(partition)
         if kind == "deltas":
-            self._append(partition, partition_id, records, strays)
+            self._append(partition, records, strays)
         elif records:
             (record_reports if kind == "polls" else quarantine.record)(self._database, records)
         if strays:
@@ -243,12 +238,9 @@ class LedgerWriter:
         return CommittedOffset(next_offset, self._notes[partition])
 
     def _append(
-        self,
-        partition: KafkaPartition,
-        partition_id: PartitionId,
-        batches: list[DeltaBatch],
-        strays: list[Undecodable],
+        self, partition: KafkaPartition, batches: list[DeltaBatch], strays: list[Undecodable]
     ) -> None:
+        partition_id = self._id(partition)
         follower = self._followers.setdefault(partition, Follower())
         missing = follower.seq + 1 if follower.has_gap else None
         head = append_deltas(self._database, partition_id, follower, batches)

@@ -54,10 +54,10 @@ class Tree:
         last = min(after + BLOCK_LEAVES, self._size)
         sql = f"""SELECT id FROM stored_entries
             WHERE {AT_PARTITION} AND seq > ? AND seq <= ? ORDER BY seq"""
-        rows = self._database.query(sql, *self._partition.columns, after, last)
-        if len(rows) != last - after:
+        ids = self._database.values(sql, *self._partition.columns, after, last)
+        if len(ids) != last - after:
             raise StreamsError(
                 f"{self._partition.feed}: partition {self._partition.number} lacks entries "
                 f"between seq {after + 1} and {last}: run `streams ledger verify`"
             )
-        return [merkle.leaf_hash(entry_id) for (entry_id,) in rows]
+        return list(map(merkle.leaf_hash, ids))

@@ -226,7 +226,7 @@ def _check_in_halves(
 ) -> None:
     """Check the chains' first halves while a child checks the others, as far as all is sound."""
     sql = f"SELECT count(*) FROM stored_entries WHERE {AT_PARTITION}"
-    counts = {at: database.query(sql, *at.columns)[0][0] for at in partitions}
+    counts = {at: database.value(sql, *at.columns) for at in partitions}
     if sum(counts.values()) < _MANY_ENTRIES:
         return
     # The child has a moment's less time, since it must start.
@@ -269,7 +269,7 @@ def stored_partitions(database: Database, feed: str, epoch: int | None) -> Itera
         WHERE feed = ? AND epoch = ? AND partition > ? ORDER BY partition LIMIT 1"""
     later = "SELECT min(epoch) FROM stored_entries WHERE feed = ? AND epoch > ?"
     number = -(2**31)
-    while (number := database.query(later, feed, number)[0][0]) is not None:
+    while (number := database.value(later, feed, number)) is not None:
         partition = -(2**31)
         while epoch in (None, number) and (rows := database.query(sql, feed, number, partition)):
             partition = rows[0][1]

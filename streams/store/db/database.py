@@ -1,7 +1,7 @@
 """What the ledger needs of a database."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -32,6 +32,23 @@ class Database(ABC):
 
     @abstractmethod
     def query(self, sql: str, *parameters: Any) -> list[Row]: ...
+
+    def values(self, sql: str, *parameters: Any) -> list[Any]:
+        """Give the first column of a query's rows."""
+        return [row[0] for row in self.query(sql, *parameters)]
+
+    def value(self, sql: str, *parameters: Any) -> Any:
+        """Give the first column of a query's first row, or None if there is no row."""
+        return next(iter(self.values(sql, *parameters)), None)
+
+    def pages(self, sql: str, *parameters: Any, after: Any) -> Iterator[list[Row]]:
+        """Repeat a query that has a LIMIT, each time beyond the last row's first column.
+
+        That value, which is `after` at first, is the query's last parameter.
+        """
+        while rows := self.query(sql, *parameters, after):
+            after = rows[-1][0]
+            yield rows
 
     @abstractmethod
     def execute(self, sql: str, *parameters: Any) -> int:

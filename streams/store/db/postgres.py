@@ -224,13 +224,13 @@ class Postgres(Database):
 
     def may_erase(self) -> bool:
         sql = "SELECT has_column_privilege('streams.stored_entries', 'after', 'UPDATE')"
-        return bool(self.query(sql)[0][0])
+        return bool(self.value(sql))
 
     def version(self) -> int:
         sql = "SELECT 1 FROM pg_tables WHERE schemaname = 'streams' AND tablename = 'migrations'"
         if not self.query(sql):
             return 0
-        return int(self.query("SELECT max(version) FROM streams.migrations")[0][0])
+        return int(self.value("SELECT max(version) FROM streams.migrations"))
 
     def apply_migration(self, script: str, version: int) -> None:
         with self._connected() as connection:

@@ -151,14 +151,14 @@ class Sqlite(Database):
     def compact(self) -> None:
         """Write the file anew, since old rows may lie in any free space, and empty its log."""
         self.execute("VACUUM")
-        if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+        if self.value("PRAGMA wal_checkpoint(TRUNCATE)"):
             raise Unavailable(
                 f"{self.path}: another program is reading it, so its log still holds old rows. "
                 "Close that program, and run this again"
             )
 
     def version(self) -> int:
-        return int(self.query("PRAGMA user_version")[0][0])
+        return int(self.value("PRAGMA user_version"))
 
     def apply_migration(self, script: str, version: int) -> None:
         self._connection.create_function("hash_bytes", 1, _hash_bytes, deterministic=True)

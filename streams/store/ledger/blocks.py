@@ -103,7 +103,7 @@ def search(
     """The span's entries that pass the filter, but for `when`, newest first."""
     condition, parameters = _narrowed(partition, span, only)
     sql = f"SELECT seq FROM stored_entries WHERE {condition} ORDER BY seq DESC"
-    seqs = [seq for (seq,) in database.query(sql, *parameters)]
+    seqs = database.values(sql, *parameters)
     key = "key" if only.key else "''"
     if seqs:
         sql = f"""SELECT polled_at, seq, changed_fields, scope, {key}, op FROM entries
@@ -150,8 +150,7 @@ def keys_with(
     """Give each new scope and key of a span that has these lower-case characters, in order."""
     sql = f"SELECT seq FROM stored_entries WHERE {_IN_SPAN} AND version = 1 AND lower(key) LIKE ?"
     pattern = "%".join(["", *characters, ""])
-    if rows := database.query(sql, *partition.columns, span.after, span.last, pattern):
-        seqs = pages.listed(seq for (seq,) in rows)
+    if seqs := pages.listed(database.values(sql, *partition.columns, *span[:2], pattern)):
         sql = f"SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN ({seqs})"
         for scope, key in database.query(sql, *partition.columns):
             yield scope, msgspec.json.decode(key)
@@ -178,8 +177,8 @@ def field_counts(database: Database, partition: PartitionId, after: int, last: i
 
 
 def _summarised(database: Database, partition: PartitionId) -> int:
-    sql = f"SELECT block FROM entry_blocks WHERE {AT_PARTITION} ORDER BY block DESC LIMIT 1"
-    return next((block + 1 for (block,) in database.query(sql, *partition.columns)), 0)
+    sql = f"SELECT block + 1 FROM entry_blocks WHERE {AT_PARTITION} ORDER BY block DESC LIMIT 1"
+    return database.value(sql, *partition.columns) or 0
 
 
 def _seqs_of(block: int, last: int) -> tuple[int, int]:

@@ -86,5 +86,4 @@ def listed(
 
 
 def _role(database: Database) -> str:
-    rows = database.query("SELECT session_user") if database.dialect == "postgres" else []
-    return rows[0][0] if rows else ""
+    return database.value("SELECT session_user") if database.dialect == "postgres" else ""

@@ -45,7 +45,7 @@ def head_seqs(database: Database, epoch: Epoch) -> list[int]:
     sql = f"""SELECT (SELECT seq FROM stored_entries
         WHERE feed = ? AND epoch = ? AND partition = column1 ORDER BY seq DESC LIMIT 1
     ) FROM (VALUES {numbers}) AS numbers ORDER BY column1"""
-    return [seq or 0 for (seq,) in database.query(sql, epoch.feed, epoch.number)]
+    return [seq or 0 for seq in database.values(sql, epoch.feed, epoch.number)]
 
 
 def lag_of(database: Database, partition: PartitionId, seq: int, head_seq: int, now: float) -> Lag:
@@ -187,8 +187,8 @@ def handed_out(database: Database, entry: LedgerEntry) -> LedgerEntry:
 def age(database: Database, partition: PartitionId, seq: int, now: float) -> float:
     """Seconds since the poll that gave this delta began; zero if the ledger lacks it."""
     sql = f"SELECT polled_at FROM entries WHERE {AT_PARTITION} AND seq = ?"
-    rows = database.query(sql, *partition.columns, seq)
-    return max(now - moment(rows[0][0]), 0) if rows else 0
+    polled_at = database.value(sql, *partition.columns, seq)
+    return max(now - moment(polled_at), 0) if polled_at else 0
 
 
 def holds_a_row(row: Row) -> bool:

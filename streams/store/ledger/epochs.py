@@ -69,13 +69,13 @@ class Epoch(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def listed(database: Database, feed: str) -> list[Epoch]:
-    rows = database.query("SELECT record FROM epochs WHERE feed = ? ORDER BY epoch", feed)
-    return [msgspec.json.decode(record, type=Epoch) for (record,) in rows]
+    records = database.values("SELECT record FROM epochs WHERE feed = ? ORDER BY epoch", feed)
+    return [msgspec.json.decode(record, type=Epoch) for record in records]
 
 
 def feeds(database: Database) -> list[str]:
     """List the names of the feeds that the ledger knows."""
-    return [name for (name,) in database.query("SELECT DISTINCT feed FROM epochs ORDER BY feed")]
+    return database.values("SELECT DISTINCT feed FROM epochs ORDER BY feed")
 
 
 def latest(database: Database, feed: str) -> Epoch | None:

@@ -46,8 +46,7 @@ def clear_all(database: Database, feed: str) -> None:
 
 
 def feeds_with(database: Database, subject: str) -> list[str]:
-    sql = "SELECT DISTINCT feed FROM findings WHERE subject = ?"
-    return [feed for (feed,) in database.query(sql, subject)]
+    return database.values("SELECT DISTINCT feed FROM findings WHERE subject = ?", subject)
 
 
 def standing(database: Database, feed: str, code: Code | None = None) -> list[Finding]:

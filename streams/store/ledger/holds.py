@@ -29,8 +29,8 @@ class HoldEvent(msgspec.Struct, frozen=True, kw_only=True):
 def events(database: Database, feed: str, scope: str | None = None) -> list[HoldEvent]:
     condition, parameters = ("", []) if scope is None else ("AND scope = ?", [scope])
     sql = f"SELECT record FROM holds WHERE feed = ? {condition} ORDER BY number"
-    rows = database.query(sql, feed, *parameters)
-    return [msgspec.json.decode(text, type=HoldEvent) for (text,) in rows]
+    texts = database.values(sql, feed, *parameters)
+    return [msgspec.json.decode(text, type=HoldEvent) for text in texts]
 
 
 def in_force(history: Iterable[HoldEvent]) -> dict[bytes, HoldEvent]:
@@ -44,8 +44,7 @@ def record(database: Database, feed: str, event: HoldEvent) -> None:
         if held == (event.action == "add"):
             state = "already held" if held else "not held"
             raise StreamsError(f"{feed}: the key {list(event.key.values())} is {state}")
-        ((last,),) = database.query("SELECT max(number) FROM holds WHERE feed = ?", feed)
+        number = (database.value("SELECT max(number) FROM holds WHERE feed = ?", feed) or 0) + 1
         text = json_text(event)
-        sql = "INSERT INTO holds VALUES (?, ?, ?, ?)"
-        database.execute(sql, feed, (last or 0) + 1, event.scope, text)
-        chain_hold(database, feed, (last or 0) + 1, event.scope, text)
+        database.execute("INSERT INTO holds VALUES (?, ?, ?, ?)", feed, number, event.scope, text)
+        chain_hold(database, feed, number, event.scope, text)

@@ -122,7 +122,7 @@ class LiveKeys:
         last_seq = f"SELECT max(seq) FROM entries WHERE {AT_PARTITION}"
         moved = False
         for partition in self._seqs:
-            last = database.query(last_seq, *partition.columns)[0][0] or 0
+            last = database.value(last_seq, *partition.columns) or 0
             while (after := self._seqs[partition]) < last and len(self) <= keys_max:
                 until = min(after + _PAGE_ENTRIES, last)
                 for scope, key, op in database.query(sql, *partition.columns, after, until):

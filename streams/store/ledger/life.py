@@ -104,7 +104,7 @@ def removal(database: Database, feed: str) -> Statement | None:
 def removed_feeds(database: Database) -> set[str]:
     sql = f"""SELECT feed FROM decisions WHERE kind = '{REMOVED}' AND subject =
         (SELECT CAST(max(epoch) AS TEXT) FROM epochs WHERE epochs.feed = decisions.feed)"""
-    return {feed for (feed,) in database.query(sql)}
+    return set(database.values(sql))
 
 
 def refuse_removed(database: Database, feed: str) -> None:

@@ -114,4 +114,4 @@ def deltas_since(
 
 def id_at(database: Database, partition: PartitionId, seq: int) -> str | None:
     sql = f"SELECT id FROM entries WHERE {AT_PARTITION} AND seq = ?"
-    return next((delta_id for (delta_id,) in database.query(sql, *partition.columns, seq)), None)
+    return database.value(sql, *partition.columns, seq) or None

@@ -51,7 +51,7 @@ def runs_between(database: Database, epoch: Epoch, since: str, until: str) -> in
     """Count the runs of entries from polls in a span of time. It grows with any entry there."""
     sql = """SELECT count(*) FROM entry_runs
         WHERE feed = ? AND epoch <= ? AND polled_at >= ? AND polled_at <= ?"""
-    return int(database.query(sql, epoch.feed, epoch.number, since, until)[0][0])
+    return int(database.value(sql, epoch.feed, epoch.number, since, until))
 
 
 def has_entry_by(database: Database, epoch: Epoch, time: str) -> bool:
@@ -63,7 +63,7 @@ def has_entry_by(database: Database, epoch: Epoch, time: str) -> bool:
 def first_entry_at(database: Database, epoch: Epoch) -> str | None:
     """When the earliest poll that left an entry in the epoch began."""
     sql = "SELECT min(polled_at) FROM entry_runs WHERE feed = ? AND epoch = ?"
-    return next((at for (at,) in database.query(sql, epoch.feed, epoch.number)), None)
+    return database.value(sql, epoch.feed, epoch.number) or None
 
 
 def ahead_of(database: Database, epoch: Epoch, now: float) -> str | None:
@@ -71,6 +71,6 @@ def ahead_of(database: Database, epoch: Epoch, now: float) -> str | None:
     where = epoch.feed, epoch.number, polls.horizon(now)
     for table, column in (("scopes", "polled_at"), ("polls", "finished_at")):
         sql = f"SELECT {column} FROM {table} WHERE feed = ? AND epoch = ? AND {column} > ? LIMIT 1"
-        if rows := database.query(sql, *where):
-            return str(rows[0][0])
+        if date := database.value(sql, *where):
+            return str(date)
     return None

@@ -44,8 +44,8 @@ def _outcome(report: Report) -> str:
 
 
 def where(database: Database, condition: str, *parameters: Any) -> list[Report]:
-    rows = database.query(f"SELECT record FROM polls WHERE {condition}", *parameters)
-    return [_decode(text) for (text,) in rows]
+    texts = database.values(f"SELECT record FROM polls WHERE {condition}", *parameters)
+    return list(map(_decode, texts))
 
 
 def of_polls(database: Database, poll_ids: Sequence[str]) -> list[Report]:
@@ -83,7 +83,7 @@ def newest(database: Database, epoch: Epoch, scope: str, limit: int) -> list[Rep
 def is_unscoped(database: Database, epoch: Epoch) -> bool:
     """Whether the epoch has reports, and none is of a named scope."""
     sql = "SELECT scope FROM polls WHERE feed = ? AND epoch = ? ORDER BY scope DESC LIMIT 1"
-    return database.query(sql, epoch.feed, epoch.number) == [("",)]
+    return database.values(sql, epoch.feed, epoch.number) == [""]
 
 
 def horizon(now: float | None = None) -> str:
@@ -122,8 +122,8 @@ def losses_since(database: Database, epoch: Epoch, time: str) -> list[Report]:
 
 def report_if_open(database: Database, begin: Begin) -> Report | None:
     """The report of the poll that is open on the scope of `begin`, as of its last step."""
-    rows = database.query(f"SELECT record FROM open_polls WHERE {AT_SCOPE}", *_scope_of(begin))
-    return msgspec.json.decode(rows[0][0], type=Report) if rows else None
+    text = database.value(f"SELECT record FROM open_polls WHERE {AT_SCOPE}", *_scope_of(begin))
+    return _decode(text) if text else None
 
 
 def is_open(database: Database, begin: Begin) -> bool:

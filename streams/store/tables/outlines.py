@@ -123,5 +123,5 @@ def load(database: Database, feed: str) -> Outline | None:
 
 
 def _stored(database: Database, feed: str) -> Outline | None:
-    rows = database.query("SELECT record FROM outlines WHERE feed = ?", feed)
-    return msgspec.json.decode(rows[0][0], type=Outline) if rows else None
+    text = database.value("SELECT record FROM outlines WHERE feed = ?", feed)
+    return msgspec.json.decode(text, type=Outline) if text else None

@@ -41,8 +41,8 @@ def load(database: Database, feed: str, group: str) -> dict[int, ReaderPosition]
 
 
 def of_feed(database: Database, feed: str) -> dict[str, dict[int, ReaderPosition]]:
-    names = database.query("SELECT DISTINCT subscriber FROM group_positions WHERE feed = ?", feed)
-    return {group: load(database, feed, group) for (group,) in names}
+    names = database.values("SELECT DISTINCT subscriber FROM group_positions WHERE feed = ?", feed)
+    return {group: load(database, feed, group) for group in names}
 
 
 def save(database: Database, feed: str, group: str, at: Mapping[int, ReaderPosition]) -> None:

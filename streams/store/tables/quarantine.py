@@ -82,7 +82,7 @@ def _within_bound(database: Database, records: list[Quarantined]) -> Iterator[Qu
 def count_in(database: Database, poll_id: str) -> int:
     """How many of this poll's records have arrived, unless a later poll brought them again."""
     sql = "SELECT sum(times_in_poll) FROM quarantine WHERE poll_id = ?"
-    return int(database.query(sql, poll_id)[0][0] or 0)
+    return int(database.value(sql, poll_id) or 0)
 
 
 def remove(database: Database, epoch: Epoch, subject_ids: Iterable[str]) -> None:
@@ -103,18 +103,17 @@ def remove_older(database: Database, epoch: Epoch, time: str, *, cursor: bool) -
 
 def of_poll(database: Database, poll_id: str, limit: int) -> list[Quarantined]:
     sql = "SELECT record FROM quarantine WHERE poll_id = ? LIMIT ?"
-    return [_decode(text) for (text,) in database.query(sql, poll_id, limit)]
+    return list(map(_decode, database.values(sql, poll_id, limit)))
 
 
 def subjects(
     database: Database, epoch: Epoch, after: str = "", *, seen_before: str = "~"
 ) -> Iterator[Subject]:
     """The rows whose `id` is beyond `after`. Each is known by its key, or else by its bytes."""
-    sql = """SELECT subject, times, first_at, recorded_at, record FROM quarantine
-        WHERE feed = ? AND epoch = ? AND recorded_at < ? AND subject > ? ORDER BY subject LIMIT ?"""
-    where = epoch.feed, epoch.number, seen_before
-    while rows := database.query(sql, *where, after, _PAGE_SUBJECTS):
-        after = rows[-1][0]
+    sql = f"""SELECT subject, times, first_at, recorded_at, record FROM quarantine
+        WHERE feed = ? AND epoch = ? AND recorded_at < ? AND subject > ?
+        ORDER BY subject LIMIT {_PAGE_SUBJECTS}"""
+    for rows in database.pages(sql, epoch.feed, epoch.number, seen_before, after=after):
         for subject, times, first_at, last_at, text in rows:
             yield Subject(subject, _decode(text), times, first_at, last_at)
 

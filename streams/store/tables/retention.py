@@ -4,13 +4,12 @@ import time
 from collections import defaultdict
 from itertools import pairwise
 
-import msgspec
-
 from streams.core.health import moment_text
 from streams.core.protocol.records import COMPLETE, ERASURE_POLL, Report
 from streams.feed.file import Feed
 from streams.store.db.database import AT_SCOPE, Database
 from streams.store.ledger.epochs import Epoch
+from streams.store.ledger.polls import where as reports_where
 from streams.store.tables import quarantine
 
 RECENT_POLLS = 20
@@ -18,7 +17,6 @@ RECENT_POLLS = 20
 _REPORTS_AT_ONCE = 20_000
 _RECENT, _UNTIL_RETENTION, _FOR_GOOD = 0, 1, 2
 _HOUR = slice(len("2026-01-01T00"))
-_decode = msgspec.json.Decoder(Report).decode
 
 
 def apply(database: Database, feed: Feed, epoch: Epoch, scope: str, width: int) -> None:
@@ -27,12 +25,12 @@ def apply(database: Database, feed: Feed, epoch: Epoch, scope: str, width: int) 
     `width` is the number of reports that a poll of this scope gets.
     """
     where, now = (epoch.feed, epoch.number, scope), time.time()
-    recent = f"FROM polls WHERE {AT_SCOPE} AND kept = {_RECENT} ORDER BY finished_at"
-    if not database.query(f"SELECT 1 {recent} LIMIT 1 OFFSET ?", *where, 2 * RECENT_POLLS * width):
+    recent = f"{AT_SCOPE} AND kept = {_RECENT} ORDER BY finished_at"
+    enough = f"SELECT 1 FROM polls WHERE {recent} LIMIT 1 OFFSET ?"
+    if not database.query(enough, *where, 2 * RECENT_POLLS * width):
         return
     polls: defaultdict[str, list[Report]] = defaultdict(list)
-    for (text,) in database.query(f"SELECT record {recent} LIMIT {_REPORTS_AT_ONCE}", *where):
-        report = _decode(text)
+    for report in reports_where(database, f"{recent} LIMIT {_REPORTS_AT_ONCE}", *where):
         polls[report.poll_id].append(report)
     verdicts = _judge(list(polls.values()))
     with database.transaction(f"polls {epoch.feed}"):

@@ -121,10 +121,8 @@ def listed(
         " ORDER BY scope LIMIT ?": limit or 2**31,
     }
     given = {words: value for words, value in more.items() if value is not None}
-    rows = database.query(
-        sql + "".join(given), epoch.feed, epoch.number, kind, state, *given.values()
-    )
-    return [_decode(text) for (text,) in rows]
+    parameters = epoch.feed, epoch.number, kind, state, *given.values()
+    return list(map(_decode, database.values(sql + "".join(given), *parameters)))
 
 
 def put(database: Database, epoch: Epoch, state: State, reviews: Iterable[Review]) -> None:
@@ -167,8 +165,8 @@ def forget(database: Database, epoch: Epoch, scope: str, key: dict[str, str]) ->
 def key_chunk(database: Database, epoch: Epoch, review: Review, number: int) -> list[bytes]:
     """Read one chunk of a review's keys. It is empty beyond the last, or if the review is gone."""
     sql = f"SELECT keys FROM review_keys WHERE {AT_SCOPE} AND id = ? AND chunk = ?"
-    rows = database.query(sql, epoch.feed, epoch.number, review.scope, review.id, number)
-    return bytes(rows[0][0]).split(b"\n") if rows else []
+    keys = database.value(sql, epoch.feed, epoch.number, review.scope, review.id, number)
+    return [] if keys is None else bytes(keys).split(b"\n")
 
 
 class ScopeReviews:

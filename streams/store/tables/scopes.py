@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from hashlib import sha256
+from typing import Self
 
 import msgspec
 
@@ -97,6 +98,17 @@ class Memory(msgspec.Struct, kw_only=True):
     emptied_by: str | None = None
     """The last poll, if it was there to delete all the scope's rows."""
 
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read a stored memory. One that release 0.1 wrote has no `source`."""
+        memory, stored = msgspec.json.decode(text, type=cls), msgspec.json.decode(text)
+        memory.source.upgraded |= bool(stored) and "source" not in stored
+        return memory
+
+    def forget_last_poll(self) -> None:
+        """Drop what counts only while the last poll's reports bear it out."""
+        self.last_finished, self.candidate, self.validators = None, None, {}
+
 
 class ScopeRecord:
     """One scope's memory, for the length of one poll."""
@@ -106,27 +118,19 @@ class ScopeRecord:
         self._where = (epoch.feed, epoch.number, scope)
         self._poll_id = ""
 
-    def polled_at(self) -> str | None:
-        rows = self._database.query(f"SELECT polled_at FROM scopes WHERE {AT_SCOPE}", *self._where)
-        return rows[0][0] if rows else None
-
-    def settled_at(self) -> str | None:
-        """When the last poll began, unless it is still open or its poller died."""
-        sql = f"SELECT polled_at FROM scopes WHERE {AT_SCOPE} AND settled = 1"
-        return next((at for (at,) in self._database.query(sql, *self._where)), None)
+    def polled_at(self, *, if_settled: bool = False) -> str:
+        """Say when the last poll began, or "". It is not settled if it is open, or broke off."""
+        sql = f"SELECT polled_at FROM scopes WHERE {AT_SCOPE} AND settled >= ?"
+        return self._database.value(sql, *self._where, int(if_settled)) or ""
 
     def read(self) -> Memory | None:
         sql = f"SELECT settled, memory FROM scopes WHERE {AT_SCOPE}"
         for settled, text in self._database.query(sql, *self._where):
-            memory = msgspec.json.decode(text, type=Memory)
-            if (stored := msgspec.json.decode(text)) and "source" not in stored:
-                memory.source.upgraded = True
-            if settled:
-                return memory
-            # A poll broke off, and may have brought in keys that the sample lacks.
-            memory.baseline = memory.baseline.with_sample(None)
-            memory.last_finished, memory.candidate, memory.validators = None, None, {}
-            memory.missing, memory.missing_times, memory.emptied_by = None, 0, None
+            memory = Memory.parse(text)
+            if not settled:  # a poll broke off, and may have brought in keys that the sample lacks
+                memory.baseline = memory.baseline.with_sample(None)
+                memory.forget_last_poll()
+                memory.missing, memory.missing_times, memory.emptied_by = None, 0, None
             return memory
         return None
 
@@ -166,9 +170,7 @@ class ScopeRecord:
         """A cursor feed's rows that could not be delivered, and that the source will not repeat."""
         sql = f"""SELECT key_sha256, content FROM parked WHERE {AT_SCOPE} AND key_sha256 > ?
             ORDER BY key_sha256 LIMIT {_PAGE_ROWS}"""
-        after = ""
-        while rows := self._database.query(sql, *self._where, after):
-            after = rows[-1][0]
+        for rows in self._database.pages(sql, *self._where, after=""):
             yield from (content for _, content in rows)
 
     def park(self, key: bytes, content: bytes) -> None:
@@ -184,7 +186,7 @@ class ScopeRecord:
         """A poll that has lost the scope must not replace or drop a later poll's newer row."""
         owner = f"SELECT poll_id FROM scopes WHERE {AT_SCOPE}"
         with self._database.transaction(f"scope {self._where}"):
-            if self._database.query(owner, *self._where) != [(self._poll_id,)]:
+            if self._database.value(owner, *self._where) != self._poll_id:
                 raise PollFailed(_TAKEN_OVER)
             self._database.execute(sql, *self._where, *parameters)
 
@@ -210,8 +212,8 @@ def carry_over(database: Database, old: Epoch, new: Epoch) -> None:
 
 def _without_last_poll(text: str) -> str:
     """A memory without what rests on reports, since the next ones are in another epoch."""
-    memory = msgspec.json.decode(text, type=Memory)
-    memory.last_finished, memory.candidate, memory.validators = None, None, {}
+    memory = Memory.parse(text)
+    memory.forget_last_poll()
     return json_text(memory)
 
 
@@ -233,7 +235,7 @@ def unfinished(database: Database, epoch: Epoch) -> list[str]:
     sql = """SELECT scope FROM scopes WHERE feed = ? AND epoch = ? AND (settled = 0 OR EXISTS (
         SELECT 1 FROM polls WHERE polls.poll_id = scopes.poll_id
         AND outcome NOT IN ('finished', 'not_modified')))"""
-    return [scope for (scope,) in database.query(sql, epoch.feed, epoch.number)]
+    return database.values(sql, epoch.feed, epoch.number)
 
 
 def remove_parked(

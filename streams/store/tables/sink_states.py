@@ -45,8 +45,7 @@ def load(database: Database, feed: str, name: str) -> SinkState | None:
 
 
 def names(database: Database, feed: str) -> list[str]:
-    sql = "SELECT name FROM sinks WHERE feed = ? ORDER BY name"
-    return [name for (name,) in database.query(sql, feed)]
+    return database.values("SELECT name FROM sinks WHERE feed = ? ORDER BY name", feed)
 
 
 def create(database: Database, feed: str, name: str, position: SinkPosition) -> None:
@@ -59,10 +58,10 @@ def move(database: Database, feed: str, name: str, old: SinkPosition, new: SinkP
     sql = f"UPDATE sinks SET position = ?, failure = NULL WHERE {_AT_SINK} AND position = ?"
     if database.execute(sql, new.text, feed, name, old.text):
         return True
-    stored = database.query(f"SELECT position FROM sinks WHERE {_AT_SINK}", feed, name)
+    stored = database.values(f"SELECT position FROM sinks WHERE {_AT_SINK}", feed, name)
     return any(  # an earlier release spelled the same position with fewer fields
         SinkPosition.parse(text) == old and database.execute(sql, new.text, feed, name, text)
-        for (text,) in stored
+        for text in stored
     )
 
 
@@ -73,8 +72,8 @@ def set_failure(database: Database, feed: str, name: str, failure: Failure | Non
 
 def databases(database: Database, feed: str, name: str) -> dict[str, str]:
     """The databases that a SQL sink has written to: by a hash of each address, how it is shown."""
-    rows = database.query(f"SELECT databases FROM sinks WHERE {_AT_SINK}", feed, name)
-    return msgspec.json.decode(rows[0][0] or "{}", type=dict[str, str]) if rows else {}
+    text = database.value(f"SELECT databases FROM sinks WHERE {_AT_SINK}", feed, name)
+    return msgspec.json.decode(text or "{}", type=dict[str, str])
 
 
 def note_database(database: Database, feed: str, name: str, address_hash: str, shown: str) -> None:
