@@ -1,7 +1,7 @@
 """`streams.push` of a frame, beside `streams.poll` of the same rows in a file."""
 
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from statistics import median
 
 from ops.bench import catalog
@@ -16,11 +16,13 @@ _EXTENSIONS = {PUSH: "parquet", PARQUET: "parquet", "`poll` of JSON Lines": "jso
 
 def race(_settings: dict[str, str], count: int, repeats: int) -> Result:
     rows, runs = 5 * count, defaultdict[str, list[list[float]]](list)
+    order = deque(_EXTENSIONS)
     for _ in range(repeats):
-        for who in _EXTENSIONS:
+        for who in order:
             feed = BenchFeed({})
             runs[who].append([_seconds(who, feed, rows, snapshot) for snapshot in (1, 2)])
             feed.discard()
+        order.rotate()  # the gaps are so small that none should always run first
     medians = {who: list(map(median, zip(*each, strict=True))) for who, each in runs.items()}
     lines = [f"| {rows:,} rows | First load, s | Second snapshot, s |", "|---|--:|--:|"]
     lines += (f"| {who} | {first:.2f} | {second:.2f} |" for who, (first, second) in medians.items())
