@@ -1,13 +1,15 @@
-"""Approves withheld deletes or a held-back poll, exactly as a person saw them."""
+"""Settles what waits for a person: withheld deletes, a held-back poll, and quarantined rows."""
+
+from collections.abc import Callable
 
 import msgspec
 
-from streams.core.errors import StreamsError
+from streams.core.errors import SettingsError, StreamsError
 from streams.feed.file import Feed
 from streams.store.db.database import Database
 from streams.store.ledger import decisions, epochs
 from streams.store.ledger.epochs import Epoch
-from streams.store.tables import reviews
+from streams.store.tables import quarantine, reviews
 from streams.store.tables.reviews import Kind, Review
 
 _SCOPES_RECORDED = 1000
@@ -116,3 +118,22 @@ def _with_id(seen: str, *candidates: list[Review]) -> list[Review]:
     raise StreamsError(
         "nothing was approved: what is withheld has changed since it was shown. Look at it again"
     )
+
+
+def dismiss(
+    database: Database,
+    feed: Feed,
+    is_chosen: Callable[[quarantine.Subject], bool],
+    reason: str,
+    by: str | None = None,
+) -> int:
+    """Give up some of a cursor feed's quarantined rows. Returns how many."""
+    if not feed.cursor:
+        raise SettingsError(
+            f"{feed.name} has no [cursor]: a row leaves its quarantine with the first snapshot "
+            "that has it fixed, or lacks it"
+        )
+    waiting = quarantine.listed(database, epochs.required(database, feed.name))
+    if rows := [subject.latest for subject in waiting if is_chosen(subject)]:
+        quarantine.dismiss(database, feed.name, rows, reason, by)
+    return len(rows)

@@ -28,7 +28,7 @@ from streams.core.protocol.digests import digests_of, pack
 from streams.core.protocol.messages import Begin, Rows
 from streams.core.protocol.records import Counts, DeltaRecord
 from streams.core.protocol.summary import Summary
-from streams.core.rows.canonical import encode_exact, fields_of, parse
+from streams.core.rows.canonical import NOT_JSON, encode_exact, fields_of, items_of, parse
 from streams.core.rows.paths import locate
 from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.core.source_memory import SourceMemory, XmlNames
@@ -57,7 +57,6 @@ _LARGE_BYTES = 32 << 20
 _LIMITS = Limits(row_bytes=16 << 20)
 _SIDES = ("old", "new")
 _ONLY_TEXT = ("csv", "tsv", "xlsx", "xml")
-_items_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def named_policy(*fields: Iterable[str] | None) -> Policy:
@@ -375,7 +374,7 @@ def _as_text(typed: Snapshot, text: Snapshot, is_nested: bool) -> Snapshot:
     def converted(row: bytes) -> bytes:
         try:
             fields = {name: _text(raw, is_nested) for name, raw in fields_of(row).items()}
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except NOT_JSON:
             return row  # to be quarantined with its own reason
         return encode_exact(blank | fields)
 
@@ -392,5 +391,5 @@ def _text(value: msgspec.Raw, is_nested: bool) -> Any:
     if is_nested and spelled.startswith(b"{"):
         return {name: _text(item, True) for name, item in fields_of(value).items()}
     if is_nested and spelled.startswith(b"["):
-        return [_text(item, True) for item in _items_of(value)]
+        return [_text(item, True) for item in items_of(value)]
     return value if spelled.startswith(b'"') else "" if spelled == b"null" else spelled.decode()

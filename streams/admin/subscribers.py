@@ -33,10 +33,8 @@ def unknown(feed: str, name: str) -> SettingsError:
 
 def next_deltas(database: Database, epoch: Epoch, seqs: dict[int, int]) -> list[DeltaRecord]:
     """Return the delta that follows `seqs` on each partition that has one."""
-    by_partition = (
-        timeline.at_seqs(database, epoch.partition_id(n), [seq + 1]) for n, seq in seqs.items()
-    )
-    return [entry.delta for entries in by_partition for entry in entries]
+    nexts = (entries.delta_at(database, epoch.partition_id(n), seqs[n] + 1) for n in seqs)
+    return list(filter(None, nexts))
 
 
 def skip(

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from streams.core.protocol.records import DeltaRecord
 from streams.core.rows.canonical import SCOPE_FIELD, decode_exact
+from streams.core.rows.keys import key_label
 from streams.core.source_memory import SourceMemory
 from streams.queries.field_changes import field_changes, shortened
 from streams.queries.net_changes import NetChange
@@ -107,9 +108,7 @@ class Changes:
 
     def _first(self) -> Iterator[tuple[str, str, str]]:
         for change in self._changes[:SHOWN]:
-            scope = f"[{change.scope}] " if change.scope else ""
-            key = " ".join(f"{name}={text}" for name, text in change.key.items())
-            yield change.op, scope + key, _described(change)
+            yield change.op, key_label(change.scope, change.key), _described(change)
 
 
 def compare(

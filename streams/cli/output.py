@@ -125,11 +125,6 @@ def print_csv(rows: Iterable[Sequence[str]]) -> None:
         csv.writer(out).writerows(map(shown, cells) for cells in ready)
 
 
-def key_label(scope: str, key: dict[str, str] | None) -> str:
-    parts = [f"[{scope}]"] if scope else []
-    return " ".join(parts + [f"{name}={text}" for name, text in (key or {}).items()])
-
-
 def brief(time: str) -> str:
     """One of our own times, to the second."""
     return re.sub(r"\.\d+Z$", "Z", time)

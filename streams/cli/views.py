@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from streams.cli.output import brief, key_label, say
+from streams.cli.output import brief, say
 from streams.core.protocol.records import DeltaRecord
 from streams.core.protocol.summary import Summary
+from streams.core.rows.keys import key_label
 from streams.queries.field_changes import Excerpt, field_changes, shortened
 from streams.service.poll_log import HELD_BACK_ADVICE, WITHHELD_ADVICE
 

@@ -63,13 +63,22 @@ def _has_dropped(system: Any) -> bool:
 
 
 @contextmanager
-def failing_poll(secrets: Secrets, doing: str) -> Iterator[None]:
-    """Each file system and driver has errors of its own, with no common base."""
+def explaining(
+    secrets: Secrets, doing: str, kind: type[StreamsError] = PollFailed
+) -> Iterator[None]:
+    """Raise a file system's or a driver's error as `kind`. Theirs have no common base."""
     try:
         yield
     except StreamsError:
         raise
     except FileNotFoundError:
-        raise PollFailed(f"{doing}: no such file or folder") from None
+        raise kind(f"{doing}: no such file or folder") from None
     except Exception as error:
-        raise PollFailed(f"{doing}: {secrets.describe(error)}") from None
+        raise kind(f"{doing}: {secrets.describe(error)}") from None
+
+
+@contextmanager
+def reading_from(secrets: Secrets, where: str) -> Iterator[None]:
+    """Fail the poll on any error, with `where` before its cause and no secret in it."""
+    with secrets.naming(where), explaining(secrets, "cannot read"):
+        yield

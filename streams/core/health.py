@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from streams.core.protocol.records import Report
 from streams.core.protocol.summary import Summary
 from streams.core.rows.instants import time_text
 
@@ -247,13 +248,18 @@ class Status(msgspec.Struct, kw_only=True):
         return min(self.findings, key=lambda finding: finding.rank, default=None)
 
     @property
-    def urgency(self) -> tuple[bool, int, str]:
-        """Sorts feeds so that the worst comes first."""
-        return self.worst is None, self.worst.rank if self.worst else 0, self.feed
+    def urgency(self) -> tuple[bool, int, bool, str]:
+        """Sorts feeds so that the worst comes first, and a paused one before the healthy."""
+        return self.worst is None, self.worst.rank if self.worst else 0, not self.pauses, self.feed
 
 
 def moment(stamp: str) -> float:
     return datetime.fromisoformat(stamp).timestamp()
+
+
+def poll_seconds(report: Report) -> float:
+    """How long a poll took until this report. A backfilled one counts from its real time."""
+    return max(moment(report.finished_at) - moment(report.backfilled_at or report.polled_at), 0)
 
 
 def span(seconds: float) -> str:

@@ -2,16 +2,27 @@
 shows.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from statistics import median
 
 import msgspec
 
-from streams.core.health import Finding, Group, Lag, Polls, Scope, Status, moment, moment_text, span
+from streams.core.health import (
+    Finding,
+    Group,
+    Lag,
+    Polls,
+    Scope,
+    Status,
+    moment,
+    moment_text,
+    poll_seconds,
+    span,
+)
 from streams.core.protocol.records import COMPLETE, Report
-from streams.core.protocol.summary import Summary, is_whole
+from streams.core.protocol.summary import Summary, by_poll, is_whole
 from streams.feed.file import Feed
 from streams.monitor.verdicts import command, with_path
 from streams.store.db.database import Database
@@ -59,12 +70,12 @@ def read_polls(database: Database, feed: Feed, epoch: Epoch, now: float) -> Poll
         poll_ids += [poll_id] if poll_id else []
     if feed.scopes:
         reports = polls.of_polls(database, poll_ids)
-        times = [_duration([report]) for report in reports] or [0]
+        times = [poll_seconds(report) for report in reports] or [0]
         usual = max(median(times), sum(times) / feed.scopes.concurrency)
     else:
         recent = _recent_whole_polls(database, epoch, horizon) if poll_ids else []
         reports = recent[0] if recent else []
-        usual = median([_duration(poll) for poll in recent] or [0])
+        usual = median([max(map(poll_seconds, poll)) for poll in recent] or [0])
     last = Summary.of(feed.name, reports) if reports else None
     since = moment_text(now - REMEMBERED_SECONDS)
     strays = """SELECT count(*) FROM quarantine
@@ -76,7 +87,7 @@ def read_polls(database: Database, feed: Feed, epoch: Epoch, now: float) -> Poll
         last=last and msgspec.structs.replace(last, storm=storm),
         usual_seconds=usual,
         lost=[report.reason or "" for report in polls.losses_since(database, epoch, since)],
-        undecodable=database.query(strays, feed.name, epoch.number, since)[0][0],
+        undecodable=database.value(strays, feed.name, epoch.number, since),
         entries=sum(entries.head_seqs(database, epoch)),
     )
 
@@ -84,24 +95,10 @@ def read_polls(database: Database, feed: Feed, epoch: Epoch, now: float) -> Poll
 def _recent_whole_polls(database: Database, epoch: Epoch, horizon: str) -> list[list[Report]]:
     """List an unscoped feed's last polls, the latest first, but for those that lack a report."""
     condition = "feed = ? AND epoch = ? AND scope = '' AND outcome = 'finished'"
-    by_poll = defaultdict(list)
-    for report in polls.where(
-        database,
-        f"{condition} AND finished_at <= ? ORDER BY finished_at DESC LIMIT ?",
-        *(epoch.feed, epoch.number, horizon, _RECENT_POLLS * epoch.partitions),
-    ):
-        by_poll[report.poll_id].append(report)
-    return list(filter(is_whole, by_poll.values()))
-
-
-def _duration(reports: list[Report]) -> float:
-    return max(
-        0,
-        *(
-            moment(report.finished_at) - moment(report.backfilled_at or report.polled_at)
-            for report in reports
-        ),
-    )
+    latest = f"{condition} AND finished_at <= ? ORDER BY finished_at DESC LIMIT ?"
+    count = _RECENT_POLLS * epoch.partitions
+    reports = polls.where(database, latest, epoch.feed, epoch.number, horizon, count)
+    return list(filter(is_whole, by_poll(reports).values()))
 
 
 def stale_head(

@@ -21,7 +21,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from streams.core.errors import SettingsError
-from streams.core.health import Code, ServiceState, Status, moment
+from streams.core.health import Code, ServiceState, Status, poll_seconds
 from streams.core.protocol.records import Outcome, Report
 from streams.core.protocol.summary import Summary
 from streams.service.log import log
@@ -133,8 +133,7 @@ class StageMetrics(Collector):
             for name in names:
                 counter.labels(feed, name).inc(max(counts[name], 0))
         if summary.complete:
-            took = max(moment(report.finished_at) - moment(report.polled_at) for report in reports)
-            self._poll_time.labels(feed).observe(max(took, 0))
+            self._poll_time.labels(feed).observe(max(map(poll_seconds, reports)))
 
     def obstacles(self) -> list[str]:
         """Why this process is not ready. The causes are in the log, not on an open port.

@@ -123,8 +123,8 @@ def _marks(
 ) -> list[_Mark]:
     matches: Iterable[blocks.Match | DeltaRecord] = blocks.search(database, partition, span, only)
     if only.when is not None:
-        read = timeline.at_seqs(database, partition, sorted(one.seq for one in matches))
-        matches = only.passing([entry.delta for entry in read])
+        seqs = sorted(one.seq for one in matches)
+        matches = only.passing(list(entries.deltas_at(database, partition, seqs)))
     return [_Mark(one.polled_at, partition.number, one.seq) for one in matches]
 
 
@@ -133,9 +133,9 @@ def _load(database: Database, epoch: Epoch, marks: list[_Mark]) -> list[DeltaRec
     for mark in marks:
         seqs[mark.partition].append(mark.seq)
     deltas = {
-        (partition, entry.delta.seq): entry.delta
+        (partition, delta.seq): delta
         for partition, listed in seqs.items()
-        for entry in timeline.at_seqs(database, epoch.partition_id(partition), listed)
+        for delta in entries.deltas_at(database, epoch.partition_id(partition), sorted(listed))
     }
     return [deltas[mark.partition, mark.seq] for mark in marks]
 
@@ -151,15 +151,8 @@ def _of_key(
     marks: list[_Mark] = []
     while batch and len(marks) < limit:
         wanted = limit - len(marks)
-        marks += reversed(
-            [
-                _Mark(entry.delta.polled_at, partition, entry.delta.seq)
-                for entry in timeline.at_seqs(
-                    database, epoch.partition_id(partition), batch[-wanted:]
-                )
-                if only.passes(entry.delta)
-            ]
-        )
+        read = list(entries.deltas_at(database, epoch.partition_id(partition), batch[-wanted:]))
+        marks += (_Mark(one.polled_at, partition, one.seq) for one in only.passing(read)[::-1])
         del batch[-wanted:]
     rest = [0] * epoch.partitions
     rest[partition] = max(batch or older, default=0)

@@ -4,7 +4,7 @@ cursors.
 
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,7 @@ import msgspec
 
 from streams.core.errors import SettingsError
 from streams.core.protocol.delta_filter import DeltaFilter
+from streams.core.rows.canonical import NOT_JSON
 from streams.core.rows.instants import has_zone, read_instant, time_text
 from streams.core.rows.reshaping import masked
 from streams.feed.file import Feed
@@ -49,9 +50,19 @@ def read_cursor(query: str, cursor: str, kind: type[Position]) -> Position:
         asked, position = msgspec.json.decode(text, type=tuple[str, Any])
         if asked == query and b"\\u0000" not in text:
             return msgspec.convert(position, kind)
-    except (ValueError, RecursionError, msgspec.DecodeError):
+    except NOT_JSON:
         pass
     raise SettingsError(_BAD_CURSOR)
+
+
+def first_page(
+    query: str, items: Sequence[Item], limit: int, position: Callable[[Item], Any]
+) -> Page[Item]:
+    """Give the first `limit` items and, if more follow, a cursor at the last one's `position`."""
+    more = len(items) > limit
+    return Page(
+        list(items[:limit]), write_cursor(query, position(items[limit - 1])) if more else None
+    )
 
 
 def every_item(page_at: Callable[[str | None], Page[Item]]) -> Iterator[Item]:

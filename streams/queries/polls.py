@@ -1,11 +1,9 @@
 """A feed's past polls, newest first."""
 
-from collections import defaultdict
-
 import msgspec
 
 from streams.core.protocol.records import Counts, Outcome, Report
-from streams.core.protocol.summary import Summary, is_whole
+from streams.core.protocol.summary import Summary, by_poll, is_whole
 from streams.queries.page import Page, check_limit, read_cursor, write_cursor
 from streams.store.db.database import Database
 from streams.store.ledger import polls as stored
@@ -45,10 +43,8 @@ def polls(
     wanted = limit * epoch.partitions + 1
     latest = stored.latest_ids(database, epoch, scope, before, wanted)
     poll_ids = list(dict.fromkeys(poll_id for _, poll_id in latest))
-    reports = defaultdict(list)
-    for report in stored.of_polls(database, poll_ids[:limit]):
-        if (report.feed, report.epoch) == (epoch.feed, epoch.number):
-            reports[report.poll_id].append(report)
+    every = stored.of_polls(database, poll_ids[:limit])
+    reports = by_poll(one for one in every if (one.feed, one.epoch) == (epoch.feed, epoch.number))
     items = [_poll(reports[poll_id]) for poll_id in poll_ids[:limit]]
     if len(poll_ids) <= limit:
         return Page(items)

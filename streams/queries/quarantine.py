@@ -8,9 +8,9 @@ import msgspec
 
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.feed.file import Feed
-from streams.queries.page import Page, check_limit, read_cursor, write_cursor
+from streams.queries.page import Page, check_limit, first_page, read_cursor, write_cursor
 from streams.store.db.database import Database
-from streams.store.ledger import timeline
+from streams.store.ledger import entries
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import dead_letters as letters
 from streams.store.tables import quarantine as stored
@@ -138,9 +138,7 @@ def stuck_sinks(database: Database, feed: Feed) -> list[StuckSink]:
             delta = None
             if at := state.failure.delta:
                 partition = PartitionId(feed.name, state.position.epoch, at[0])
-                delta = next(
-                    (one.delta for one in timeline.at_seqs(database, partition, at[1:])), None
-                )
+                delta = entries.delta_at(database, partition, at[1])
             stuck.append(StuckSink(sink=name, reason=state.failure.reason, delta=delta))
     return stuck
 
@@ -154,6 +152,7 @@ def dead_letters(
     if cursor is not None:
         after = read_cursor("dead letters", cursor, tuple[str, int, int, int])
         listed = [one for one in listed if one[1:5] > after]
+    page = first_page("dead letters", listed, limit, lambda one: one[1:5])
     items = [
         Letter(
             group=one.subscriber,
@@ -162,7 +161,6 @@ def dead_letters(
             delta=one.delta(database),
             resend=bool(one.resend),
         )
-        for one in listed[:limit]
+        for one in page.items
     ]
-    more = len(listed) > limit
-    return Page(items, write_cursor("dead letters", listed[limit - 1][1:5]) if more else None)
+    return Page(items, page.next)

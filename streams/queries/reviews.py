@@ -4,7 +4,7 @@ import msgspec
 
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.rows.keys import decode_key
-from streams.queries.page import Page, check_limit, read_cursor, write_cursor
+from streams.queries.page import Page, check_limit, first_page, read_cursor, write_cursor
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.last_rows import last_rows
@@ -46,9 +46,7 @@ def waiting(
     approved = stored.listed(database, epoch, kind, "approved", scope, after=after)
     done = {(one.scope, one.id) for one in approved}
     items = [Waiting(one, stored.joint_id([one]), (one.scope, one.id) in done) for one in reviews]
-    if len(reviews) <= limit:
-        return Page(items)
-    return Page(items[:limit], write_cursor(query, reviews[limit - 1].scope))
+    return first_page(query, items, limit, lambda one: one.review.scope)
 
 
 def withheld_keys(

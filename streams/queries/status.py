@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from streams.core.health import Finding, Group, Halt, Role, Status, moment_text
-from streams.queries.page import Page, check_limit, read_cursor, write_cursor
+from streams.queries.page import Page, check_limit, first_page, read_cursor
 
 STALEST_SCOPES = 3
 BAD_STATES = {
@@ -107,8 +107,7 @@ def feeds_page(statuses: list[Status], cursor: str | None, limit: int) -> Page[S
     names = [status.feed for status in statuses]
     after = None if cursor is None else read_cursor("feeds", cursor, str)
     rest = statuses[names.index(after) + 1 :] if after in names else statuses
-    more = len(rest) > limit
-    return Page(rest[:limit], write_cursor("feeds", rest[limit - 1].feed) if more else None)
+    return first_page("feeds", rest, limit, lambda status: status.feed)
 
 
 def scopes_page(status: Status, cursor: str | None, limit: int) -> Page[ScopeHealth]:
@@ -124,9 +123,9 @@ def scopes_page(status: Status, cursor: str | None, limit: int) -> Page[ScopeHea
             failure=one.failure,
             paused=one.paused,
         )
-        for one in rest[:limit]
+        for one in rest[: limit + 1]
     ]
-    return Page(items, write_cursor("scopes", items[-1].scope) if len(rest) > limit else None)
+    return first_page("scopes", items, limit, lambda one: one.scope)
 
 
 def state_of(status: Status, group: Group) -> str:

@@ -13,7 +13,7 @@ from typing import Self
 
 import msgspec
 
-from streams.clients.filesystems import failing_poll
+from streams.clients.filesystems import reading_from
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.file import Feed
 from streams.feed.secrets import Secrets
@@ -137,11 +137,7 @@ class CommandReader(Source):
     def read(self, reading: ReadRequest) -> Items:
         settings, secrets = self._settings, self._secrets
         values = reading.placeholders_and_cursor
-        with (
-            secrets.naming(settings.command[0]),
-            failing_poll(secrets, "cannot read"),
-            TemporaryDirectory() as private,
-        ):
+        with reading_from(secrets, settings.command[0]), TemporaryDirectory() as private:
             state = self._state(reading)
             arguments = self._arguments(values, Path(private), state)
             try:

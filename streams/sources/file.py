@@ -9,7 +9,7 @@ from hashlib import sha256
 from os.path import expanduser
 from typing import IO
 
-from streams.clients.filesystems import failing_poll, filesystem, is_remote
+from streams.clients.filesystems import filesystem, is_remote, reading_from
 from streams.core.errors import PollFailed, SettingsError
 from streams.core.protocol.records import identity
 from streams.core.rows.keys import KeyReader
@@ -68,10 +68,7 @@ class FileReader(Source):
     @detached
     def read(self, reading: ReadRequest) -> Items:
         allowance = Allowance(reading, self._feed.limits.source_bytes)
-        with (
-            self._secrets.naming(shown(self._settings.path, reading.scope)),
-            failing_poll(self._secrets, "cannot read"),
-        ):
+        with reading_from(self._secrets, shown(self._settings.path, reading.scope)):
             files, path, pattern = self._locate(reading)
             if self._settings.parts:
                 yield from self._parts(files, pattern, allowance)

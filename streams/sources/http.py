@@ -10,7 +10,7 @@ from typing import IO
 import httpx2
 import msgspec
 
-from streams.clients.filesystems import failing_poll
+from streams.clients.filesystems import reading_from
 from streams.clients.http.waits import http_date
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.rows.canonical import parse_only
@@ -82,8 +82,7 @@ class HttpReader(Source):
     def read(self, reading: ReadRequest) -> Items:
         secrets = self.client.secrets
         with (
-            secrets.naming(shown(self._settings.url, reading.scope)),
-            failing_poll(secrets, "cannot read"),
+            reading_from(secrets, shown(self._settings.url, reading.scope)),
             requesting(reading) as deadline,
         ):
             yield from self._pages(reading, deadline)

@@ -16,7 +16,7 @@ from streams.clients.kafka.consumer import KafkaPartition, Message, Receiver
 from streams.clients.kafka.merged import Stretches
 from streams.clients.kafka.topics import END, FIRST, Admin, may_be_same
 from streams.core.errors import BadRow, PollFailed, SettingsError, StreamsError
-from streams.core.rows.canonical import decode_exact, encode_exact, fields_of
+from streams.core.rows.canonical import NOT_JSON, decode_exact, encode_exact, fields_of
 from streams.core.source_memory import SourceMemory
 from streams.feed.connections import Connections
 from streams.feed.file import Feed
@@ -26,8 +26,6 @@ from streams.sources.detached import detached
 from streams.sources.formats.blocks import Unreadable, in_blocks
 from streams.sources.formats.items import Items, PageEnd, ReadRequest, Source
 from streams.sources.formats.values import PAGE_ROWS
-
-_INVALID = (msgspec.DecodeError, UnicodeError, RecursionError, ArithmeticError)
 
 
 class _Cursor(msgspec.Struct):
@@ -171,7 +169,7 @@ class KafkaReader(Source):
         try:
             has_breaks = b"\n" in value or b"\r" in value
             return fields_of(msgspec.json.format(value, indent=-1) if has_breaks else value)
-        except _INVALID as error:
+        except NOT_JSON as error:
             raise BadRow(f"the value is no JSON object: {error}") from None
 
     def _key_fields(self, key: bytes | None) -> dict[str, Any]:
@@ -183,7 +181,7 @@ class KafkaReader(Source):
             text = ""
         value: Any = text
         if text.lstrip().startswith(("{", "[", '"')):
-            with suppress(*_INVALID):
+            with suppress(*NOT_JSON):
                 value = decode_exact(text)
         if isinstance(value, dict):
             return value

@@ -11,7 +11,7 @@ from psycopg.adapt import Loader
 from psycopg.pq import Format
 from psycopg.types.string import TextLoader
 
-from streams.core.rows.canonical import decode_exact
+from streams.core.rows.canonical import NOT_JSON, decode_exact
 
 _TIMES = ("date", "time", "timetz", "timestamp", "timestamptz")
 _RANGES = ("int4", "int8", "num", "date", "ts", "tstz")
@@ -60,6 +60,6 @@ def load_json(text: str | bytes) -> Any:
     """Parse a JSON column. What cannot be parsed is passed on, to fail in its own row."""
     try:
         return decode_exact(text)
-    except (msgspec.DecodeError, RecursionError, ArithmeticError, ValueError):
+    except NOT_JSON:
         raw = text.encode() if isinstance(text, str) else text
         return msgspec.Raw(b" ".join(raw.splitlines()))

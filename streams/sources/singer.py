@@ -6,6 +6,7 @@ from hashlib import sha256
 import msgspec
 
 from streams.core.errors import PollFailed
+from streams.core.rows.canonical import NOT_JSON
 from streams.core.source_memory import SourceMemory
 from streams.feed.secrets import uncut
 from streams.sources.formats.blocks import Unreadable
@@ -27,13 +28,12 @@ class _Message(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(_Message).decode
-_INVALID = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def is_singer(line: bytes) -> bool:
     try:
         message = _decode(line)
-    except _INVALID:
+    except NOT_JSON:
         return False
     if message.type == "STATE":
         return bytes(message.value).startswith(b"{")
@@ -55,7 +55,7 @@ def read_singer(
     for number, line in enumerate(_lines(chunks), 1):
         try:
             message = _decode(line)
-        except _INVALID as error:
+        except NOT_JSON as error:
             if line.strip():
                 yield Unreadable(line, f"the line is no Singer message: {error}", number)
             continue

@@ -9,7 +9,7 @@ from decimal import Decimal
 from operator import methodcaller
 from typing import Any
 
-from streams.clients.filesystems import failing_poll
+from streams.clients.filesystems import reading_from
 from streams.core.errors import PollFailed, SettingsError, needing_extra
 from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.feed.file import Feed
@@ -104,10 +104,7 @@ class SqlDatabase:
     def run(
         self, query: str, values: dict[str, Any], reading: ReadRequest, isolation: str | None = None
     ) -> Iterator[sqlalchemy.CursorResult[Any]]:
-        with (
-            self._secrets.naming(shown(self._template)),
-            failing_poll(self._secrets, "cannot read"),
-        ):
+        with reading_from(self._secrets, shown(self._template)):
             try:
                 with self._current_engine().connect() as connection, _cut_off(connection, reading):
                     _isolate(connection, isolation)

@@ -9,7 +9,6 @@ from streams.admin import approvals, feed_life, subscribers
 from streams.admin.approvals import Approval
 from streams.core.errors import SettingsError
 from streams.store.ledger import life
-from streams.store.tables import quarantine
 from streams.store.tables.reviews import Kind
 from streams.web.access import Person
 from streams.web.feeds import Feeds, OpenFeed
@@ -123,16 +122,12 @@ def withdraw(feeds: Feeds, name: str, order: Order, person: Person, kind: Kind) 
 
 
 def dismiss(feeds: Feeds, name: str, dismissal: Dismissal, person: Person) -> Done:
-    with feeds.changing(name) as (database, feed, epoch):
-        if not feed.cursor:
-            raise SettingsError(f"{name} has no [cursor]: a later snapshot ends a row's quarantine")
-        rows = [
-            one.latest for one in quarantine.listed(database, epoch) if one.id in dismissal.rows
-        ]
-        if not rows:
-            raise SettingsError("nothing was dismissed: choose rows that are still in quarantine")
-        quarantine.dismiss(database, name, rows, dismissal.reason, person.name)
-    return Done(True, f"Dismissed {counted(len(rows), 'row')}.")
+    with feeds.changing(name) as (database, feed, _):
+        why = dismissal.reason, person.name
+        count = approvals.dismiss(database, feed, lambda one: one.id in dismissal.rows, *why)
+    if not count:
+        raise SettingsError("nothing was dismissed: choose rows that are still in quarantine")
+    return Done(True, f"Dismissed {counted(count, 'row')}.")
 
 
 def settle(feeds: Feeds, name: str, order: SinkOrder, person: Person, verb: SinkVerb) -> Done:

@@ -134,8 +134,9 @@ def _unknown(name: str) -> HTTPException:
     return HTTPException(404, f"this console serves no feed named {name!r}")
 
 
-def _urgency(status: Status) -> tuple[bool, bool, str]:
-    return health(status).tone != "bad", not status.pauses, status.feed
+def _urgency(status: Status) -> tuple[object, ...]:
+    """Sort as `streams status` does. Only a page shows that a paused source is failing."""
+    return status.healthy, health(status).tone != "bad", status.urgency
 
 
 def _without_file_text(status: Status) -> Status:

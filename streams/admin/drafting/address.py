@@ -8,6 +8,7 @@ from urllib.parse import unquote, unquote_plus
 import msgspec
 
 from streams.core.errors import SettingsError
+from streams.core.rows.canonical import NOT_JSON
 
 _PARTS = re.compile(
     r"(?P<scheme>[\w+.-]+://)(?:(?P<user>[^/?#]*)@)?(?P<host>[^/?#]*)"
@@ -106,7 +107,7 @@ def body_table(text: str, vault: Vault) -> dict[str, Any]:
 
     try:
         table: dict[str, Any] = cleaned("", msgspec.json.decode(text, type=dict))
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except NOT_JSON:
         raise SettingsError("""write --body as a JSON object: '{"query": "..."}'""") from None
     return table
 

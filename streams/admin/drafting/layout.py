@@ -13,10 +13,11 @@ import msgspec
 
 from streams.admin.drafting.json_rows import NOT_ROWS, find_rows, outside
 from streams.core.errors import PollFailed, SettingsError
+from streams.core.rows.canonical import NOT_JSON
 from streams.feed.secrets import uncut
 from streams.feed.source_settings import Formatted
 from streams.sources.formats.blocks import RowBlock
-from streams.sources.formats.columns import Columns
+from streams.sources.formats.columns import Columns, shape_of
 from streams.sources.formats.content import Allowance, Content, SourceFile
 from streams.sources.formats.csv_dialect import CsvTable
 from streams.sources.formats.delimited import read_delimited
@@ -92,7 +93,7 @@ def _look(cell: str) -> str:
     if _ADDRESS.fullmatch(cell):
         return "address"
     if re.fullmatch(r"\S*\d\S*", cell):
-        return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", cell))
+        return shape_of(cell)
     return "word"
 
 
@@ -357,5 +358,5 @@ def _find_rows(document: Any, layout: Layout) -> None:
 def _decoded(text: bytes | bytearray) -> Any:
     try:
         return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except NOT_JSON:
         return None

@@ -14,7 +14,7 @@ import msgspec
 
 from streams.admin.drafting.layout import Layout, find_layout
 from streams.admin.drafting.paging import FirstReply, find_paging
-from streams.clients.filesystems import failing_poll, filesystem, is_remote
+from streams.clients.filesystems import filesystem, is_remote, reading_from
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.rows.canonical import encode, parse
 from streams.core.rows.paths import lookup
@@ -112,7 +112,7 @@ def _naming_format(layout: Layout, named: str | None) -> Layout:
 def _listing(template: str) -> Iterator[tuple[LocalFiles | RemoteFiles, list[Listed]]]:
     """Give the file that a path names, or else those that it matches, with their file system."""
     secrets = Secrets(Path.cwd())
-    with secrets.naming(shown(template)), failing_poll(secrets, "cannot read"):
+    with reading_from(secrets, shown(template)):
         path = secrets.fill(template)
         files: LocalFiles | RemoteFiles = LocalFiles(Path.cwd())
         if is_remote(path):
@@ -135,11 +135,7 @@ def _look_at_reply(
 
     with closing(open_client(feed, settings)) as client, TemporaryFile() as body:
         secrets = client.secrets
-        with (
-            secrets.naming(shown(settings.url)),
-            failing_poll(secrets, "cannot read"),
-            requesting(reading) as deadline,
-        ):
+        with reading_from(secrets, shown(settings.url)), requesting(reading) as deadline:
             call = page_call(client, settings, None, None, reading)
             response = client.fetch(call, deadline, partial(keep_body, body, allowance))
             named = format_of(Formatted(), settings.url.partition("?")[0])

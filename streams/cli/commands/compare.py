@@ -9,11 +9,12 @@ import typer
 from streams.admin.compare import Comparison, named_policy
 from streams.cli.exits import DONE, LOOK
 from streams.cli.options import Columns, Encoding, Json, RowsAt, Sheet, source_settings
-from streams.cli.output import key_label, print_json, say
+from streams.cli.output import print_json, say
 from streams.cli.views import STYLES, count_parts, print_rows
 from streams.core.protocol.records import DeltaRecord, delta_object
 from streams.core.protocol.storm import NEARLY_ALL
 from streams.core.protocol.summary import Summary
+from streams.core.rows.keys import key_label
 
 _SHOWN_MAX = 100
 

@@ -26,10 +26,11 @@ from streams.cli.options import (
     Why,
     file_option,
 )
-from streams.cli.output import brief, key_label, print_heading, print_json, say
+from streams.cli.output import brief, print_heading, print_json, say
 from streams.cli.views import print_delta
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.erasure import Exclusion
+from streams.core.rows.keys import key_label
 from streams.modes import choose_mode, open_ledger
 from streams.queries.history import whole_history
 from streams.queries.page import named_key

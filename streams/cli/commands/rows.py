@@ -6,10 +6,12 @@ from typing import Annotated, Literal
 import msgspec
 import typer
 
+from streams.admin.approvals import dismiss
 from streams.cli.context import FeedFile, FeedOrName, for_each_feed
 from streams.cli.options import EpochNumber, Json, KeyParts, OnlyScope, Scope, Why
-from streams.cli.output import brief, key_label, print_heading, print_json, print_table, say
+from streams.cli.output import brief, print_heading, print_json, print_table, say
 from streams.core.errors import SettingsError
+from streams.core.rows.keys import key_label
 from streams.queries.page import every_item, named_key
 from streams.queries.quarantine import QuarantinedRow, quarantine
 from streams.runtime.context import FeedContext
@@ -17,7 +19,7 @@ from streams.store import moves
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import entries, epochs, holds
 from streams.store.ledger.decisions import current_user
-from streams.store.tables import quarantine as stored
+from streams.store.tables.quarantine import Subject
 
 _EXCERPT_CHARS = 200
 
@@ -161,27 +163,18 @@ def quarantine_dismiss_command(
     Example: streams quarantine dismiss feed.toml 1042 --reason "a test record"
     """
     feed = context.feed
-    if not feed.cursor:
-        raise SettingsError(
-            f"{feed.name} has no [cursor]: a row leaves its quarantine with the first snapshot "
-            "that has it fixed, or lacks it"
-        )
     if every == bool(parts):
         raise SettingsError("name one row's key, or pass --all")
     if not reason.strip():
         raise SettingsError("give a reason with --reason")
     key = named_key(feed, scope or "", parts) if parts else None
-    waiting = stored.listed(context.database, context.epoch())
-    rows = [
-        row
-        for row in (subject.latest for subject in waiting)
-        if scope in (None, row.scope) and key in (None, row.key)
-    ]
-    if key and not rows:
+
+    def is_chosen(subject: Subject) -> bool:
+        return scope in (None, subject.latest.scope) and key in (None, subject.latest.key)
+
+    count = dismiss(context.database, feed, is_chosen, reason)
+    if key and not count:
         raise SettingsError("no undelivered row has this key: see `streams quarantine list`")
-    if rows:
-        stored.dismiss(context.database, feed.name, rows, reason)
     if json:
-        print_json([{"feed": feed.name, "dismissed": len(rows)}])
-    else:
-        say(f"{feed.name}: {len(rows):,} dismissed")
+        return print_json([{"feed": feed.name, "dismissed": count}])
+    say(f"{feed.name}: {count:,} dismissed")

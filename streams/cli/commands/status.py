@@ -30,7 +30,9 @@ from streams.cli.options import (
 from streams.cli.output import brief, console, line, print_heading, print_json, say, show
 from streams.cli.views import count_parts
 from streams.core.health import NOTICES, Code, Status, moment, span
+from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
+from streams.modes.mode import Mode
 from streams.monitor.watcher import Watchers, require_a_feed, rounds
 from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.polls import Poll, polls
@@ -176,6 +178,11 @@ def _span(seconds: float | None) -> str:
     return "-" if seconds is None else span(seconds)
 
 
+def _watched(feeds: list[str], mode: Mode) -> FeedFolder:
+    require_a_feed(folder := open_folder(feeds, mode), mode)
+    return folder
+
+
 def status_command(
     feeds: FeedsOrNames,
     watch: Annotated[
@@ -191,8 +198,7 @@ def status_command(
     Example: streams status feed.toml --watch
     """
     mode, stop = choose_mode(), stop_on_signal()
-    folder = open_folder(feeds, mode)
-    require_a_feed(folder, mode)
+    folder = _watched(feeds, mode)
     if watch:
         statuses = _watch(rounds(folder, mode, interval, stop), json)
     else:
@@ -240,8 +246,7 @@ def monitor_command(
 
     log.hand_to_structlog()
     mode = choose_mode()
-    folder = open_folder(feeds, mode)
-    require_a_feed(folder, mode)
+    folder = _watched(feeds, mode)
     looks = rounds(folder, mode, interval, stop_on_signal(), reload_on_signal())
     metrics = MonitorMetrics(interval + _ROUND_SECONDS_MAX)
     standing: set[tuple[str, Code, str | None, str]] = set()
@@ -349,8 +354,7 @@ def console_command(
 
     log.hand_to_structlog()
     mode, stop = choose_mode(), stop_on_signal()
-    folder = open_folder(feeds, mode)
-    require_a_feed(folder, mode)
+    folder = _watched(feeds, mode)
     with open_console(folder, mode, host, port):
         while not stop.wait(1):  # a signal that comes as a wait begins does not end that wait
             pass

@@ -21,9 +21,10 @@ from streams.cli.commands.stages import catch_up_sinks
 from streams.cli.context import FeedFile, FeedOrName, for_each_feed
 from streams.cli.exits import DONE, LOOK, exit_with_worst, stop_on_signal
 from streams.cli.options import DryRun, Json, NoFollow, Why
-from streams.cli.output import brief, key_label, print_json, print_table, say
+from streams.cli.output import brief, print_json, print_table, say
 from streams.core.errors import SettingsError, Unavailable
 from streams.core.protocol.records import delta_object
+from streams.core.rows.keys import key_label
 from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.sink_settings import KafkaSettings
 from streams.monitor.watcher import Watcher

@@ -11,6 +11,7 @@ import msgspec
 
 from streams.clients.http.addresses import Call, ClientOptions, address, form
 from streams.clients.http.errors import RateLimited, RequestFailed, error_words
+from streams.core.rows.canonical import NOT_JSON
 from streams.feed.secrets import Secrets, shown
 from streams.feed.source_settings import ApiKeyAuth, BasicAuth, BearerAuth, OAuth2
 from streams.service.deadline import Deadline, Expired
@@ -122,7 +123,7 @@ def _read_token(_response: object, chunks: Iterator[bytes]) -> _Token:
     try:
         reply = msgspec.json.decode(body, type=dict)
         return msgspec.convert(reply, _Token, strict=False)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except NOT_JSON:
         raise RequestFailed(
             error_words(reply) or "the reply is not JSON with an `access_token`"
         ) from None

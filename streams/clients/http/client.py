@@ -18,6 +18,7 @@ from streams.clients.http.connections import ConnectionPool, certificate_problem
 from streams.clients.http.errors import RateLimited, RequestFailed, TransientError, error_words
 from streams.clients.http.waits import Pace, quota_reset, retry_after
 from streams.core.errors import SettingsError
+from streams.core.rows.canonical import NOT_JSON
 from streams.feed.secrets import Secrets, has_scoped_secret
 from streams.service.backoff import Retries
 from streams.service.deadline import Deadline, Expired
@@ -189,7 +190,7 @@ class Client:
 
     def _error_words(self, response: httpx2.Response, deadline: Deadline) -> str:
         body, soon = b"", deadline.within(self._options.timeout)
-        with suppress(TransientError, Expired, ValueError, msgspec.DecodeError, RecursionError):
+        with suppress(TransientError, Expired, *NOT_JSON):
             for chunk in self._body(response, soon):
                 if len(body := body + chunk) > _ERROR_BYTES_MAX:
                     return ""

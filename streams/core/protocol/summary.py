@@ -1,6 +1,6 @@
 """Poll reports added up: over a poll's partitions, or over a feed's scopes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -85,3 +85,10 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 def is_whole(reports: Sequence[Report]) -> bool:
     """Whether these are all the reports of one poll."""
     return bool(reports) and len(reports) >= reports[0].partitions
+
+
+def by_poll(reports: Iterable[Report]) -> dict[str, list[Report]]:
+    grouped: dict[str, list[Report]] = {}
+    for report in reports:
+        grouped.setdefault(report.poll_id, []).append(report)
+    return grouped

@@ -33,6 +33,9 @@ _TOO_DEEP = f"the row is nested more than {NESTING_MAX} levels deep"
 SCOPE_FIELD = "_scope"
 fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 """A row's fields, each spelled as the source spelled it."""
+items_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
+NOT_JSON = (msgspec.DecodeError, ValueError, RecursionError, ArithmeticError)
+"""What a decoder raises for text that is malformed, not UTF-8, too deep, or has a vast exponent."""
 
 
 def lines_of(text: bytes) -> list[bytes]:

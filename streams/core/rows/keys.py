@@ -107,3 +107,8 @@ def _texts(column: list[Any], name: str) -> Iterable[str]:
     if kinds == {int} and max(map(abs, column)) < _PLAIN_INTEGERS:
         return map(str, column)
     return [part_text(None if value is msgspec.UNSET else value, name) for value in column]
+
+
+def key_label(scope: str, key: dict[str, str] | None) -> str:
+    parts = [f"[{scope}]"] if scope else []
+    return " ".join(parts + [f"{name}={text}" for name, text in (key or {}).items()])

@@ -4,14 +4,14 @@ import io
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
 import msgspec
 
 from streams.clients.file_store import FileStore
-from streams.core.errors import StreamsError, Unavailable, needing_extra
+from streams.clients.filesystems import explaining
+from streams.core.errors import Unavailable, needing_extra
 from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord, PartitionId, delta_object
 from streams.delivery.sinks.sink import Sink, SinkContext
@@ -51,8 +51,9 @@ class FilesSink(Sink):
         return noted
 
     def deliver(self, deltas: list[DeltaRecord], position: SinkPosition) -> None:
+        where = self._secrets.scrub(shown(self._settings.path))
         for date, of_date in groupby(deltas, lambda delta: delta.polled_at[:10]):
-            with self._explaining():
+            with explaining(self._secrets, f"cannot write to {where}", Unavailable):
                 self._write_missing(f"date={date}", list(of_date))
 
     def close(self) -> None:
@@ -95,17 +96,6 @@ class FilesSink(Sink):
         partition = PartitionId.of(deltas[0])
         stored = timeline.at_seqs(self._ledger, partition, (delta.seq for delta in deltas))
         return _encode_lines(map(archive.line, stored))
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """Each file system has errors of its own, with no common base."""
-        try:
-            yield
-        except StreamsError:
-            raise
-        except Exception as error:
-            where = self._secrets.scrub(shown(self._settings.path))
-            raise Unavailable(f"cannot write to {where}: {self._secrets.describe(error)}") from None
 
 
 def _parquet(deltas: list[DeltaRecord]) -> bytes:

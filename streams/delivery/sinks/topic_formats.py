@@ -20,7 +20,7 @@ from streams.core.rows.canonical import (
 from streams.delivery.sinks.sink import Refused
 from streams.feed.file import NAME, Feed
 from streams.feed.sink_settings import TopicFormat
-from streams.stages.poller.validator import open_validator
+from streams.stages.poller.validator import declared_fields
 
 _OPS = {"new": "c", "changed": "u", "deleted": "d"}
 _CONNECT_TYPES = {"string": "string", "integer": "int64", "number": "double", "boolean": "boolean"}
@@ -53,8 +53,7 @@ class Debezium:
 
     def __call__(self, delta: DeltaRecord) -> list[tuple[bytes, bytes | None]]:
         ts_ms = int(datetime.fromisoformat(delta.polled_at).timestamp() * 1000)
-        key: dict[str, Any] = {SCOPE_FIELD: delta.scope} if delta.scope else {}
-        key |= delta.key
+        key: dict[str, Any] = _key_with_scope(delta)
         value: dict[str, Any] = {
             "before": self._row(delta, delta.before),
             "after": self._row(delta, delta.after),
@@ -112,19 +111,13 @@ def _typed(delta: DeltaRecord, name: str, raw: msgspec.Raw | None, kind: str) ->
 
 def _declared_types(feed: Feed) -> dict[str, str]:
     """Read the fields' types from the top-level `properties` of the feed's JSON Schema."""
-    validator = open_validator(feed)
-    properties = validator.schema.get("properties") if validator else None
-    if not properties:
+    if not (fields := declared_fields(feed)):
         raise SettingsError(
             f"{feed.path}: Connect's schema needs the fields' types: set `schema` to a JSON Schema "
             "that lists them under `properties`"
         )
     types = {SCOPE_FIELD: "string"} if feed.scopes else {}
-    for name, declared in properties.items():
-        given = declared.get("type", []) if isinstance(declared, dict) else []
-        kinds = {given} if isinstance(given, str) else set(given) - {"null"}
-        types[name] = _CONNECT_TYPES.get(kinds.pop(), "json") if len(kinds) == 1 else "json"
-    return types
+    return types | {name: _CONNECT_TYPES.get(kind, "json") for name, (kind, _) in fields.items()}
 
 
 def _struct(name: str, types: dict[str, str], optional: bool = False) -> dict[str, Any]:
@@ -166,8 +159,12 @@ def ensure_topic(admin: Admin, feed: Feed, topic: str, *, compacted: bool = Fals
     return partitions
 
 
+def _key_with_scope(delta: DeltaRecord) -> dict[str, str]:
+    return ({SCOPE_FIELD: delta.scope} if delta.scope else {}) | delta.key
+
+
 def message_key(delta: DeltaRecord) -> bytes:
-    return msgspec.json.encode(({SCOPE_FIELD: delta.scope} if delta.scope else {}) | delta.key)
+    return msgspec.json.encode(_key_with_scope(delta))
 
 
 def _as_json(delta: DeltaRecord) -> Messages:

@@ -2,13 +2,12 @@
 
 import threading
 import time
-from collections import defaultdict
 from functools import partial
 
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.health import Stage
 from streams.core.protocol.records import Report
-from streams.core.protocol.summary import is_whole
+from streams.core.protocol.summary import by_poll, is_whole
 from streams.modes.kafka.snapshot_log import KafkaLog
 from streams.modes.mode import Mode
 from streams.modes.stage_process import LARGE_ROWS, SIZING_SECONDS, FeedSize, MovingStage
@@ -79,10 +78,8 @@ class _Arrival:
         self._moved_at = self._looked_at = time.monotonic()
 
     def is_complete(self) -> bool:
-        by_poll: defaultdict[str, list[Report]] = defaultdict(list)
-        for report in polls.of_polls(self._database, list(self._unreported)):
-            by_poll[report.poll_id].append(report)
-        for poll_id, reports in by_poll.items():
+        arrived = polls.of_polls(self._database, list(self._unreported))
+        for poll_id, reports in by_poll(arrived).items():
             if is_whole(reports):
                 self._expect(poll_id, reports)
         if self._unreported:

@@ -275,3 +275,8 @@ def _is_too_small(cells: list[str], above: Sequence[list[str]]) -> bool:
         )
     except (ValueError, IndexError):
         return False
+
+
+def shape_of(text: str) -> str:
+    """Give a text with each run of digits as 9, and each run of letters as a."""
+    return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", text))

@@ -22,6 +22,7 @@ from streams.sources.formats.columns import (
     TOTALS,
     Header,
     is_prose,
+    shape_of,
     skipper,
     totals_among,
 )
@@ -309,9 +310,8 @@ class _Body:
         return cells if len(cells) < self._header.width else None
 
     def _key_look(self, cells: list[str]) -> str:
-        """Give a row's key with each run of digits as 9, and each run of letters as a."""
         key = ",".join(cells[at][:80] for at in self._header.key_places or [0] if at < len(cells))
-        return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", key))
+        return shape_of(key)
 
     def _record_length(self) -> int | None:
         """Count the lines of the next record. Give None if its quotes are broken."""

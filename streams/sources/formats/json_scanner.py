@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from streams.core.errors import PollFailed
+from streams.core.rows.canonical import items_of
 from streams.sources.formats.content import HELD_BYTES_MAX, TOO_LONG
 
 _TEXT = rb'"(?:[^"\\]++|\\.)*+"'
@@ -21,7 +22,6 @@ for _ in range(4):
 _UP_TO_OPEN_NEST = re.compile(b"(?:%b)*+" % _WITH_NESTS, re.DOTALL)
 _OPENING = re.compile(rb'\{\s*+"[^"]{0,64}+|\[')
 _GUESSES = 4
-_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class Scanner:
@@ -101,7 +101,7 @@ class Scanner:
             run = buffer[start:end].rstrip(b" \t\r\n")
             if run.endswith(b","):
                 try:
-                    items = _split(b"[%b]" % run[:-1])
+                    items = items_of(b"[%b]" % run[:-1])
                 except (msgspec.DecodeError, RecursionError):
                     continue
                 self._at += len(run) - 1

@@ -6,15 +6,13 @@ from typing import Any
 import msgspec
 
 from streams.core.errors import BadRow, PollFailed
-from streams.core.rows.canonical import decode_exact, encode_exact, fields_of
+from streams.core.rows.canonical import NOT_JSON, decode_exact, encode_exact, fields_of, items_of
 from streams.core.rows.paths import EACH
 from streams.sources.formats.blocks import Unreadable
 from streams.sources.formats.content import SourceFile
 from streams.sources.formats.json_walk import Run
 
 _NAMING = ("fieldName", "name", "id", "label", "title")
-_INVALID = (msgspec.DecodeError, UnicodeError, RecursionError, ArithmeticError)
-_decode_cells = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def column_names(columns: Any) -> list[str] | None:
@@ -58,7 +56,7 @@ class Shape:
             return 0
         try:
             names = column_names(decode_exact(run.items[0]))
-        except _INVALID:
+        except NOT_JSON:
             names = None
         if not self._has_header and not (names and self.has_key(names)):
             self._names = None
@@ -89,7 +87,7 @@ class Shape:
         for line, item in items:
             try:
                 yield line, encode_exact(_joined(added, self._fields(item, run)))
-            except (BadRow, *_INVALID) as error:
+            except (BadRow, *NOT_JSON) as error:
                 reason = (
                     error if isinstance(error, BadRow) else f"the row is not valid JSON: {error}"
                 )
@@ -105,7 +103,7 @@ class Shape:
         if item.startswith(b"{"):
             return fields_of(item)
         if item.startswith(b"[") and self._names:
-            cells = _decode_cells(item)
+            cells = items_of(item)
             if len(cells) != len(self._names):
                 raise BadRow(f"the row has {len(cells)} values, for {len(self._names)} columns")
             return dict(zip(self._names, cells, strict=True))

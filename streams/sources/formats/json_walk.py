@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from streams.core.errors import PollFailed
-from streams.core.rows.canonical import decode_exact
+from streams.core.rows.canonical import NOT_JSON, decode_exact
 from streams.core.rows.paths import EACH
 from streams.feed.secrets import uncut
 from streams.service.disk_queue import DiskQueue
@@ -34,7 +34,6 @@ _FAILURE = "\0"
 _NAMES_SHOWN = 12
 _MEMBERS_MAX = 200
 _MEMBER_BYTES_MAX = 1 << 16
-_INVALID = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ArithmeticError)
 _ELSE = 'set `rows_at` under [source] to the path of their list, or format = "jsonl" for JSON Lines'
 
 Paths = dict[str, str]
@@ -296,7 +295,7 @@ class JsonWalk:
             return decode_exact(text)
         except UnicodeDecodeError:
             raise PollFailed(f"line {self._scanner.line} is not UTF-8: {ENCODING_HINT}") from None
-        except _INVALID as error:
+        except NOT_JSON as error:
             raise PollFailed(f"line {self._scanner.line} is not valid JSON: {error}") from None
 
 
@@ -365,5 +364,5 @@ def _leniently(text: bytes) -> Any:
     """Parse a value that nothing depends on, or whose fault is reported with its row."""
     try:
         return decode_exact(text)
-    except _INVALID:
+    except NOT_JSON:
         return text.decode(errors="replace")

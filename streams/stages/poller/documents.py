@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from streams.clients.file_store import FileStore
-from streams.clients.filesystems import failing_poll
+from streams.clients.filesystems import explaining
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.health import Finding
 from streams.core.rows.canonical import parse
@@ -71,7 +71,7 @@ class DocumentStore:
                 size += len(chunk)
                 yield chunk
 
-        with failing_poll(self._secrets, self._failure):
+        with explaining(self._secrets, self._failure):
             try:
                 self._files.write(draft, measured())
                 stored = _stored(digest.hexdigest(), size)
@@ -88,7 +88,7 @@ class DocumentStore:
 
     def recall(self, name: str) -> Stored | None:
         """What was noted under `name`, if the note and the document are both still there."""
-        with failing_poll(self._secrets, self._failure):
+        with explaining(self._secrets, self._failure):
             stored = self._noted(_digest(name))
             if stored is None or self._files.size(stored.place) == stored.size:
                 return stored
@@ -98,20 +98,20 @@ class DocumentStore:
     def note(self, name: str, stored: Stored, key: bytes) -> None:
         """Note a document under `name`, and list the note under its row's key, for an erasure."""
         note = _digest(name)
-        with failing_poll(self._secrets, self._failure):  # a note that is cut short is ignored
+        with explaining(self._secrets, self._failure):  # a note that is cut short is ignored
             self._files.write(f"{self._notes_of(key)}/{note}", [])
             text = f"{stored.payload_sha256} {stored.size}\n"
             self._files.write(_note_place(note), [text.encode()])
 
     def fetched_for(self, key: bytes) -> dict[str, Stored]:
         """Return a key's documents by note, including those of rows that never became a delta."""
-        with failing_poll(self._secrets, self._failure):
+        with explaining(self._secrets, self._failure):
             notes = self._files.names(self._notes_of(key))
             return {note: stored for note in notes if (stored := self._noted(note))}
 
     def remove(self, payload_sha256: str, notes: Iterable[str]) -> None:
         """Remove a document, and then its notes, by which it would be missed as altered."""
-        with failing_poll(self._secrets, self._failure):
+        with explaining(self._secrets, self._failure):
             for name in _stored(payload_sha256, 0).place, *map(_note_place, notes):
                 self._files.remove(name)
 
@@ -119,7 +119,7 @@ class DocumentStore:
         if {"", ".."} & set(place.split("/")):
             return None
         with (
-            failing_poll(self._secrets, self._failure),
+            explaining(self._secrets, self._failure),
             suppress(FileNotFoundError),
             self._files.open(place) as file,
         ):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from streams.core.errors import SettingsError
-from streams.core.rows.canonical import decode_exact
+from streams.core.rows.canonical import NOT_JSON, decode_exact
 from streams.feed.tables import read_text
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class SchemaValidator:
         text = read_text(path, "the schema")
         try:
             schema = decode_exact(text)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        except NOT_JSON as error:
             raise SettingsError(f"{path}: the schema is not JSON: {error}") from None
         if not isinstance(schema, dict):
             raise SettingsError(f"{path}: the schema must be a JSON object")
@@ -55,6 +55,17 @@ class SchemaValidator:
         except (ArithmeticError, RecursionError, ValueError) as failure:
             return f"the schema cannot be applied to the row ({type(failure).__name__})"
         return f"the row fails the schema: {_explain(error)}"
+
+
+def declared_fields(feed: "Feed") -> dict[str, tuple[str, str]]:
+    """Give the `type` and `format` of the schema's top-level fields. Of several types, none."""
+    validator, fields = open_validator(feed), {}
+    for name, given in validator.schema.get("properties", {}).items() if validator else ():
+        rule = given if isinstance(given, dict) else {}
+        kinds = rule.get("type", [])
+        kinds = {kinds} if isinstance(kinds, str) else set(kinds) - {"null"}
+        fields[name] = kinds.pop() if len(kinds) == 1 else "", rule.get("format", "")
+    return fields
 
 
 def open_validator(feed: "Feed") -> SchemaValidator | None:

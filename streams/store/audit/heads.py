@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from streams.clients.file_store import FileStore
-from streams.clients.filesystems import failing_poll
+from streams.clients.filesystems import explaining
 from streams.core.errors import SettingsError, StreamsError, needing_extra
 from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId, identity
@@ -141,6 +141,6 @@ def write(feed: Feed, settings: AuditSettings, heads: Heads) -> str:
     """Write one new file, so that write-once storage works. Returns its name in the store."""
     secrets, template = Secrets(feed.folder), settings.heads or ""
     name = f"{feed.name}/{re.sub('[-:]', '', heads.taken_at)}.json"
-    with failing_poll(secrets, f"cannot write a head to {shown(template)}"):
+    with explaining(secrets, f"cannot write a head to {shown(template)}"):
         FileStore(template, settings.options, secrets).put(name, msgspec.json.encode(heads) + b"\n")
     return name

@@ -149,6 +149,10 @@ def deltas_at(
         yield from gates.outward_each(database, pages.deltas_in(database, partition, page))
 
 
+def delta_at(database: Database, partition: PartitionId, seq: int) -> DeltaRecord | None:
+    return next(deltas_at(database, partition, [seq]), None)
+
+
 def at_key(feed: str, scope: str, key: dict[str, str]) -> tuple[str, Row]:
     """An indexed condition for one key's entries, in every epoch, and its parameters."""
     crc = crc32(encode_key(scope, key.values()))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from streams.core.protocol.records import DeltaRecord, PartitionId
 from streams.service.deadline import now_text
 from streams.store.db.database import Database
-from streams.store.ledger import timeline
+from streams.store.ledger import entries
 
 LETTERS_MAX = 1000
 """A sink with this many waits instead, so that a broken receiver cannot lose a whole feed."""
@@ -26,9 +26,8 @@ class DeadLetter(NamedTuple):
 
     def delta(self, database: Database) -> DeltaRecord | None:
         """Read its delta from the ledger, which may lack it for a while after a restore."""
-        partition = PartitionId(self.feed, self.epoch, self.partition)
-        return next(
-            (entry.delta for entry in timeline.at_seqs(database, partition, [self.seq])), None
+        return entries.delta_at(
+            database, PartitionId(self.feed, self.epoch, self.partition), self.seq
         )
 
 

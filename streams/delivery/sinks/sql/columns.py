@@ -15,7 +15,7 @@ from streams.delivery.sinks.sql.tables import KEY_TYPES, Column, Layout
 from streams.delivery.sinks.sql.values import Converter, Misfit, is_plainly
 from streams.feed.file import Feed
 from streams.feed.sink_settings import ColumnType, SqlSettings
-from streams.stages.poller.validator import open_validator
+from streams.stages.poller.validator import declared_fields
 from streams.store.db.database import Database
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables.scopes import ScopeRecord
@@ -184,13 +184,11 @@ def _misfit(field: str, kind: ColumnType, values: list[Any]) -> Refused:
 
 def hinted_types(feed: Feed) -> Columns:
     """Return the types that the policy and the feed's JSON Schema suggest."""
-    hints: Columns = {}
-    if validator := open_validator(feed):
-        for name, rule in validator.schema.get("properties", {}).items():
-            given = rule.get("type", []) if type(rule) is dict else []
-            kinds = {given} if type(given) is str else set(given) - {"null"}
-            if len(kinds) == 1 and (kind := _SCHEMA_TYPES.get(kinds.pop())):
-                hints[name] = _SCHEMA_FORMATS.get(rule.get("format"), kind)
+    hints: Columns = {
+        name: _SCHEMA_FORMATS.get(form, _SCHEMA_TYPES[kind])
+        for name, (kind, form) in declared_fields(feed).items()
+        if kind in _SCHEMA_TYPES
+    }
     pairs: tuple[tuple[tuple[str, ...], ColumnType], ...] = (
         (feed.policy.numbers, "decimal"),
         (feed.policy.timestamps, "timestamp"),
