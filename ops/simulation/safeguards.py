@@ -224,7 +224,7 @@ _returning("overlapping-deltas", "streams.stages.differ.open_poll.OpenPoll.note_
 _returning("forecast", "streams.stages.poller.snapshot_poll.forecast_of", None)
 _returning("outdated-memory", "streams.stages.poller.snapshot_poll._is_outdated", False)
 _returning("source-identity", "streams.stages.poller.snapshot_poll.has_changed", False)
-_returning("shifted-pages", "streams.stages.poller.guard.seen_keys.PageKeys.turn", None)
+_returning("shifted-pages", "streams.stages.poller.guard.delete_guard.PageKeys.turn", None)
 _returning("future-rows", "streams.stages.poller.cursor_poll.set_future_rows_aside", None)
 _returning("inherit", "streams.stages.differ.recovery.Recovery._inherit_keys", None)
 _returning("kept-out", "streams.stages.poller.kept_out.KeptOut.read_erased", None)

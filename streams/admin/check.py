@@ -11,17 +11,15 @@ from msgspec.structs import replace
 
 from streams.core.errors import BadRow, SettingsError, StreamsError
 from streams.core.protocol.checkpoint import Step, StoredState
-from streams.core.protocol.condition import condition
 from streams.core.protocol.delta_batch import DeltaBatch
+from streams.core.protocol.delta_filter import condition
 from streams.core.protocol.messages import Rows
 from streams.core.protocol.records import DeltaRecord, Report
-from streams.core.protocol.storm import SAMPLE_DELTAS, explain
-from streams.core.protocol.summary import Summary
+from streams.core.protocol.summary import SAMPLE_DELTAS, Summary, explain
 from streams.core.rows.canonical import parse
 from streams.core.rows.paths import locate
 from streams.core.rows.policy import Policy
-from streams.delivery.sinks.registry import make_sink
-from streams.delivery.sinks.sink import SinkContext
+from streams.delivery.sinks.sink import SinkContext, make_sink
 from streams.feed.file import Feed
 from streams.modes.mode import Mode
 from streams.service.deadline import Deadline

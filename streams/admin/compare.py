@@ -14,14 +14,12 @@ from weakref import finalize
 
 import msgspec
 
-from streams.admin.abreast import CheckLines, SharedChecks
 from streams.admin.drafting import samples
 from streams.admin.drafting.layout import Layout
 from streams.admin.drafting.profile import propose
-from streams.admin.pairing import Pairing, Snapshot, Spool
+from streams.admin.pairing import CheckLines, Pairing, SharedChecks, Snapshot, Spool
 from streams.core.errors import BadRow, SettingsError
-from streams.core.guard.damage import is_start_of
-from streams.core.guard.deletes import Thresholds
+from streams.core.guard.deletes import Thresholds, is_start_of
 from streams.core.protocol.checkpoint import Checkpoint, Entry, Step, packed_entries, unpack_entry
 from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.digests import digests_of, pack
@@ -34,14 +32,13 @@ from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.core.source_memory import SourceMemory, XmlNames
 from streams.feed.file import Feed, Limits
 from streams.feed.source_settings import FileSource
-from streams.service.disk_map import DiskMap
-from streams.service.disk_queue import DiskQueue
+from streams.service.disk import DiskMap, DiskQueue
 from streams.service.processes import cores, spare_process
 from streams.service.progress import progress
 from streams.sources import given_rows
 from streams.sources.formats.blocks import RowBlock
+from streams.sources.formats.content import SUFFIX
 from streams.sources.formats.items import Item, Items, NoLineEnd, ReadRequest, Source
-from streams.sources.formats.packing import SUFFIX
 from streams.sources.formats.registry import FORMATS
 from streams.sources.registry import open_source
 from streams.stages.differ.dry_run import DryRun

@@ -17,8 +17,7 @@ from streams.feed.file import Feed, load_feed
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
 from streams.runtime.context import is_name
-from streams.runtime.pipeline import run_once
-from streams.runtime.sinks import catch_up
+from streams.runtime.pipeline import catch_up, run_once
 from streams.service.deadline import now_text
 from streams.service.log import log, printable
 from streams.sources.formats.items import Source

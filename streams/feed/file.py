@@ -13,7 +13,7 @@ import msgspec
 from streams.core.errors import SettingsError
 from streams.core.guard.columns import ColumnSettings
 from streams.core.guard.deletes import Thresholds
-from streams.core.guard.mass_change import ChangeLimits
+from streams.core.guard.rules import ChangeLimits
 from streams.core.rows.policy import Policy
 from streams.feed.row_settings import TransformSettings, WindowSettings
 from streams.feed.sink_settings import SinkSettings, check_sinks

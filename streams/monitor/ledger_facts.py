@@ -26,7 +26,7 @@ from streams.core.protocol.summary import Summary, by_poll, is_whole
 from streams.feed.file import Feed
 from streams.monitor.verdicts import command, with_path
 from streams.store.db.database import Database
-from streams.store.ledger import entries, erasures, poll_times, polls, timeline
+from streams.store.ledger import entries, erasures, polls, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.findings import Audit
 from streams.store.tables import dead_letters, quarantine, sink_states
@@ -171,7 +171,7 @@ def of_history(database: Database, feed: Feed, epoch: Epoch, status: Status) -> 
             "it was restored from a backup: the ledger writer reads them from the topic again",
             command("ledger write", feed),
         )
-    if ahead := poll_times.ahead_of(database, epoch, status.at):
+    if ahead := timeline.ahead_of(database, epoch, status.at):
         yield Finding(
             "clock_wrong",
             f"a poll is dated {span(moment(ahead) - status.at)} in the future",

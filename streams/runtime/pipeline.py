@@ -1,16 +1,20 @@
-"""The stages put together for one poll, in either mode."""
+"""One run of a feed, in either mode: a poll through the stages, and then its sinks."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
 
 from msgspec.structs import replace
 
-from streams.core.errors import SettingsError
+from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
+from streams.delivery.sinks.runner import SinkRunner
 from streams.feed.file import Feed
+from streams.feed.sink_settings import SinkSettings, WebhookSettings
 from streams.modes.mode import Mode
-from streams.service.deadline import now_text
+from streams.service.deadline import Expired, in_thread, now_text
 from streams.service.poll_log import log_storm
 from streams.sources.formats.items import Source
 from streams.sources.registry import open_source
@@ -21,6 +25,8 @@ from streams.store.ledger import decisions, life, polls, timeline
 from streams.store.tables import outlines, quarantine
 
 _QUARANTINE_REASONS_MAX = 5
+SILENT_SECONDS = 120
+"""A sink that neither moves nor fails for this long is left behind."""
 
 
 @contextmanager
@@ -90,3 +96,48 @@ def _record_past(poller: Poller, scopes: list[str], at: str, reason: str) -> Non
     decisions.record(
         poller.database, poller.feed.name, "poll.backfilled", detail, reason=reason, subject=subject
     )
+
+
+def runner_for(
+    feed: Feed, settings: SinkSettings, mode: Mode, stop: threading.Event, now: str
+) -> SinkRunner:
+    if isinstance(settings, WebhookSettings) and settings.sends_findings:
+        from streams.runtime.announcer import Announcer  # the HTTP client is slow to import
+
+        return Announcer(feed, settings, mode, stop, now)
+    return SinkRunner(feed, settings, mode, stop, now)
+
+
+def catch_up(
+    sinks: Iterable[tuple[Feed, SinkSettings]], mode: Mode, stop: threading.Event, now: str
+) -> dict[tuple[str, str], str]:
+    """Run each sink to the ledger's end. Returns, by feed and sink, "" or what stopped it.
+
+    They run side by side. Those that send findings come last, to tell how the others fared.
+    """
+    listed = list(sinks)
+    outcomes: dict[tuple[str, str], str] = {}
+    for of_findings in (False, True):
+        runners = {
+            (feed.name, settings.name): runner_for(feed, settings, mode, stop, now)
+            for feed, settings in listed
+            if settings.sends_findings == of_findings
+        }
+        started = {names: in_thread(runner.catch_up) for names, runner in runners.items()}
+        outcomes |= {names: _outcome(runners[names], started[names], stop) for names in runners}
+    return outcomes
+
+
+def _outcome(runner: SinkRunner, future: "futures.Future[None]", stop: threading.Event) -> str:
+    while not futures.wait([future], 1).done:
+        if stop.is_set():
+            return "it was stopped"
+        if time.monotonic() - runner.active_at > SILENT_SECONDS:
+            return f"it has not moved for {SILENT_SECONDS} s"
+    try:
+        future.result()
+    except StreamsError as error:
+        return str(error)
+    except Expired:
+        return "it was stopped"
+    return ""

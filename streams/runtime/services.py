@@ -10,14 +10,12 @@ from functools import partial
 from streams.core.errors import StreamsError
 from streams.core.health import Stage
 from streams.core.protocol.records import Report
-from streams.core.protocol.storm import is_storm
-from streams.core.protocol.summary import Summary
+from streams.core.protocol.summary import Summary, is_storm
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode, Service
 from streams.modes.stage_process import FeedSize, MovingStage
-from streams.runtime.pipeline import open_poller
-from streams.runtime.sinks import runner_for
+from streams.runtime.pipeline import open_poller, runner_for
 from streams.service.backoff import Backoff
 from streams.service.deadline import Deadline, now_text
 from streams.service.poll_log import log_storm

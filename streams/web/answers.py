@@ -19,8 +19,7 @@ from streams.core.rows.policy import CompiledPolicy
 from streams.queries.changes import changes
 from streams.queries.history import Version, history, version_at
 from streams.queries.lookup import check_fields, check_scope
-from streams.queries.net_changes import NetChange, net_changes, table
-from streams.queries.net_view import NetPage
+from streams.queries.net_changes import NetChange, NetPage, net_changes, table
 from streams.queries.page import ITEMS_MAX, Page, every_item, typed_time
 from streams.queries.quarantine import stuck_sinks
 from streams.queries.reviews import WithheldKey, waiting, withheld_keys
@@ -28,7 +27,7 @@ from streams.store.audit import heads, proofs
 from streams.store.audit.heads import Heads
 from streams.store.audit.proofs import Proof
 from streams.store.db.database import Database
-from streams.store.ledger import entries, epochs, holds, lineage, poll_times
+from streams.store.ledger import entries, epochs, holds, lineage, timeline
 from streams.store.ledger.epochs import Epoch
 from streams.store.ledger.holds import HoldEvent
 from streams.store.tables import dead_letters
@@ -88,11 +87,7 @@ def row(opened: OpenFeed, scope: str, key: dict[str, str], as_of: str) -> Row | 
 def before_fresh_start(database: Database, epoch: Epoch, time: str = "") -> Epoch | None:
     """Return the epoch before the last fresh start, unless `time` lies after that start."""
     first = lineage.of(database, epoch)[0]
-    if (
-        first.number == 1
-        or first.began_at <= time
-        or poll_times.has_entry_by(database, first, time)
-    ):
+    if first.number == 1 or first.began_at <= time or timeline.has_entry_by(database, first, time):
         return None
     return epochs.required(database, epoch.feed, first.number - 1)
 

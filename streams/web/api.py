@@ -11,12 +11,12 @@ from fastapi.openapi.utils import get_openapi
 from streams.admin.approvals import Approval
 from streams.core.errors import SettingsError
 from streams.core.protocol.records import DeltaRecord
-from streams.delivery.subscribers.start import is_position
+from streams.delivery.subscribers.subscription import is_position
 from streams.queries.changes import FieldCount, busiest_fields, changes
 from streams.queries.columns import ColumnEvent, FeedColumn, column_events, columns
 from streams.queries.history import Version, history
 from streams.queries.lookup import NearKeys, near_keys
-from streams.queries.net_view import NetPage
+from streams.queries.net_changes import NetPage
 from streams.queries.page import Page
 from streams.queries.polls import Poll, polls
 from streams.queries.quarantine import (

@@ -15,9 +15,8 @@ from starlette.types import Receive, Scope, Send
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.position import FeedPosition, NewEpoch
-from streams.delivery.subscribers.start import start_position
-from streams.modes.ledger_reader import LedgerReader
-from streams.modes.reader import Request
+from streams.delivery.subscribers.subscription import start_position
+from streams.modes.reader import LedgerReader, Request
 from streams.store.ledger import epochs, lineage
 from streams.web.access import Person
 from streams.web.answers import as_json

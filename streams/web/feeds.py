@@ -15,7 +15,7 @@ from streams.feed.file import Feed
 from streams.feed.folder import FeedFolder
 from streams.modes.mode import Mode
 from streams.monitor.watcher import Watchers
-from streams.queries.net_view import NetViews
+from streams.queries.net_changes import NetViews
 from streams.service.log import log
 from streams.store.db.database import Database, NoLedger
 from streams.store.ledger import epochs

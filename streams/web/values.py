@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from rapidfuzz.distance import Levenshtein
 
-from streams.core.guard.mass_change import Example
+from streams.core.guard.rules import Example
 from streams.core.protocol.delta_filter import with_parents
 from streams.core.protocol.records import DeltaRecord
 from streams.feed.file import Feed

@@ -127,7 +127,7 @@ def test_taking_out_shared_rows_changes_no_result(
     plain = result(
         **{
             "admin.pairing.Pairing.take_out": lambda self, policy: None,
-            "admin.abreast.SharedChecks._check_new": lambda self, check, lines: check(lines),
+            "admin.pairing.SharedChecks._check_new": lambda self, check, lines: check(lines),
         }
     )
     assert result() == plain
@@ -238,6 +238,6 @@ def test_edits_across_many_blocks_change_no_result(tmp_path, monkeypatch, seed):
     paired = result()
     monkeypatch.setattr("streams.admin.pairing.Pairing.take_out", lambda self, policy: None)
     monkeypatch.setattr(
-        "streams.admin.abreast.SharedChecks._check_new", lambda self, check, lines: check(lines)
+        "streams.admin.pairing.SharedChecks._check_new", lambda self, check, lines: check(lines)
     )
     assert paired == result()

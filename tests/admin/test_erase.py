@@ -18,8 +18,8 @@ from streams.admin.reconcile import reconcile
 from streams.admin.reprocess import reprocess
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.erasure import Exclusion
+from streams.delivery.sinks.kafka import Debezium
 from streams.delivery.sinks.sql.sink import SqlSink
-from streams.delivery.sinks.topic_formats import Debezium
 from streams.feed.file import load_feed
 from streams.stages.writer.stage import record_reports
 from streams.store.audit import archive, heads, proofs
@@ -270,7 +270,7 @@ def test_a_sink_that_is_busy_is_tried_again_and_a_dead_one_leaves_it_unfinished(
     embedded.configure(MIRROR)
     run(embedded, people())
     with patch.object(SqlSink, "erase", side_effect=Unavailable("locked")) as erasure:
-        with patch("streams.delivery.sinks.erasure.TRYING_SECONDS", 0.01):
+        with patch("streams.admin.erase.TRYING_SECONDS", 0.01):
             assert not erase(embedded).finished
         erasure.side_effect = [Unavailable("locked"), True]
         assert erase(embedded).finished

@@ -19,7 +19,7 @@ from streams.modes.kafka.move_feed import KafkaBrokers
 from streams.monitor.watcher import Watcher
 from streams.runtime.pipeline import open_poller
 from streams.stages.poller.poll import PollOptions
-from streams.store import moves, transfer
+from streams.store import moves
 
 SINK = """[[sink]]
 name = "mirror"
@@ -84,7 +84,7 @@ def test_a_feed_goes_on_through_two_moves_that_are_killed_on_the_way(kafka):
     (kafka.folder / "head.json").write_text(kafka.call("ledger head").stdout)
 
     kafka.settings = servers
-    killed_in(kafka, transfer, "_copy_entries")
+    killed_in(kafka, moves, "_copy_entries")
     for connections in (kafka.connections, embedded):
         with pytest.raises(SettingsError, match="feed move"):
             streams.poll(kafka.file, connections=connections)

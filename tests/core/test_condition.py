@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from streams.core.errors import SettingsError
-from streams.core.protocol.condition import ConditionFailed, condition
+from streams.core.protocol.delta_filter import ConditionFailed, condition
 
 AFTER = {"state": "closed", "rate": "12.5", "n": 5, "none": None, "blank": "", "a b": 1}
 AFTER |= {"id": 2**53 + 1, "huge": 2**70, "inner": {"none": None}, "secret": "n/a 4711"}

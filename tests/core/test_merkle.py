@@ -2,14 +2,14 @@
 
 from hashlib import sha256
 
-from streams.core.protocol import merkle
+from streams.core.protocol import chain
 
 DATA = [bytes([n]) for n in range(21)]
-LEAVES = list(map(merkle.leaf_hash, DATA))
+LEAVES = list(map(chain.leaf_hash, DATA))
 
 
 def subtree(start, end):
-    return merkle.root_of(LEAVES[start:end])
+    return chain.root_of(LEAVES[start:end])
 
 
 def by_the_definition(data):
@@ -27,7 +27,7 @@ def forgeries(path):
 
 
 def test_roots():
-    frontier = merkle.Frontier()
+    frontier = chain.Frontier()
     for size in range(len(DATA)):
         assert frontier.root == subtree(0, size) == by_the_definition(DATA[:size])
         frontier.add(DATA[size])
@@ -37,23 +37,23 @@ def test_only_the_true_inclusion_proof_passes():
     for size in range(1, len(DATA)):
         root = subtree(0, size)
         for index in range(size):
-            path = merkle.inclusion_path(index, size, subtree)
+            path = chain.inclusion_path(index, size, subtree)
             places = [
-                n for n in range(-1, 30) if merkle.is_included(DATA[index], n, size, path, root)
+                n for n in range(-1, 30) if chain.is_included(DATA[index], n, size, path, root)
             ]
             assert places == [index]
-            assert not merkle.is_included(b"other", index, size, path, root)
+            assert not chain.is_included(b"other", index, size, path, root)
             for forged in forgeries(path):
-                assert not merkle.is_included(DATA[index], index, size, forged, root)
+                assert not chain.is_included(DATA[index], index, size, forged, root)
 
 
 def test_only_the_true_consistency_proof_passes():
     for size in range(1, len(DATA)):
         for old in range(size + 1):
-            path = merkle.consistency_path(old, size, subtree)
+            path = chain.consistency_path(old, size, subtree)
             before, root = subtree(0, old), subtree(0, size)
-            assert merkle.is_consistent(old, before, size, root, path)
-            assert not merkle.is_consistent(old, bytes(32), size, root, path)
-            assert not (old and merkle.is_consistent(old, before, size, bytes(32), path))
+            assert chain.is_consistent(old, before, size, root, path)
+            assert not chain.is_consistent(old, bytes(32), size, root, path)
+            assert not (old and chain.is_consistent(old, before, size, bytes(32), path))
             for forged in forgeries(path):
-                assert not merkle.is_consistent(old, before, size, root, forged)
+                assert not chain.is_consistent(old, before, size, root, forged)

@@ -23,8 +23,7 @@ from streams.admin.subscribers import replay
 from streams.core.errors import Fenced
 from streams.core.protocol.erasure import Exclusion
 from streams.feed.file import load_feed
-from streams.runtime.pipeline import open_poller
-from streams.runtime.sinks import catch_up
+from streams.runtime.pipeline import catch_up, open_poller
 from streams.stages.poller.kept_out import KeptOut
 from streams.stages.poller.poll import PollOptions
 from streams.store.audit import archive

@@ -10,14 +10,14 @@ from functools import partial
 import pytest
 
 from streams.core.errors import PollFailed
-from streams.service import processes, shared_work
-from streams.service.shared_work import SHARED_FROM, shared_map
+from streams.service import processes
+from streams.service.processes import SHARED_FROM, shared_map
 
 
 @pytest.fixture(autouse=True)
 def a_free_core(monkeypatch):
     core = threading.Semaphore(1)
-    monkeypatch.setattr(shared_work, "_free_cores", lambda: core)
+    monkeypatch.setattr(processes, "_free_cores", lambda: core)
 
 
 def until_a_child_helps(then):
@@ -76,4 +76,4 @@ def test_what_was_read_before_a_failure_still_comes_out():
 def test_little_work_starts_no_child():
     done = shared_map(operator.call, [os.getpid] * 100, lambda _: SHARED_FROM // 100)
     assert {result for _, result in done} == {os.getpid()}
-    assert shared_work._free_cores().acquire(blocking=False)
+    assert processes._free_cores().acquire(blocking=False)

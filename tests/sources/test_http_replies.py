@@ -14,7 +14,7 @@ from sources.rig import Reply, Server, drain, http_feed, make_feed, read, read_f
 
 from streams.clients.http.waits import quota_reset
 from streams.core.errors import PollFailed
-from streams.service import disk_queue
+from streams.service import disk
 from streams.sources.formats.items import CacheValidators, Contradiction, NotModified
 from streams.sources.registry import open_source
 
@@ -79,7 +79,7 @@ def test_a_failure_inside_a_200_gives_no_row(tmp_path, server, reply, settings, 
     ],
 )
 def test_sound_replies_raise_no_alarm(tmp_path, server, monkeypatch, reply, settings):
-    monkeypatch.setattr(disk_queue, "MEMORY_BYTES", 1)
+    monkeypatch.setattr(disk, "MEMORY_BYTES", 1)
     server.on("/rows", reply)
     poll = read(http_feed(tmp_path, server, settings))
     assert (poll.ids, poll.of(Contradiction)) == ([1], [])

@@ -9,11 +9,11 @@ from confluent_kafka import Producer, TopicPartition
 from harness import counts, eventually
 from sources.rig import make_feed, read
 
-from streams.clients.kafka import merged
 from streams.clients.kafka.cluster import Cluster
 from streams.clients.kafka.topics import Admin
 from streams.core.errors import PollFailed, SettingsError
 from streams.feed.connections import Connections
+from streams.sources import kafka
 from streams.sources.formats.items import PageEnd
 
 
@@ -59,7 +59,7 @@ def test_only_changes_come_out(project, topic):
 
 
 def test_partitions_are_merged_by_time(tmp_path, topic, monkeypatch):
-    monkeypatch.setattr(merged, "BUFFERED_BYTES_MAX", 1)
+    monkeypatch.setattr(kafka, "BUFFERED_BYTES_MAX", 1)
     monkeypatch.setattr("streams.clients.kafka.consumer._BATCH_MESSAGES_MAX", 3)
     topic.put(*((n % 3 % 2, n, None, {"id": n}) for n in range(14)))
     assert read(make_feed(tmp_path, topic.source)).ids == list(range(14))

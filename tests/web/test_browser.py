@@ -15,7 +15,7 @@ from sources.rig import Reply, Server
 
 from ops.servers import Program, find_or_install
 from ops.servers.proxy import Proxy
-from streams.queries import net_view
+from streams.queries import net_changes
 from streams.store.ledger import decisions, epochs
 from streams.store.tables import dead_letters
 from streams.web.access import Person
@@ -213,13 +213,13 @@ def test_dates_are_compared_by_keyboard_alone_while_the_count_goes_on(
 
     project.poll(rows(3), at="2026-03-01T00:00:00.000000Z")
     project.poll([*rows(2, rate=2), *rows(4)[2:]], at="2026-03-02T17:00:00.000000Z")
-    client, allowed, key_spans = console(project), threading.Event(), net_view.key_spans
+    client, allowed, key_spans = console(project), threading.Event(), net_changes.key_spans
     page.goto(client.printed)
     for name in (project.name, "Compare dates"):
         tab_to(link(page, name))
         with page.expect_navigation():
             page.keyboard.press("Enter")
-    monkeypatch.setattr(net_view, "key_spans", once_allowed)
+    monkeypatch.setattr(net_changes, "key_spans", once_allowed)
     monkeypatch.setattr("streams.web.answers.NET_WAIT_SECONDS", 0)
     for name, text in (("From", "2026-03-01"), ("Until", "2026-03-02")):
         tab_to(page.get_by_label(name, exact=True))

@@ -13,7 +13,7 @@ from harness import eventually
 from sources.rig import Reply
 
 from streams.admin.feed_life import begin_epoch
-from streams.queries import net_view
+from streams.queries import net_changes
 from streams.runtime.pipeline import run_once
 from streams.stages.poller.poll import PollOptions
 from streams.store.ledger import decisions
@@ -103,7 +103,7 @@ def test_the_net_view_says_what_its_filters_and_the_first_poll_do_to_its_counts(
 
 def test_a_long_count_shows_its_progress_and_a_late_poll_is_counted(embedded, console, monkeypatch):
     embedded.poll(rows(4), at=MARCH(1, 1))
-    client, go, net_of = console(embedded), threading.Event(), net_view.net_of
+    client, go, net_of = console(embedded), threading.Event(), net_changes.net_of
 
     def slowly(*given):
         for index, change in enumerate(net_of(*given)):
@@ -114,7 +114,7 @@ def test_a_long_count_shows_its_progress_and_a_late_poll_is_counted(embedded, co
         return client.get(client.pages + "/net?since=2026-03-01&until=2026-03-09")
 
     with monkeypatch.context() as patch:
-        patch.setattr(net_view, "net_of", slowly)
+        patch.setattr(net_changes, "net_of", slowly)
         patch.setattr("streams.web.answers.NET_WAIT_SECONDS", 0.01)
         page = eventually(lambda: "Counting: 50%" in (answer := ask()).text and answer)
         go.set()

@@ -7,7 +7,7 @@ from typing import Any
 
 from streams.core.rows.paths import EACH
 from streams.sources.formats.envelope import pick
-from streams.sources.formats.json_shapes import column_names
+from streams.sources.formats.json_document import column_names
 
 _DEPTH_MAX = 5
 _LOOKED_AT = 200

@@ -10,8 +10,7 @@ from streams.admin.check import CheckResult, check_feed
 from streams.admin.drafting.draft import InitOptions, draft
 from streams.cli.exits import DONE, LOOK, exit_with_worst, status_of, stop_on_signal
 from streams.cli.options import Columns, Encoding, FeedFiles, Json, RowsAt, Sheet, source_settings
-from streams.cli.output import print_json, say
-from streams.cli.views import print_delta, print_summary
+from streams.cli.output import print_delta, print_json, print_summary, say
 from streams.core.errors import SettingsError
 from streams.core.protocol.records import delta_object
 from streams.feed.folder import load_feeds

@@ -26,8 +26,7 @@ from streams.cli.options import (
     Why,
     file_option,
 )
-from streams.cli.output import brief, print_heading, print_json, say
-from streams.cli.views import print_delta
+from streams.cli.output import brief, print_delta, print_heading, print_json, say
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.erasure import Exclusion
 from streams.core.rows.keys import key_label

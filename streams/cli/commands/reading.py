@@ -22,12 +22,11 @@ from streams.cli.options import (
     OnlyScope,
     OnlyWhen,
 )
-from streams.cli.output import brief, print_csv, print_json, say
-from streams.cli.views import print_change, print_delta
+from streams.cli.output import brief, print_change, print_csv, print_delta, print_json, say
 from streams.core.errors import SettingsError
 from streams.core.protocol.records import delta_object
 from streams.core.rows.policy import CompiledPolicy
-from streams.delivery.subscribers.start import tail
+from streams.delivery.subscribers.subscription import tail
 from streams.queries.export import Export
 from streams.queries.net_changes import NetChange, net_changes, table
 from streams.queries.page import as_stored, some_parts, typed_filter, typed_time

@@ -13,8 +13,7 @@ from streams.cli.commands.stages import catch_up_sinks
 from streams.cli.context import FeedFile, for_each_feed
 from streams.cli.exits import DONE, FAILED, LOOK, exit_with_worst, stop_on_signal
 from streams.cli.options import DryRun, Json, OnlyScope, Why
-from streams.cli.output import brief, print_json, say
-from streams.cli.views import print_summary
+from streams.cli.output import brief, print_json, print_summary, say
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.rows.keys import key_label
 from streams.feed.file import load_feed

@@ -23,8 +23,7 @@ from streams.cli.exits import (
     stop_on_signal,
 )
 from streams.cli.options import LOOPBACK, FeedFiles, Json, MetricsHost, MetricsPort, OnlyScope, Why
-from streams.cli.output import print_json, say
-from streams.cli.views import print_summary
+from streams.cli.output import print_json, print_summary, say
 from streams.core.errors import SettingsError, StreamsError
 from streams.core.protocol.summary import Summary
 from streams.feed.file import Feed
@@ -32,8 +31,7 @@ from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode
 from streams.modes.mode import Mode
 from streams.queries.page import feed_time
-from streams.runtime.pipeline import open_poller, run_once
-from streams.runtime.sinks import catch_up
+from streams.runtime.pipeline import catch_up, open_poller, run_once
 from streams.service.deadline import now_text
 from streams.service.log import hushed, log
 from streams.service.poll_log import POLL_EVENTS, listening

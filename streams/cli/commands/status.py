@@ -27,8 +27,16 @@ from streams.cli.options import (
     MetricsPort,
     OnlyScope,
 )
-from streams.cli.output import brief, console, line, print_heading, print_json, say, show
-from streams.cli.views import count_parts
+from streams.cli.output import (
+    brief,
+    console,
+    count_parts,
+    line,
+    print_heading,
+    print_json,
+    say,
+    show,
+)
 from streams.core.health import NOTICES, Code, Status, moment, span
 from streams.feed.folder import FeedFolder
 from streams.modes import choose_mode

@@ -3,23 +3,34 @@
 import logging
 import re
 import threading
+import time
+from base64 import b64encode
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from http.client import responses
-from typing import TypeVar
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx2
 import msgspec
 
-from streams.clients.http.addresses import Call, ClientOptions, address, join, origin, with_params
-from streams.clients.http.auth import Credentials
+from streams.clients.http.addresses import (
+    Call,
+    ClientOptions,
+    address,
+    form,
+    join,
+    origin,
+    with_params,
+)
 from streams.clients.http.connections import ConnectionPool, certificate_problem, tls_context
 from streams.clients.http.errors import RateLimited, RequestFailed, TransientError, error_words
 from streams.clients.http.waits import Pace, quota_reset, retry_after
 from streams.core.errors import SettingsError
 from streams.core.rows.canonical import NOT_JSON
-from streams.feed.secrets import Secrets, has_scoped_secret
+from streams.feed.secrets import Secrets, has_scoped_secret, shown
+from streams.feed.source_settings import ApiKeyAuth, BasicAuth, BearerAuth, OAuth2
 from streams.service.backoff import Retries
 from streams.service.deadline import Deadline, Expired
 
@@ -42,6 +53,8 @@ _ADVICE = {401: ": check the credentials", 403: ": check what the credentials ma
 
 # Its INFO lines hold whole addresses, and so any key that is sent as a parameter.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
+_TOKEN_REPLY_BYTES_MAX = 1 << 20
+_TOKEN_LIFE_USED = 0.9
 
 
 class Client:
@@ -222,3 +235,112 @@ def _wait_asked(response: httpx2.Response) -> float | None:
     """Return the seconds for which the server wants no request, or None if it does not say."""
     asked = retry_after(response.headers) if response.is_error else None
     return quota_reset(response.headers) if asked is None else asked
+
+
+class _Token(msgspec.Struct):
+    access_token: str
+    expires_in: float | None = None
+
+
+class Credentials:
+    """Gives the headers and parameters for the home origin. Secrets are read for each request."""
+
+    def __init__(
+        self,
+        options: ClientOptions,
+        secrets: Secrets,
+        post: Callable[[Call, Deadline, Callable[[Any, Iterator[bytes]], _Token]], _Token],
+    ) -> None:
+        self._options = options
+        self._secrets = secrets
+        self._post = post
+        self._lock = threading.Lock()
+        self._tokens: dict[str, tuple[str, float]] = {}
+        """Each token and its expiry, by scope if a scope has credentials of its own."""
+
+    def headers(self, values: Mapping[str, str], deadline: Deadline) -> dict[str, str]:
+        auth = self._options.auth
+        headers: dict[str, str] = self._secrets.fill_all(dict(self._options.headers), values)
+        if isinstance(auth, BearerAuth):
+            headers["Authorization"] = f"Bearer {self._secret(auth.token, values)}"
+        elif isinstance(auth, BasicAuth):
+            user = self._secrets.fill(auth.username, values)
+            headers["Authorization"] = self._basic(user, self._secret(auth.password, values))
+        elif isinstance(auth, ApiKeyAuth) and auth.header:
+            headers[auth.header] = self._secret(auth.key, values)
+        elif isinstance(auth, OAuth2):
+            headers["Authorization"] = f"Bearer {self._access_token(auth, values, deadline)}"
+        return headers
+
+    def params(self, values: Mapping[str, str]) -> dict[str, Any]:
+        auth = self._options.auth
+        params: dict[str, Any] = self._secrets.fill_all(dict(self._options.params), values)
+        if isinstance(auth, ApiKeyAuth) and auth.param:
+            params[auth.param] = self._secret(auth.key, values)
+        return params
+
+    def refused(self, authorization: str | None) -> None:
+        """Forget the token that got a 401, unless another scope has renewed it already."""
+        for owner, (token, _) in list(self._tokens.items()):
+            if authorization == f"Bearer {token}":
+                self._tokens[owner] = token, 0.0
+
+    def _secret(self, template: str, values: Mapping[str, str]) -> str:
+        return self._secrets.remember(self._secrets.fill(template, values))
+
+    def _basic(self, user: str, password: str) -> str:
+        pair = f"{user}:{password}".encode("utf-8", "surrogateescape")
+        return f"Basic {self._secrets.remember(b64encode(pair).decode())}"
+
+    def _access_token(self, auth: OAuth2, values: Mapping[str, str], deadline: Deadline) -> str:
+        if not deadline.until(lambda: self._lock.acquire(timeout=0.1), pause=0):
+            raise Expired
+        try:
+            owner = values.get("scope", "") if "{scope}" in repr(auth) else ""
+            text, expiry = self._tokens.get(owner, ("", 0.0))
+            if time.monotonic() >= expiry:
+                token = self._post(self._token_call(auth, values), deadline, _read_token)
+                text = self._secrets.remember(token.access_token)
+                lifetime = token.expires_in or float("inf")
+                self._tokens[owner] = text, time.monotonic() + lifetime * _TOKEN_LIFE_USED
+            return text
+        except RateLimited:
+            raise
+        except RequestFailed as error:
+            cause = self._secrets.scrub(str(error))
+            raise type(error)(f"no token from {shown(auth.token_url)}: {cause}") from None
+        finally:
+            self._lock.release()
+
+    def _token_call(self, auth: OAuth2, values: Mapping[str, str]) -> Call:
+        client, secret = (
+            self._secrets.fill(auth.client_id, values),
+            self._secret(auth.client_secret, values),
+        )
+        fields = {"grant_type": "client_credentials"}
+        for name, value in (("scope", auth.scope), ("audience", auth.audience)):
+            if value:
+                fields[name] = self._secrets.fill(value, values)
+        headers = {"Content-Type": "application/x-www-form-urlencoded"}
+        if auth.send_in == "body":
+            fields |= {"client_id": client, "client_secret": secret}
+        else:
+            headers["Authorization"] = self._basic(quote(client, safe=""), quote(secret, safe=""))
+        return Call(
+            address(auth.token_url, self._secrets, **values), "POST", form(fields).encode(), headers
+        )
+
+
+def _read_token(_response: object, chunks: Iterator[bytes]) -> _Token:
+    body = b""
+    for chunk in chunks:
+        if len(body := body + chunk) > _TOKEN_REPLY_BYTES_MAX:
+            raise RequestFailed("the reply is too long to be a token")
+    reply = None
+    try:
+        reply = msgspec.json.decode(body, type=dict)
+        return msgspec.convert(reply, _Token, strict=False)
+    except NOT_JSON:
+        raise RequestFailed(
+            error_words(reply) or "the reply is not JSON with an `access_token`"
+        ) from None

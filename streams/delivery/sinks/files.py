@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from streams.clients.file_store import FileStore
-from streams.clients.filesystems import explaining
+from streams.clients.filesystems import FileStore, explaining
 from streams.core.errors import Unavailable, needing_extra
 from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord, PartitionId, delta_object

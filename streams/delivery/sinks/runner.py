@@ -8,8 +8,7 @@ from functools import partial
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.delivery.sinks.delivery import Delivery, Moved
-from streams.delivery.sinks.registry import make_sink
-from streams.delivery.sinks.sink import AskedToWait, NotYet, Refused, Sink, SinkContext
+from streams.delivery.sinks.sink import AskedToWait, NotYet, Refused, Sink, SinkContext, make_sink
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode

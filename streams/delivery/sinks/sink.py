@@ -1,12 +1,14 @@
-"""The protocol of a sink. A new type is a settings table, a file, and a line in `registry`."""
+"""The protocol of a sink. A new type is a settings table, a file, and a line in `_SINKS`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pkgutil import resolve_name
 
 from streams.core.errors import StreamsError, Unavailable
 from streams.core.protocol.position import SinkPosition
 from streams.core.protocol.records import DeltaRecord
 from streams.feed.file import Feed
+from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode
 from streams.service.deadline import Deadline
 from streams.stages.poller.scope_list import ScopeList
@@ -14,6 +16,14 @@ from streams.store.db.database import Database
 from streams.store.ledger import epochs, lineage, polls
 from streams.store.ledger.epochs import Epoch
 from streams.store.tables import sink_states
+
+# By the `type` under [[sink]]. Each class takes its table in feed/sink_settings.py, and a context.
+_SINKS = {
+    "sql": "sql.sink:SqlSink",
+    "webhook": "webhook:WebhookSink",
+    "files": "files:FilesSink",
+    "kafka": "kafka:KafkaSink",
+}
 
 
 class Refused(StreamsError):
@@ -127,3 +137,11 @@ def require_every_row(
     if sink_states.has_work(ledger, epoch, position):
         return False
     raise NotYet("its target keeps the earlier rows until every scope has had a complete poll")
+
+
+def make_sink(settings: SinkSettings, context: SinkContext) -> Sink:
+    """Make a sink, and check its settings. It connects nowhere yet."""
+    settings.filter()
+    name = _SINKS[str(settings.__struct_config__.tag)]
+    sink: Sink = resolve_name(f"streams.delivery.sinks.{name}")(settings, context)
+    return sink

@@ -12,9 +12,8 @@ from streams.core.health import Group, Stage, moment_text
 from streams.core.protocol.checkpoint import StoredState
 from streams.core.protocol.position import group_running, position_in, replay_of, subscriber_lease
 from streams.feed.file import Feed
-from streams.modes.ledger_reader import LedgerReader
 from streams.modes.mode import LagWatch, Mode, Plan, Service
-from streams.modes.reader import Reader, Request
+from streams.modes.reader import LedgerReader, Reader, Request
 from streams.service.deadline import Deadline
 from streams.store import erasing
 from streams.store.db.database import AT_PARTITION, Database

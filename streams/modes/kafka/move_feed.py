@@ -30,7 +30,7 @@ from streams.service.deadline import Deadline, ThreadGroup
 from streams.stages.differ.partition_log import PartitionLog
 from streams.stages.differ.recovery import Recovery
 from streams.stages.poller.schedule import is_polled
-from streams.store import erasing, moves, transfer
+from streams.store import erasing, moves
 from streams.store.db.database import Database
 from streams.store.db.sqlite import FILE_NAME, Sqlite
 from streams.store.ledger import entries, epochs, life, lineage
@@ -72,7 +72,7 @@ def leave_embedded(
                     raise StreamsError(f"the sink {name} is running: stop it first")
             seal = Seal(partitions=partitions, groups=_embedded_positions(source, feed.name))
             moves.seal(source, old, seal, reason)
-    transfer.copy_feed(source, target, feed.name)
+    moves.copy_feed(source, target, feed.name)
 
 
 def move_on(
@@ -129,7 +129,7 @@ def move_feed(
         source = mode.earlier_ledger(feed.name)
         if source:
             stack.enter_context(source)
-            transfer.refuse_other_history(source, database, feed.name)
+            moves.refuse_other_history(source, database, feed.name)
         if not (old and old.topic_ids):
             if not source:
                 raise SettingsError(

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from streams.service.shared_work import Packed
+from streams.service.processes import Packed
 
 BLOCK_ROWS = 1000
 BLOCK_BYTES = 1 << 20

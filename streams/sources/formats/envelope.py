@@ -8,7 +8,7 @@ from typing import Any
 from streams.clients.http.errors import error_words
 from streams.core.errors import PollFailed
 from streams.core.rows.paths import EACH
-from streams.service.disk_queue import DiskQueue
+from streams.service.disk import DiskQueue
 from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.items import Item, Items
 

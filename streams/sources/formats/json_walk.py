@@ -11,7 +11,7 @@ from streams.core.errors import PollFailed
 from streams.core.rows.canonical import NOT_JSON, decode_exact
 from streams.core.rows.paths import EACH
 from streams.feed.secrets import uncut
-from streams.service.disk_queue import DiskQueue
+from streams.service.disk import DiskQueue
 from streams.sources.formats.blocks import ENCODING_HINT
 from streams.sources.formats.content import HELD_BYTES_MAX
 from streams.sources.formats.envelope import (

@@ -10,7 +10,7 @@ from streams.feed.file import Feed
 from streams.feed.source_settings import FileSource, Formatted, HttpSource
 from streams.sources.formats.blocks import record_count
 from streams.sources.formats.columns import Columns
-from streams.sources.formats.content import CHUNK_BYTES, Allowance, Content, SourceFile
+from streams.sources.formats.content import CHUNK_BYTES, SUFFIX, Allowance, Content, SourceFile
 from streams.sources.formats.envelope import (
     ENVELOPE,
     claimed_counts,
@@ -19,7 +19,6 @@ from streams.sources.formats.envelope import (
     unless_failed,
 )
 from streams.sources.formats.items import Contradiction, Counted, Items, ReadRequest
-from streams.sources.formats.packing import SUFFIX
 
 _XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 _XML = "text/xml application/xml application/rss+xml application/atom+xml application/soap+xml"

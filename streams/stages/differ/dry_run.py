@@ -16,7 +16,7 @@ from streams.core.protocol.checkpoint import (
 )
 from streams.core.protocol.messages import Begin, Rows
 from streams.core.protocol.records import Report
-from streams.service.disk_map import DiskMap
+from streams.service.disk import DiskMap
 from streams.stages.differ.in_process import InProcessPoll
 from streams.store.db.database import Column, Database, Row
 

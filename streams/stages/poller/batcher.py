@@ -1,8 +1,9 @@
 """From a source's blocks to a poll's batches: reshapes rows, keys them, and stamps odd ones."""
 
+import re
 import time
 from collections.abc import Container, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from hashlib import sha256
 from itertools import compress, count
 from operator import not_
@@ -21,15 +22,15 @@ from streams.core.rows.instants import (
     read_instant,
 )
 from streams.core.rows.keys import KEYLESS, key_of, part_text
-from streams.core.rows.paths import lookup
-from streams.core.rows.policy import CompiledPolicy
+from streams.core.rows.paths import locate, lookup
+from streams.core.rows.policy import CompiledPolicy, Policy
 from streams.core.rows.reshaping import LEFT_OUT
+from streams.core.source_memory import SourceMemory
 from streams.feed.file import Feed
 from streams.feed.source_settings import SINGER_DELETED
-from streams.service.shared_work import shared_map
+from streams.service.processes import shared_map
 from streams.sources.formats.blocks import RowBlock, Unreadable, in_blocks
 from streams.sources.formats.items import Item, Items, Notice, ReadRequest
-from streams.stages.poller.decimal_marks import DecimalMarks
 from streams.stages.poller.documents import Documents
 from streams.stages.poller.keyer import Keyed, Keyer
 from streams.stages.poller.transform import Transform
@@ -44,6 +45,18 @@ _TAP_ORDERS_MAX = 100_000
 _NO_STAMP = Stamp()
 _YES = ("true", "t", "yes", "y", "1")
 _NO = ("false", "f", "no", "n", "0", "")
+_COMMA = r"\d[\d.'’\s]*,(\d\d?|\d{4,})|(0|\d{4,}|\d[\d.]*\.\d{3}),\d{3}"
+_SHAPES = {
+    ",": re.compile(rf"[^\d.,]*({_COMMA})[^\d.,]*"),
+    ".": re.compile(r"[^\d.,]*[1-9]\d{0,2}\.\d{3}[^\d.,]*"),
+}
+"""A number that surely has a decimal comma, and one whose point may separate thousands."""
+_SIGNS = {",": re.compile(rb",(?<=\d,)\d"), ".": re.compile(rb"\.(?<=\d\.)\d{3}[^\d,}Z+]")}
+"""What a row's JSON must hold to have such a number as text."""
+_BOTH = (
+    '{path}: this field has numbers such as 1,5 and 1.500: under [policy], set decimal = "," if '
+    'the point separates thousands, or decimal = "." if it is the decimal mark'
+)
 
 
 class Batch(NamedTuple):
@@ -297,3 +310,38 @@ class RowBatcher:
 def _split(items: Iterable[Item]) -> Iterator[Item]:
     for item in items:
         yield from item.split(BATCH_ROWS) if isinstance(item, RowBlock) else [item]
+
+
+class DecimalMarks:
+    """Keeps a field of numbers to one decimal mark, where the feed file names none.
+
+    `1.200` is taken for 1.2, so its change to `1,2` would be lost in a field that has both. The
+    first mark that a scope's field shows stands. Within one block, the comma does.
+    """
+
+    def __init__(self, policy: Policy, memory: SourceMemory) -> None:
+        self._paths = () if policy.decimal else policy.numbers
+        self._marks = memory.decimal_marks
+
+    def problems(self, rows: list[bytes]) -> dict[int, str]:
+        """Give the reason, by its index, for each row whose number has the other mark."""
+        problems = {}
+        for mark in _SHAPES:
+            if paths := [path for path in self._paths if self._marks.get(path) != mark]:
+                for index, path in _showing(mark, paths, rows):
+                    if self._marks.setdefault(path, mark) != mark:
+                        problems[index] = _BOTH.format(path=path)
+        return problems
+
+
+def _showing(mark: str, paths: list[str], rows: list[bytes]) -> Iterator[tuple[int, str]]:
+    """Yield the index of each row that shows this mark, with the field in which it does."""
+    if not _SIGNS[mark].search(b"".join(rows)):
+        return
+    for index in compress(count(), map(_SIGNS[mark].search, rows)):
+        with suppress(BadRow):
+            fields = parse(rows[index])
+            for path in paths:
+                values = (container[step] for container, step in locate(fields, path))
+                if any(type(value) is str and _SHAPES[mark].fullmatch(value) for value in values):
+                    yield index, path

@@ -28,8 +28,7 @@ from streams.feed.source_settings import Cursor
 from streams.sources.formats.items import Inconsistent, NoLineEnd, PageEnd
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.guard.breaker import Breaker, Event
-from streams.stages.poller.guard.delete_guard import is_elsewhere
-from streams.stages.poller.guard.seen_keys import PageKeys
+from streams.stages.poller.guard.delete_guard import PageKeys, is_elsewhere
 from streams.stages.poller.poll import Poll
 from streams.stages.poller.snapshot_log import PollWriter
 from streams.store.tables.reviews import Approved

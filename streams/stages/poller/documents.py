@@ -9,8 +9,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from streams.clients.file_store import FileStore
-from streams.clients.filesystems import explaining
+from streams.clients.filesystems import FileStore, explaining
 from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.core.health import Finding
 from streams.core.rows.canonical import parse

@@ -10,8 +10,7 @@ from streams.core.errors import BadRow, PollFailed, SettingsError
 from streams.feed.file import Feed
 from streams.feed.source_settings import DocumentSettings, HttpSource
 from streams.sources.formats.items import ReadRequest, Source
-from streams.sources.http import HttpReader
-from streams.sources.http_requests import open_client, requesting
+from streams.sources.http import HttpReader, open_client, requesting
 
 Result = TypeVar("Result")
 

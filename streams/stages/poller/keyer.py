@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from streams.core.rows.bulk_hasher import BulkHasher
 from streams.core.rows.keys import KeyReader
 from streams.core.rows.policy import compiled_policy
-from streams.service.shared_work import Packed
+from streams.service.processes import Packed
 from streams.sources.formats.blocks import RowBlock
 
 _LENT_BYTES_MAX = 2 << 20

@@ -10,8 +10,7 @@ import msgspec
 
 from streams.core.errors import PollFailed, SettingsError, Unavailable
 from streams.core.guard import rules
-from streams.core.guard.damage import is_start_of
-from streams.core.guard.deletes import UNFORESEEN, Sample, forecast_of
+from streams.core.guard.deletes import UNFORESEEN, Sample, forecast_of, is_start_of
 from streams.core.guard.rules import Verdict
 from streams.core.guard.window import window_of
 from streams.core.protocol.messages import Rows
@@ -23,8 +22,7 @@ from streams.service.log import log
 from streams.sources.formats.items import CacheValidators, Contradiction, NoLineEnd, NotModified
 from streams.stages.poller.batcher import Batch
 from streams.stages.poller.guard.breaker import Breaker, Event
-from streams.stages.poller.guard.delete_guard import CUT_RULE, DeleteGuard, has_changed
-from streams.stages.poller.guard.seen_keys import known_keys
+from streams.stages.poller.guard.delete_guard import CUT_RULE, DeleteGuard, has_changed, known_keys
 from streams.stages.poller.poll import Poll
 from streams.stages.poller.snapshot_log import PollWriter
 from streams.stages.poller.transform import transform_id

@@ -1,25 +1,30 @@
-"""The ends of a feed's chains, as a file to keep where the ledger's owner cannot change it."""
+"""The ends of a feed's chains, as a file to keep where the ledger's owner cannot change it.
+
+Each end has its chain's Merkle root. The leaves are the entries' ids, cached in `merkle_blocks`.
+"""
 
 import re
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from streams.clients.file_store import FileStore
-from streams.clients.filesystems import explaining
+from streams.clients.filesystems import FileStore, explaining
 from streams.core.errors import SettingsError, StreamsError, needing_extra
+from streams.core.protocol import chain
 from streams.core.protocol.chain import Head
 from streams.core.protocol.records import PartitionId, identity
 from streams.feed.file import AuditSettings, Feed
 from streams.feed.secrets import Secrets, shown
 from streams.service.deadline import now_text
-from streams.store.audit.trees import Tree
-from streams.store.db.database import Database
+from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import decisions, entries, epochs
 
 _FILE_BYTES_MAX = 16 << 20
 Written = TypeVar("Written")
+BLOCK_LEAVES = 1024
 
 
 class ChainEnd(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -144,3 +149,55 @@ def write(feed: Feed, settings: AuditSettings, heads: Heads) -> str:
     with explaining(secrets, f"cannot write a head to {shown(template)}"):
         FileStore(template, settings.options, secrets).put(name, msgspec.json.encode(heads) + b"\n")
     return name
+
+
+class Tree:
+    """The tree over a chain's first `size` entries. Only uncached blocks are read whole."""
+
+    def __init__(self, database: Database, partition: PartitionId, size: int) -> None:
+        self._database = database
+        self._partition = partition
+        self._size = size
+        self._leaves = lru_cache(maxsize=4)(self._read_leaves)
+        self.subtree = lru_cache(maxsize=4096)(self._subtree)
+        self._blocks = self._block_roots()
+
+    @property
+    def root(self) -> bytes:
+        return self.subtree(0, self._size) if self._size else chain.EMPTY_ROOT
+
+    def _subtree(self, start: int, end: int) -> bytes:
+        block, offset = divmod(start, BLOCK_LEAVES)
+        if not (offset or end % BLOCK_LEAVES):
+            return chain.root_of(self._blocks[block : end // BLOCK_LEAVES])
+        if end - start < BLOCK_LEAVES:
+            return chain.root_of(self._leaves(block)[offset : offset + end - start])
+        middle = start + chain.split(end - start)
+        return chain.node_hash(self.subtree(start, middle), self.subtree(middle, end))
+
+    def _block_roots(self) -> list[bytes]:
+        partition, count = self._partition, self._size // BLOCK_LEAVES
+        sql = f"SELECT block, root FROM merkle_blocks WHERE {AT_PARTITION} AND block < ?"
+        cached: dict[int, bytes] = dict(self._database.query(sql, *partition.columns, count))
+        made = {n: chain.root_of(self._leaves(n)) for n in range(count) if n not in cached}
+        if made:
+            # A role that may only read does without the cache.
+            with suppress(StreamsError), self._database.transaction(f"tree {partition.columns}"):
+                self._database.execute_many(
+                    "INSERT INTO merkle_blocks VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                    [(*partition.columns, block, root) for block, root in made.items()],
+                )
+        return [cached.get(block) or made[block] for block in range(count)]
+
+    def _read_leaves(self, block: int) -> list[bytes]:
+        after = block * BLOCK_LEAVES
+        last = min(after + BLOCK_LEAVES, self._size)
+        sql = f"""SELECT id FROM stored_entries
+            WHERE {AT_PARTITION} AND seq > ? AND seq <= ? ORDER BY seq"""
+        ids = self._database.values(sql, *self._partition.columns, after, last)
+        if len(ids) != last - after:
+            raise StreamsError(
+                f"{self._partition.feed}: partition {self._partition.number} lacks entries "
+                f"between seq {after + 1} and {last}: run `streams ledger verify`"
+            )
+        return list(map(chain.leaf_hash, ids))

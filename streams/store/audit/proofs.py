@@ -7,12 +7,11 @@ from typing import Literal
 import msgspec
 
 from streams.core.errors import SettingsError, StreamsError
-from streams.core.protocol import merkle
+from streams.core.protocol import chain
 from streams.core.protocol.chain import content_flaw
 from streams.core.protocol.records import ERASURE_POLL, PartitionId
 from streams.store.audit import archive
-from streams.store.audit.heads import ChainEnd, Heads, read_file
-from streams.store.audit.trees import Tree
+from streams.store.audit.heads import ChainEnd, Heads, Tree, read_file
 from streams.store.audit.verify import Break, Verification
 from streams.store.db.database import Database
 from streams.store.ledger import lineage, timeline
@@ -53,7 +52,7 @@ def prove_key(
         if end and (seqs := [seq for seq in seqs if seq <= end.seq]):
             tree = _tree(database, partition_id, end)
             for entry in timeline.at_seqs(database, partition_id, seqs):
-                path = merkle.inclusion_path(entry.delta.seq - 1, end.seq, tree.subtree)
+                path = chain.inclusion_path(entry.delta.seq - 1, end.seq, tree.subtree)
                 proven.append(Inclusion(archive.line(entry), _hex(path)))
     if not proven:
         raise StreamsError(
@@ -70,7 +69,7 @@ def prove_extension(database: Database, feed: str, earlier: Heads, later: Heads)
         if partition not in ends or ends[partition].seq < old.seq:
             raise SettingsError("the first head has entries that the second lacks: swap them")
         tree = _tree(database, partition, ends[partition])
-        path = merkle.consistency_path(old.seq, ends[partition].seq, tree.subtree)
+        path = chain.consistency_path(old.seq, ends[partition].seq, tree.subtree)
         chains.append(Consistency(partition.epoch, partition.number, _hex(path)))
     return _checked(Proof(format=1, feed=feed, chains=chains), [earlier, later])
 
@@ -107,8 +106,7 @@ def _check_entries(proof: Proof, ends: dict[PartitionId, ChainEnd]) -> Iterator[
         elif line.version != version:
             reason = f"version {version} of the key is left out"
         elif not reason and not (
-            end
-            and merkle.is_included(_raw(line.id), line.seq - 1, end.seq, _path(item), _root(end))
+            end and chain.is_included(_raw(line.id), line.seq - 1, end.seq, _path(item), _root(end))
         ):
             reason = "its proof does not lead to the head's root"
         if reason:
@@ -126,7 +124,7 @@ def _check_chains(
     }
     for partition, old in earlier.items():
         new, path = later.get(partition), paths.get(partition, [])
-        if not (new and merkle.is_consistent(old.seq, _root(old), new.seq, _root(new), path)):
+        if not (new and chain.is_consistent(old.seq, _root(old), new.seq, _root(new), path)):
             reason = "the later head is not proven to extend the earlier one"
             yield Break(partition.epoch, partition.number, old.seq, reason)
 

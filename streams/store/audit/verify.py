@@ -10,9 +10,8 @@ from zlib import crc32
 import msgspec
 
 from streams.core.errors import SettingsError, StreamsError, Unavailable
-from streams.core.protocol.chain import Decision, Head, LedgerEntry, flaw
+from streams.core.protocol.chain import Decision, Frontier, Head, LedgerEntry, flaw
 from streams.core.protocol.erasure import Coverage
-from streams.core.protocol.merkle import Frontier
 from streams.core.protocol.records import PartitionId
 from streams.service.processes import Sandbox, cores
 from streams.store.audit.heads import ChainEnd, Heads

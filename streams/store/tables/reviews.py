@@ -13,8 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from streams.core.guard.mass_change import Example
-from streams.core.guard.rules import Verdict
+from streams.core.guard.rules import Example, Verdict
 from streams.core.protocol.messages import Begin
 from streams.core.protocol.records import identity
 from streams.store.db.database import AT_SCOPE, Database, json_text

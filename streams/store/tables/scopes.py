@@ -8,8 +8,7 @@ import msgspec
 
 from streams.core.errors import PollFailed
 from streams.core.guard.columns import Column
-from streams.core.guard.damage import Damage
-from streams.core.guard.deletes import EVERY_KEY, Sample
+from streams.core.guard.deletes import EVERY_KEY, Damage, Sample
 from streams.core.protocol.messages import Window
 from streams.core.source_memory import DeclaredType, SourceMemory
 from streams.sources.formats.items import FileVersion

@@ -18,7 +18,7 @@ import pyarrow.parquet
 import pytest
 from typer.testing import CliRunner
 
-from streams.admin.drafting.address import Vault, without_secrets
+from streams.admin.drafting.draft import Vault, without_secrets
 from streams.admin.drafting.layout import reads_like_a_row
 from streams.cli.app import app
 from streams.core.errors import StreamsError

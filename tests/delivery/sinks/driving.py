@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from streams.core.rows.instants import time_text
 from streams.monitor.watcher import Watcher
-from streams.runtime.sinks import catch_up, runner_for
+from streams.runtime.pipeline import catch_up, runner_for
 from streams.service.deadline import ThreadGroup
 
 

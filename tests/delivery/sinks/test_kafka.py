@@ -15,8 +15,7 @@ from harness import eventually
 from streams.admin.subscribers import replay
 from streams.clients.kafka.producer import KafkaProducer
 from streams.core.protocol.position import SinkPosition
-from streams.delivery.sinks.registry import make_sink
-from streams.delivery.sinks.sink import SinkContext
+from streams.delivery.sinks.sink import SinkContext, make_sink
 from streams.service.deadline import Deadline
 from streams.store.tables import sink_states
 

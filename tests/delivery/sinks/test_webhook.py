@@ -19,7 +19,7 @@ from streams.delivery.sinks import runner
 from streams.delivery.sinks.sql.reload import Reload
 from streams.monitor.watcher import Watcher
 from streams.stages.poller.poll import PollOptions
-from streams.store import transfer
+from streams.store import moves
 from streams.store.ledger import decisions
 from streams.store.tables import dead_letters
 
@@ -198,7 +198,7 @@ def test_sinks_wait_for_a_move_that_was_cut_short(kafka, server, monkeypatch):
     kafka.settings = {"STREAMS_HOME": str(kafka.folder / "home")}
     run(kafka, rows("abc"))
     kafka.settings = brokers | kafka.settings
-    monkeypatch.setattr(transfer, "_copy_entries", lambda *_: 1 / 0)
+    monkeypatch.setattr(moves, "_copy_entries", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         kafka.mode.move_feed(kafka.feed, "", threading.Event())
     monkeypatch.undo()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sources.rig import read_file
 
 from streams.core.errors import PollFailed, SettingsError
-from streams.service import disk_queue
+from streams.service import disk
 from streams.sources.formats import content
 from streams.sources.formats.blocks import Unreadable
 from streams.sources.formats.items import Contradiction
@@ -47,7 +47,7 @@ def test_parents_fields_reach_their_rows_wherever_they_stand(
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(content, "CHUNK_BYTES", chunk)
-        patch.setattr(disk_queue, "MEMORY_BYTES", memory)
+        patch.setattr(disk, "MEMORY_BYTES", memory)
         document = shuffled(meta={"made": "today"}, hotels=hotels)
         poll = read(tmp_path_factory.getbasetemp(), document, NESTED)
     assert poll.rows == [

@@ -93,7 +93,7 @@ def test_totals_that_change_do_not_block_deletes(embedded, footer):
 
 
 def test_more_unreadable_records_than_are_remembered(embedded, monkeypatch):
-    monkeypatch.setattr("streams.core.guard.damage.RECORDS_MAX", 1)
+    monkeypatch.setattr("streams.core.guard.deletes.RECORDS_MAX", 1)
     poll = poller(embedded)
     poll("id,v\n1,a\n2,a\n3,a\n8,a,x\n9,a,x\n")
     assert poll("id,v\n1,a\n2,a\n8,a,x\n9,a,x\n")["deleted"] == 1

@@ -57,7 +57,14 @@ def test_the_digest_follows_the_schema(tmp_path: Path) -> None:
     assert digests[0] == digests[1] != digests[2]
 
 
-@pytest.mark.parametrize(("schema", "says"), [("{", "not JSON"), ({"type": "word"}, "not valid")])
+@pytest.mark.parametrize(
+    ("schema", "says"),
+    [
+        ("{", "not JSON"),
+        ('{"maximum": 1e9999999999999999999}', "not JSON"),
+        ({"type": "word"}, "not valid"),
+    ],
+)
 def test_a_wrong_schema(tmp_path: Path, schema: Any, says: str) -> None:
     with pytest.raises(SettingsError, match=says):
         validator(tmp_path, schema)

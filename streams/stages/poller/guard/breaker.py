@@ -13,8 +13,7 @@ from operator import not_
 from streams.core.errors import PollFailed, Unavailable
 from streams.core.guard import columns, rules, spellings
 from streams.core.guard.columns import ColumnChanges, Profile
-from streams.core.guard.mass_change import ChangeTally, row_mark
-from streams.core.guard.rules import ChangeFacts
+from streams.core.guard.rules import ChangeFacts, ChangeTally, row_mark
 from streams.core.protocol.checkpoint import Step
 from streams.core.protocol.messages import Begin, Rows
 from streams.core.protocol.records import DeltaRecord, Quarantined
@@ -24,12 +23,11 @@ from streams.core.rows.reshaping import without_private
 from streams.feed.file import Feed
 from streams.feed.row_settings import flattened
 from streams.service.deadline import Deadline
-from streams.service.disk_queue import DiskQueue
+from streams.service.disk import DiskQueue
 from streams.sources.formats.items import Notice, ReadRequest
 from streams.stages.poller.batcher import Batch
 from streams.stages.poller.guard.column_watch import ColumnWatch, Stretch, parsed
-from streams.stages.poller.guard.delete_guard import DeleteGuard
-from streams.stages.poller.guard.seen_keys import KeyDifference, known_keys
+from streams.stages.poller.guard.delete_guard import DeleteGuard, KeyDifference, known_keys
 from streams.stages.poller.snapshot_log import PollWriter, Rehearser
 from streams.store.tables.reviews import Approved, Review
 from streams.store.tables.scopes import Memory

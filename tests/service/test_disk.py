@@ -1,10 +1,10 @@
 from streams.core.rows.keys import encode_key
-from streams.service import disk_map
+from streams.service import disk
 
 
 def test_it_gives_back_every_key_in_order_across_pages(monkeypatch):
-    monkeypatch.setattr(disk_map, "_PAGE_KEYS", 3)
-    stored = disk_map.DiskMap()
+    monkeypatch.setattr(disk, "_PAGE_KEYS", 3)
+    stored = disk.DiskMap()
     keys = {
         scope: [encode_key(scope, [str(n)]) for n in range(7)] for scope in ("", "a", 'a"', "é")
     }
