@@ -15,7 +15,8 @@ from streams.core.protocol.delta_batch import DeltaBatch
 from streams.core.protocol.delta_filter import condition
 from streams.core.protocol.messages import Rows
 from streams.core.protocol.records import DeltaRecord, Report
-from streams.core.protocol.summary import SAMPLE_DELTAS, Summary, explain
+from streams.core.protocol.storm import SAMPLE_DELTAS, explain
+from streams.core.protocol.summary import Summary
 from streams.core.rows.canonical import parse
 from streams.core.rows.paths import locate
 from streams.core.rows.policy import Policy

@@ -3,23 +3,23 @@
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import lru_cache, partial
-from itertools import chain, compress, count, groupby, repeat
-from operator import and_, attrgetter, not_
-from typing import Any, NamedTuple
+from functools import lru_cache
+from itertools import chain, compress, count, groupby
+from operator import attrgetter, not_
+from typing import Any
 
 import msgspec
 
+from streams.admin.state_check import KeyPage, check_state
 from streams.core.errors import BadRow, PollFailed, SettingsError, StreamsError
 from streams.core.guard.window import KeyWindow
-from streams.core.protocol.checkpoint import Entry, StateDamaged, StoredState
-from streams.core.protocol.digests import ABSENT, DIGEST_BYTES, GONE, SEEN, UNPROVEN, DigestMap
+from streams.core.protocol.digests import ABSENT, DIGEST_BYTES, GONE, SEEN, DigestMap
 from streams.core.protocol.messages import Rows, Stamp
-from streams.core.protocol.records import DeltaRecord, PartitionId
+from streams.core.protocol.records import PartitionId
 from streams.core.rows.instants import Rank, rank
 from streams.core.rows.keys import KEYLESS, decode_key, encode_key
 from streams.core.rows.policy import CompiledPolicy
@@ -33,11 +33,7 @@ from streams.service.processes import shared_map
 from streams.sources.formats.blocks import RowBlock
 from streams.sources.formats.items import Contradiction, Partial, ReadRequest, Source
 from streams.sources.registry import open_source
-from streams.stages.differ.dry_run import (
-    ReadOnlyDatabase,
-    read_beside_differ,
-    segments_beside_differ,
-)
+from streams.stages.differ.dry_run import ReadOnlyDatabase
 from streams.stages.poller.batcher import Batch, RowBatcher
 from streams.stages.poller.documents import DocumentStore, open_documents
 from streams.stages.poller.kept_out import KeptOut, legal_holds
@@ -63,15 +59,6 @@ DISCREPANCIES = (
 SET_APART = ("held", "quarantined", "pending")
 _ONLY_IN_LEDGER = "the ledger has it, and the source does not"
 _NO_POLL = "0" * 32
-CATCH_UP_SECONDS = 15
-
-
-class KeyPage(NamedTuple):
-    """Some keys of one scope, and their last deltas."""
-
-    scope: str
-    keys: list[bytes]
-    deltas: list[DeltaRecord]
 
 
 class KeyFinding(msgspec.Struct, frozen=True):
@@ -425,88 +412,3 @@ class _Reconciliation:
                     if document and (actual := hash_at(document.place)) != document.payload_sha256:
                         what = "does not match its hash" if actual else "is not in the store"
                         self._findings.add("document", delta.key_bytes, f"{document.place} {what}")
-
-
-def check_state(
-    database: Database,
-    state: StoredState,
-    partition: PartitionId,
-    last: Iterator[KeyPage],
-    scopes: Iterable[str],
-    policy_id: bytes,
-    *,
-    has_rows: bool,
-) -> list[tuple[bytes, str]]:
-    """The keys that are wrong, each with what is wrong. `KEYLESS` stands for the whole partition.
-
-    `last` is each key's last delta, and is read to its end. A state that `has_rows` keeps copies
-    of them, and does not just point into the ledger.
-
-    A running differ changes the state meanwhile. We return once the ledger has those changes too,
-    so that the caller can excuse their keys.
-    """
-    head = entries.head(database, partition).seq
-    reached = _awaited(lambda: state.load().seq, head)
-    try:
-        wrong = list(_differences(state, last, scopes, policy_id, has_rows))
-    except StateDamaged as error:
-        wrong = [(KEYLESS, f"{error}: a differ rebuilds them when it next needs them")]
-        deque(last, maxlen=0)
-    seq = state.load().seq
-    where = f"on partition {partition.number}"
-    if reached < head:
-        detail = f"{where} the state is at seq {reached}, and the ledger at {head}: run a differ"
-        return [(KEYLESS, detail)]
-    if (head := _awaited(lambda: entries.head(database, partition).seq, seq)) < seq:
-        detail = f"{where} the ledger is at seq {head}, and the state at {seq}: run a ledger writer"
-        return [(KEYLESS, detail)]
-    return wrong
-
-
-def _awaited(read: Callable[[], int], wanted: int) -> int:
-    for _ in Deadline.after(CATCH_UP_SECONDS).tries(0.1):
-        if (seq := read()) >= wanted:
-            break
-    return seq
-
-
-def _differences(
-    state: StoredState,
-    last: Iterator[KeyPage],
-    scopes: Iterable[str],
-    policy_id: bytes,
-    has_rows: bool,
-) -> Iterator[tuple[bytes, str]]:
-    digests, loaded = DigestMap(), set()
-
-    def load(scope: str) -> None:
-        if scope not in loaded:
-            digests.load(segments_beside_differ(state, scope), policy_id)
-            loaded.add(scope)
-
-    policy = policy_id.hex()
-    for scope, keys, deltas in last:
-        load(scope)
-        is_sound = list(map(_may_be_digest, digests.see(keys), deltas, repeat(policy)))
-        if has_rows:
-            stored = read_beside_differ(state, partial(state.entries, scope, keys))
-            is_sound = list(map(and_, is_sound, map(_is_entry_of, stored, deltas)))
-        for key, delta in compress(zip(keys, deltas, strict=True), map(not_, is_sound)):
-            yield key, f"the differ's state does not match its entry, seq {delta.seq}"
-    for scope in scopes:
-        load(scope)
-    for key in chain.from_iterable(digests.unseen()):
-        yield key, "the differ's state has it, and the ledger does not"
-
-
-def _is_entry_of(entry: Entry | None, delta: DeltaRecord) -> bool:
-    return entry is not None and msgspec.structs.replace(entry, seq=None) == Entry.after(delta)
-
-
-def _may_be_digest(digest: bytes, delta: DeltaRecord, policy_id: str) -> bool:
-    """A live key's digest may have been taken again, under another policy than its delta's."""
-    if (digest in (GONE, ABSENT)) != (delta.fingerprint is None):
-        return False
-    if delta.fingerprint is None or digest == UNPROVEN or delta.policy_id != policy_id:
-        return True
-    return delta.fingerprint.startswith(digest.hex())

@@ -10,7 +10,8 @@ from functools import partial
 from streams.core.errors import StreamsError
 from streams.core.health import Stage
 from streams.core.protocol.records import Report
-from streams.core.protocol.summary import Summary, is_storm
+from streams.core.protocol.storm import is_storm
+from streams.core.protocol.summary import Summary
 from streams.feed.file import Feed
 from streams.feed.sink_settings import SinkSettings
 from streams.modes.mode import Mode, Service

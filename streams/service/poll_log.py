@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from streams.core.protocol.records import Quarantined, Report
-from streams.core.protocol.summary import Storm, Summary
+from streams.core.protocol.storm import Storm
+from streams.core.protocol.summary import Summary
 from streams.service.log import log
 
 _REASONS_MAX = 5

@@ -1,12 +1,13 @@
-"""The console's port, served from threads of its own."""
+"""The console's server: its routes and errors, on a port, in threads of its own."""
 
 import logging
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cache, partial
 
-from streams.core.errors import SettingsError, needing_extra
+from streams.core.errors import SettingsError, StreamsError, needing_extra
 from streams.feed.folder import FeedFolder
 from streams.modes.mode import Mode
 from streams.service.log import log
@@ -14,9 +15,18 @@ from streams.web.access import Access
 
 with needing_extra("console", "the console"):
     import uvicorn
+    from fastapi import FastAPI, Request, Response
+    from fastapi.exceptions import RequestValidationError
+    from fastapi.staticfiles import StaticFiles
+    from pydantic import ValidationError
+    from starlette.exceptions import HTTPException
+    from starlette.types import ASGIApp
 
-    from streams.web.app import build
+    from streams.web import api, forms, pages
+    from streams.web.api import describe
     from streams.web.feeds import Feeds
+    from streams.web.gate import Gate
+    from streams.web.rendering import compile_templates, explained, problem, status_of
 
 CONNECTIONS_MAX = 256
 _STOP_SECONDS = 3
@@ -27,7 +37,7 @@ def serving(folder: FeedFolder, mode: Mode, host: str, port: int, access: Access
     """Serve until the block ends, and give the address to open. Port 0 is any free one."""
     feeds = Feeds(folder, mode)
     config = uvicorn.Config(
-        build(feeds, access),
+        _application(feeds, access),
         http="h11",
         ws="none",
         loop="asyncio",
@@ -54,6 +64,30 @@ def serving(folder: FeedFolder, mode: Mode, host: str, port: int, access: Access
             feeds.close()
             server.should_exit = True
             thread.join(2 * _STOP_SECONDS)
+
+
+def _application(feeds: Feeds, access: Access) -> ASGIApp:
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.state.feeds, app.state.access, app.state.streams = feeds, access, 0
+    app.state.notices = forms.Notices()
+    for module in (api, pages, forms):
+        app.include_router(module.router)
+    app.mount("/static", StaticFiles(packages=[("streams.web", "static")]))
+    for kind in (StreamsError, HTTPException, RequestValidationError, ValidationError, Exception):
+        app.add_exception_handler(kind, _explain)
+    vars(app)["openapi"] = cache(partial(describe, app))
+    compile_templates()
+    return Gate(app, access)
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, StreamsError):
+        return problem(request, status_of(error), str(error))
+    if isinstance(error, HTTPException):
+        return problem(request, error.status_code, error.detail, error.headers)
+    if isinstance(error, RequestValidationError | ValidationError):
+        return problem(request, 400, explained(error))
+    return problem(request, 500, "the console has a fault here: its log says which")
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -63,7 +63,7 @@ def test_a_state_that_strays_from_the_ledger(project, monkeypatch):
         assert in_process(project) == [("state", "1"), ("state", "9")]
     with project.database() as database, project.mode.open_states(database, epoch) as states:
         states[0].erase()
-    monkeypatch.setattr("streams.admin.reconcile.CATCH_UP_SECONDS", 0)
+    monkeypatch.setattr("streams.admin.state_check.CATCH_UP_SECONDS", 0)
     assert in_process(project) == [("state", None)]
 
 

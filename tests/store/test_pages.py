@@ -6,7 +6,7 @@ from collections import Counter
 
 from streams.core.protocol.delta_filter import DeltaFilter
 from streams.core.protocol.records import Counts
-from streams.core.protocol.summary import explain
+from streams.core.protocol.storm import explain
 from streams.core.rows.policy import Policy
 from streams.monitor.watcher import Watcher
 from streams.queries.net_changes import key_spans

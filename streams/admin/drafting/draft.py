@@ -22,7 +22,7 @@ from streams.admin.drafting.layout import Layout, trailer_pattern
 from streams.admin.drafting.profile import Proposal, propose
 from streams.clients.filesystems import is_remote
 from streams.core.errors import PollFailed, SettingsError
-from streams.core.protocol.summary import setting_line, toml_name, toml_text
+from streams.core.protocol.storm import setting_line, toml_name, toml_text
 from streams.core.rows.canonical import NOT_JSON
 from streams.feed.file import NAME
 from streams.feed.secrets import shown

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 from streams.core.errors import BadRow
-from streams.core.protocol.summary import NEARLY_ALL, Pair, Setting, quieting, values_at
+from streams.core.protocol.storm import NEARLY_ALL, Pair, Setting, quieting, values_at
 from streams.core.rows.canonical import encode
 from streams.core.rows.instants import read_instant
 from streams.core.rows.keys import part_text

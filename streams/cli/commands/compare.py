@@ -11,7 +11,8 @@ from streams.cli.exits import DONE, LOOK
 from streams.cli.options import Columns, Encoding, Json, RowsAt, Sheet, source_settings
 from streams.cli.output import STYLES, count_parts, print_json, print_rows, say
 from streams.core.protocol.records import DeltaRecord, delta_object
-from streams.core.protocol.summary import NEARLY_ALL, Summary
+from streams.core.protocol.storm import NEARLY_ALL
+from streams.core.protocol.summary import Summary
 from streams.core.rows.keys import key_label
 
 _SHOWN_MAX = 100

@@ -14,9 +14,9 @@ import msgspec
 
 from streams.core.guard.columns import ColumnChanges, ColumnSettings
 from streams.core.guard.deletes import Thresholds
-from streams.core.protocol import summary
+from streams.core.protocol import storm
 from streams.core.protocol.records import DeltaRecord, Quarantined
-from streams.core.protocol.summary import SAMPLE_CHARS, SAMPLE_DELTAS, values_at
+from streams.core.protocol.storm import SAMPLE_CHARS, SAMPLE_DELTAS, values_at
 from streams.core.rows.canonical import parse
 from streams.core.rows.paths import listed, named
 from streams.core.rows.policy import Policy
@@ -165,8 +165,8 @@ def lost_column(facts: ChangeFacts) -> str | None:
     if not (lost and facts.settings.lost == "hold" and facts.tally.published):
         return None
     start = f"most known rows{_of_part(facts)} have a value in {named(lost)}, and now no row has"
-    if renamed := summary.renamed(facts.tally.sample, lost, facts.new_fields):
-        return f"{start}: {summary.rename_advice(renamed, facts.renames)}"
+    if renamed := storm.renamed(facts.tally.sample, lost, facts.new_fields):
+        return f"{start}: {storm.rename_advice(renamed, facts.renames)}"
     beside = f", while {named(facts.new_fields)} is new" if facts.new_fields else ""
     return f"{start}{beside}. If that is meant, approve the poll"
 
@@ -175,7 +175,7 @@ def retyped_column(facts: ChangeFacts) -> str | None:
     retyped = facts.columns.retyped
     if not (retyped and facts.settings.retyped == "hold" and facts.tally.published):
         return None
-    advice = summary.respelling_advice(list(retyped), facts.tally.sample, facts.policy)
+    advice = storm.respelling_advice(list(retyped), facts.tally.sample, facts.policy)
     changes = ColumnChanges(retyped=retyped)
     advice = advice or "If that is meant, approve the poll"
     return f"{changes} in every row{_of_part(facts)}. {advice}"
@@ -209,9 +209,7 @@ def mass_change(facts: ChangeFacts) -> str | None:
         f"{changed:,} of {facts.known:,} known rows would change, and `max_fraction` under "
         f"[changes] is {limits.max_fraction}"
     )
-    return summary.explain_held_back(
-        start, changed, facts.policy, facts.tally.sample, facts.renames
-    )
+    return storm.explain_held_back(start, changed, facts.policy, facts.tally.sample, facts.renames)
 
 
 HOLD_BACK = (

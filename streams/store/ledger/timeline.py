@@ -9,7 +9,8 @@ from hashlib import sha256
 
 from streams.core.protocol.chain import LedgerEntry
 from streams.core.protocol.records import DeltaRecord, PartitionId, Report
-from streams.core.protocol.summary import SAMPLE_DELTAS, Storm, Summary, explain, is_storm
+from streams.core.protocol.storm import SAMPLE_DELTAS, Storm, explain, is_storm
+from streams.core.protocol.summary import Summary
 from streams.core.rows.policy import compiled_policy
 from streams.store.db.database import AT_PARTITION, Database
 from streams.store.ledger import entries, pages, polls
