@@ -122,13 +122,12 @@ def check_fields(database: Database, epoch: Epoch, names: Iterable[str]) -> None
             raise SettingsError(f"the feed has no field {name!r}: {advice}")
 
 
-def check_scope(database: Database, epoch: Epoch, scope: str | None) -> None:
+def check_scope(database: Database, epoch: Epoch, scope: str) -> None:
     """Refuse a scope that was never polled: it would match nothing."""
-    if scope is None or scope in (known := scopes.polled(database, epoch)):
-        return
-    if _matches_nothing(database, epoch, DeltaFilter(scope=scope)):
-        advice = _suggestion(scope, list(known)) or "see `streams scope list`"
-        raise SettingsError(f"{epoch.feed} has polled no scope {scope!r}: {advice}")
+    known = list(scopes.polled(database, epoch))
+    if scope not in known and _matches_nothing(database, epoch, DeltaFilter(scope=scope)):
+        advice = _suggestion(scope, known) or "see its scopes"
+        raise SettingsError(f"the feed has polled no scope {scope!r}: {advice}")
 
 
 def _matches_nothing(database: Database, epoch: Epoch, only: DeltaFilter) -> bool:

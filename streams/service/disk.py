@@ -1,15 +1,15 @@
 """A queue and a map that spill to a temporary file, for work on millions of rows."""
 
 import pickle
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from tempfile import TemporaryFile
 from typing import IO, Generic, Self, TypeVar
 from weakref import finalize
 
-from streams.core.errors import PollFailed
+from streams.core.errors import PollFailed, StreamsError
 
 MEMORY_BYTES = 8 << 20
 _OVERHEAD_BYTES = 400
@@ -19,12 +19,14 @@ _PAGE_KEYS = 5000
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(
+    caught: type[Exception] = OSError, kind: type[StreamsError] = PollFailed
+) -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.OperationalError) as error:
+    except caught as error:
         cause = getattr(error, "strerror", error)
-        raise PollFailed(
+        raise kind(
             f"rows could not be kept in a temporary file: {cause}. Set TMPDIR to a folder "
             "with room for a whole snapshot"
         ) from None
@@ -81,6 +83,9 @@ class DiskMap:
     """Maps keys to bytes. SQLite makes the file only when it needs one, and unlinks it at once."""
 
     def __init__(self) -> None:
+        import sqlite3  # which a process that needs only a queue should not wait for
+
+        self._explained = partial(_explained, sqlite3.OperationalError, StreamsError)
         self._connection = connection = sqlite3.connect("", check_same_thread=False)
         finalize(self, connection.close)
         connection.execute("PRAGMA journal_mode = OFF")
@@ -89,7 +94,7 @@ class DiskMap:
         self._is_empty = True
 
     def update(self, pairs: Iterable[tuple[bytes, bytes]]) -> None:
-        with _explained():
+        with self._explained():
             written = self._connection.executemany(
                 "INSERT OR REPLACE INTO map VALUES (?, ?)", pairs
             )
@@ -101,7 +106,7 @@ class DiskMap:
         remaining = iter(keys)
         while not self._is_empty and (chunk := list(islice(remaining, _PAGE_KEYS))):
             sql = f"SELECT key, value FROM map WHERE key IN ({', '.join('?' * len(chunk))})"
-            with _explained():
+            with self._explained():
                 values.update(self._connection.execute(sql, chunk))
         return values
 
@@ -109,7 +114,7 @@ class DiskMap:
         """Yield all keys and values, in key order."""
         sql = f"SELECT key, value FROM map WHERE key > ? ORDER BY key LIMIT {_PAGE_KEYS}"
         after = b""
-        with _explained():
+        with self._explained():
             while page := dict(self._connection.execute(sql, (after,))):
                 after = next(reversed(page))
                 yield page

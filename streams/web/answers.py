@@ -124,7 +124,8 @@ def checked(opened: OpenFeed, only: DeltaFilter) -> DeltaFilter:
     """Return the filter, unless it names a field or a scope that the feed does not have."""
     if only.fields:
         check_fields(opened.database, opened.epoch, only.fields)
-    check_scope(opened.database, opened.epoch, only.scope)
+    if only.scope:
+        check_scope(opened.database, opened.epoch, only.scope)
     return only
 
 

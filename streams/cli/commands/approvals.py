@@ -16,7 +16,6 @@ from streams.core.errors import SettingsError, StreamsError, Unavailable
 from streams.core.rows.keys import key_label
 from streams.feed.file import Feed
 from streams.queries.columns import column_events, columns
-from streams.queries.lookup import check_scope
 from streams.queries.page import ITEMS_MAX, every_item
 from streams.queries.reviews import WithheldKey, withheld_keys
 from streams.runtime.context import FeedContext
@@ -44,7 +43,7 @@ _ROW_CHARS = 160
 
 
 def show_waiting(database: Database, epoch: Epoch, kind: Kind, scope: str | None) -> list[Review]:
-    check_scope(database, epoch, scope)
+    _check_scope(database, epoch, scope)
     try:
         return mark_shown(database, epoch, kind, scope)
     except (SettingsError, Unavailable):  # a reader's role, or a replica
@@ -63,7 +62,7 @@ def approve_and_say(
     context: FeedContext, kind: Kind, scope: str | None, seen: str | None, reason: str, json: bool
 ) -> None:
     feed = context.feed
-    check_scope(context.database, context.epoch(), scope)
+    _check_scope(context.database, context.epoch(), scope)
     approval = approve(context.database, feed, kind, scope, seen=seen, reason=reason)
     if not approval.scopes and approval.outdated:
         raise StreamsError("nothing was approved: what is withheld was not listed. List it again")
@@ -80,7 +79,7 @@ def approve_and_say(
 def _withdraw_and_say(
     context: FeedContext, kind: Kind, scope: str | None, reason: str, json: bool
 ) -> None:
-    check_scope(context.database, context.epoch(), scope)
+    _check_scope(context.database, context.epoch(), scope)
     approval = withdraw(context.database, context.feed, kind, scope, reason=reason)
     if json:
         print_json([approval])
@@ -96,6 +95,11 @@ def _covered(approval: Approval, kind: Kind) -> str:
         return f"{approval.approved:,} deletes{where}"
     others = f"{approval.new:,} new rows and {approval.deleted:,} deletes"
     return f"{approval.approved:,} changed rows, {others}{where}"
+
+
+def _check_scope(database: Database, epoch: Epoch, scope: str | None) -> None:
+    if scope is not None and not scopes.ScopeRecord(database, epoch, scope).polled_at():
+        raise SettingsError(f"{epoch.feed} has polled no scope {scope!r}: see `streams scope list`")
 
 
 @for_each_feed
@@ -255,7 +259,7 @@ def feed_columns_command(context: FeedOrName, scope: OnlyScope = None, json: Jso
 
     Example: streams feed columns feed.toml
     """
-    check_scope(context.database, context.epoch(), scope)
+    _check_scope(context.database, context.epoch(), scope)
     fields = columns(context.database, context.epoch(), scope)
     if json:
         return print_json(fields)

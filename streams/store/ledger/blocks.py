@@ -150,8 +150,9 @@ def keys_with(
     """Give each new scope and key of a span that has these lower-case characters, in order."""
     sql = f"SELECT seq FROM stored_entries WHERE {_IN_SPAN} AND version = 1 AND lower(key) LIKE ?"
     pattern = "%".join(["", *characters, ""])
-    if seqs := pages.listed(database.values(sql, *partition.columns, *span[:2], pattern)):
-        sql = f"SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN ({seqs})"
+    if seqs := database.values(sql, *partition.columns, span.after, span.last, pattern):
+        listed = pages.listed(seqs)
+        sql = f"SELECT scope, key FROM entries WHERE {AT_PARTITION} AND seq IN ({listed})"
         for scope, key in database.query(sql, *partition.columns):
             yield scope, msgspec.json.decode(key)
 

@@ -1,11 +1,11 @@
 """Removes the reports and quarantine records that nothing needs any more."""
 
 import time
-from collections import defaultdict
 from itertools import pairwise
 
 from streams.core.health import moment_text
 from streams.core.protocol.records import COMPLETE, ERASURE_POLL, Report
+from streams.core.protocol.summary import by_poll
 from streams.feed.file import Feed
 from streams.store.db.database import AT_SCOPE, Database
 from streams.store.ledger.epochs import Epoch
@@ -29,10 +29,8 @@ def apply(database: Database, feed: Feed, epoch: Epoch, scope: str, width: int) 
     enough = f"SELECT 1 FROM polls WHERE {recent} LIMIT 1 OFFSET ?"
     if not database.query(enough, *where, 2 * RECENT_POLLS * width):
         return
-    polls: defaultdict[str, list[Report]] = defaultdict(list)
-    for report in reports_where(database, f"{recent} LIMIT {_REPORTS_AT_ONCE}", *where):
-        polls[report.poll_id].append(report)
-    verdicts = _judge(list(polls.values()))
+    reports = reports_where(database, f"{recent} LIMIT {_REPORTS_AT_ONCE}", *where)
+    verdicts = _judge(list(by_poll(reports).values()))
     with database.transaction(f"polls {epoch.feed}"):
         database.execute_many(
             "DELETE FROM polls WHERE poll_id = ?",
